@@ -1,0 +1,5 @@
+import sys
+
+from fedkeel.cli import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""The `fedkeel` command: argument parsing and printing only."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from fedkeel.errors import InputError
+
+# A command is imported only when it runs, so that `--help` needs neither JAX nor pandas.
+# Each returns its exit status, or None for 0.
+COMMANDS = {
+    "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    app = App(
+        name="fedkeel",
+        help="Federated optimisation that knows when it is stable.",
+        result_action="return_value",
+    )
+    for order, (name, (target, summary)) in enumerate(COMMANDS.items()):
+        app.command(target, name=name, help=summary, sort_key=order)
+    try:
+        return app(arguments, exit_on_error=False) or 0
+    except CycloptsError:  # cyclopts has printed the cause
+        return 2
+    except (InputError, OSError) as error:
+        print(f"fedkeel: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

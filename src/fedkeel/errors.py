@@ -1,0 +1,13 @@
+"""The errors that fedkeel raises on purpose."""
+
+
+class InputError(ValueError):
+    """Bad usage or input. The message names the place, the cause and the cure."""
+
+
+class NonFiniteReply(ArithmeticError):
+    """A site replied with NaN or infinity. The exchange is on the ledger and changed nothing else."""
+
+    def __init__(self, site: str) -> None:
+        super().__init__(f"site {site} replied with a value that is not finite")
+        self.site = site
