@@ -1,0 +1,29 @@
+from .driver.result import Result as Result
+from .driver.run import run as run
+from .errors import InputError as InputError
+from .errors import NonFiniteReply as NonFiniteReply
+from .exchange import EACH as EACH
+from .exchange import MAX as MAX
+from .exchange import MEAN as MEAN
+from .exchange import MIN as MIN
+from .exchange import SUM as SUM
+from .exchange import TOTAL as TOTAL
+from .methods.base import Clients as Clients
+from .methods.base import Method as Method
+from .methods.base import State as State
+from .methods.base import grid as grid
+from .methods.fedavg import FedAvg as FedAvg
+from .methods.fedavg import FedProx as FedProx
+from .methods.gradient_descent import GradientDescent as GradientDescent
+from .methods.gradient_descent import MinibatchSGD as MinibatchSGD
+from .methods.local import LocalMethod as LocalMethod
+from .methods.newton import Newton as Newton
+from .methods.scaffold import Scaffold as Scaffold
+from .methods.site import Site as Site
+from .problems.glm import glm as glm
+from .problems.problem import Problem as Problem
+from .problems.quadratic import quadratic as quadratic
+from .vector import Vector as Vector
+from .vector import where as where
+
+__version__: str

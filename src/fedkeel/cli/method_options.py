@@ -1,0 +1,105 @@
+"""The flags that choose a method and how long it runs, shared by the commands that run one."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+import fedkeel
+from fedkeel.errors import InputError
+
+if TYPE_CHECKING:
+    from fedkeel.methods.base import Method
+
+METHODS = {
+    "auto": "Auto",
+    "newton": "Newton",
+    "lbfgs": "LBFGS",
+    "gd": "GradientDescent",
+    "sgd": "MinibatchSGD",
+    "fedavg": "FedAvg",
+    "fedprox": "FedProx",
+    "scaffold": "Scaffold",
+    "triggered": "TriggeredScaffold",
+    "selection": "ClientSelection",
+    "fedavgm": "FedAvgM",
+    "fedadam": "FedAdam",
+    "fedyogi": "FedYogi",
+    "fedadagrad": "FedAdagrad",
+    "fednova": "FedNova",
+}
+
+
+@Parameter(name="*", group="Method")
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions:
+    method: Annotated[str | None, Parameter(help=f"One of {', '.join(METHODS)}.")] = None
+    step: float | None = None
+    """The local step; for a table, on the scale of standardised columns."""
+    local_steps: int | None = None
+    """Local steps per round; for auto and triggered, their cap."""
+    local_epochs: int | None = None
+    """Passes over a site's rows per round, in place of --local-steps."""
+    batch_size: int | None = None
+    """Rows per local step; exact gradients by default."""
+    controls: Literal["path", "lagged", "fresh"] | None = None
+    """The timing of SCAFFOLD's controls; path by default."""
+    control_batch_size: int | None = None
+    """Rows behind a lagged or fresh control; all by default."""
+    mu: float | None = None
+    """The weight of the proximal term."""
+    server_step: float | None = None
+    """The factor on the sites' mean change."""
+    momentum: float | None = None
+    """Local momentum."""
+    weight_decay: float | None = None
+    """Local weight decay."""
+    clip: float | None = None
+    """The greatest length of a local gradient."""
+
+    def build(self, default: str | None = None) -> "Method | None":
+        """The method that the flags name, or `default`; None if there is neither."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        name = given.pop("method", default)
+        if name is None:
+            if given:
+                raise InputError(
+                    f"{_flag(next(iter(given)))} needs a method: add one such as --method scaffold"
+                )
+            return None
+        if name.lower() not in METHODS:
+            raise InputError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
+        kind = getattr(fedkeel, METHODS[name.lower()])
+        settings = {field.name: field for field in dataclasses.fields(kind) if field.init}
+        for setting in given:
+            if setting not in settings:
+                raise InputError(f"{name} does not take {_flag(setting)}")
+        for setting, field in settings.items():
+            if field.default is dataclasses.MISSING and setting not in given:
+                raise InputError(f"{name} needs {_flag(setting)}")
+        return kind(**given)
+
+
+@Parameter(name="*", group="Run")
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    rounds: int | None = None
+    """The most rounds to take."""
+    clients_per_round: int | None = None
+    """How many sites are sampled in each round; all by default."""
+    seed: int | None = None
+    """Fixes the sampled sites and the batches; 0 by default."""
+    checkpoint: Path | None = None
+    """A folder to save in as the run goes. The same command continues from it."""
+    checkpoint_every: int | None = None
+    """Rounds between saves; by default they are spaced by time."""
+
+    def keywords(self) -> dict[str, Any]:
+        """The flags that were given, as keywords of `fk.run`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

@@ -1,0 +1,1 @@
+"""The one driver: rounds, history, stopping and checkpoints."""

@@ -1,0 +1,102 @@
+"""Saves of a run in a folder: atomic, checksummed, versioned and without pickle."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedkeel.engines import wire
+from fedkeel.errors import InputError
+from fedkeel.vector import Vector
+
+FORMAT = 1
+MAGIC = b"fedkeel checkpoint"
+KEPT = 2
+LEAST_SECONDS = 10
+SAVING_SHARE = 0.03  # of the run's time, when no interval is given
+
+
+class Checkpoints:
+    """A file is the line `MAGIC FORMAT SHA-256`, then a `wire` message: a dict with the run's `identity`."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], every: int | None, identity: dict[str, str], model: Vector
+    ):
+        self.folder, self.every, self.identity, self.model = Path(folder), every, identity, model
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.saved_round: int | None = None
+        self._next_time = time.monotonic() + LEAST_SECONDS
+        self._damaged: list[Path] = []
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("round-*.fedkeel"), reverse=True)
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest whole save, or None if there is none."""
+        for path in self._files():
+            header, _, body = path.read_bytes().partition(b"\n")
+            *magic, version, digest = header.rsplit(b" ", 2) if header.count(b" ") >= 2 else (b"", b"", b"")
+            if magic != [MAGIC] or not version.isdigit() or digest != _digest(body):
+                warnings.warn(
+                    f"{path} is damaged; going back to the save before it, or to the start", stacklevel=2
+                )
+                self._damaged.append(path)
+                continue
+            if int(version) != FORMAT:
+                raise InputError(
+                    f"{path} has format {int(version)}, and this fedkeel reads {FORMAT}; upgrade fedkeel"
+                )
+            # The identity has its own message, since another method's state may not even decode here.
+            identity, content = wire.decode(body)
+            for name, value in self.identity.items():
+                if identity.get(name) != value:
+                    raise InputError(
+                        f"the checkpoint in {self.folder} is of a run with another {name}; "
+                        "repeat that call to continue it, or give another folder"
+                    )
+            saved = wire.decode(content.tobytes(), self.model)
+            self.saved_round = saved["round"]
+            return saved
+        return None
+
+    def rounds_to_next(self, done: int, most: int) -> int:
+        return most if self.every is None else min(most, self.every - done % self.every)
+
+    def due(self, done: int) -> bool:
+        return time.monotonic() >= self._next_time if self.every is None else done % self.every == 0
+
+    def save(self, content: dict[str, Any]) -> None:
+        """Write a save. If the disk refuses, the earlier saves stay and the run goes on."""
+        began = time.monotonic()
+        body = wire.encode((self.identity, np.frombuffer(wire.encode(content, self.model), np.uint8)))
+        partial, path = self.folder / "partial.tmp", self.folder / f"round-{content['round']:010d}.fedkeel"
+        try:
+            with partial.open("wb") as file:
+                file.write(b"%s %d %s\n" % (MAGIC, FORMAT, _digest(body)))
+                file.write(body)
+                file.flush()
+                os.fsync(file.fileno())
+            while self._damaged:  # so that they do not count among the saves kept
+                self._damaged.pop().unlink(missing_ok=True)
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            warnings.warn(
+                f"round {content['round']} could not be saved in {self.folder}: {error}", stacklevel=2
+            )
+        else:
+            self.saved_round = content["round"]
+            for old in self._files()[KEPT:]:
+                old.unlink()
+        ended = time.monotonic()
+        self._next_time = ended + max(LEAST_SECONDS, (ended - began) / SAVING_SHARE)
+
+
+def _digest(body: bytes) -> bytes:
+    return hashlib.sha256(body).hexdigest().encode()

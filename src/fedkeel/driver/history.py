@@ -1,0 +1,78 @@
+"""The history of a run, and what is worked out from the server's models alone."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.ledger import Ledger
+from fedkeel.engines.rounds import Stretch
+from fedkeel.vector import as_float
+
+Row = dict[str, Any]
+
+
+class Trail(NamedTuple):
+    """What is kept of the flat server models so far."""
+
+    last: np.ndarray
+    move: np.ndarray
+    total: np.ndarray
+    """The sum of the models after each round."""
+
+    @classmethod
+    def at(cls, start: np.ndarray) -> Trail:
+        zero = np.zeros_like(start)
+        return cls(start, zero, zero if start.dtype == object else zero.astype(float))
+
+
+class Entries:
+    """The rows for a stretch of rounds. Each is the same to the bit however the run was cut into stretches."""
+
+    def __init__(self, trail: Trail, done: int, stretch: Stretch) -> None:
+        self.models, self.done = stretch.models, done
+        self.moves = self.models - _shifted(trail.last, self.models)
+        self.totals = np.empty(self.models.shape, trail.total.dtype)
+        total = trail.total
+        for model, line in zip(self.models, self.totals, strict=True):
+            total = np.add(total, model, out=line)
+
+        before = _shifted(trail.move, self.moves)
+        lengths, earlier = np.sqrt(_dots(self.moves, self.moves)), np.sqrt(_dots(before, before))
+        cosines = _dots(self.moves, before) / (lengths * earlier)
+        lines = zip(stretch.observed, stretch.ledgers, lengths.tolist(), cosines.tolist(), strict=True)
+        self.rows: list[Row] = [
+            {"round": number, **_plain(observed), "move": length, "move_cosine": cosine, **ledger._asdict()}
+            for number, (observed, ledger, length, cosine) in enumerate(lines, done + 1)
+        ]
+
+    def averages(self, lines: list[int]) -> np.ndarray:
+        counts = (self.done + 1 + np.array(lines)).astype(self.totals.dtype)
+        return (self.totals[lines] / counts[:, None]).astype(self.models.dtype)
+
+    def trail(self, line: int) -> Trail:
+        return Trail(self.models[line], self.moves[line], self.totals[line])
+
+
+def first_row() -> Row:
+    return {"round": 0, **Ledger()._asdict()}
+
+
+def _shifted(first: np.ndarray, lines: np.ndarray) -> np.ndarray:
+    return first[None] if len(lines) == 1 else np.concatenate([first[None], lines[:-1]])
+
+
+def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    sums = (a * b).sum(axis=1)
+    return np.array([as_float(value) for value in sums]) if sums.dtype == object else sums.astype(float)
+
+
+def _plain(observed: Row) -> Row:
+    """Python's own numbers, so that a history holds no arrays and no fractions."""
+
+    def plain(value: Any) -> Any:
+        value = value.item() if hasattr(value, "item") else value
+        return value if value is None or isinstance(value, float | int | str) else as_float(value)
+
+    return {name: value if type(value) is float else plain(value) for name, value in observed.items()}

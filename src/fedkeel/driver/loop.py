@@ -1,0 +1,193 @@
+"""One run from its start, or its checkpoint, to its result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.driver.checkpoint import Checkpoints
+from fedkeel.driver.history import Entries, Row, Trail, first_row
+from fedkeel.driver.identity import identity
+from fedkeel.driver.progress import progress_bar
+from fedkeel.driver.result import Result, Status
+from fedkeel.driver.settings import Settings
+from fedkeel.driver.stopping import Watch
+from fedkeel.engines.engine import Engine
+from fedkeel.engines.ledger import Ledger
+from fedkeel.engines.looks import Look
+from fedkeel.engines.rounds import Rounds, Stretch
+from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.vector import Vector, on_host
+
+Ending = tuple[Status, str]
+
+
+class Loop:
+    def __init__(self, engine: Engine, stepper: type[Rounds], start: Vector, settings: Settings) -> None:
+        self.engine, self.start, self.settings = engine, start, settings
+        self.watch = Watch(engine)
+        self.look = Look(with_gradient=settings.tol is not None)
+        self.ending: Ending | None = None
+        self.checkpoints, saved = None, None
+        if settings.checkpoint is not None:
+            run = identity(engine, start, settings)
+            self.checkpoints = Checkpoints(settings.checkpoint, settings.checkpoint_every, run, start)
+            saved = self.checkpoints.load()
+        if saved is None:
+            self._begin(stepper)
+        else:
+            self._resume(stepper, saved)
+        self.resumed_from = self.done
+
+    @property
+    def done(self) -> int:
+        return len(self.rows) - 1
+
+    def _begin(self, stepper: type[Rounds]) -> None:
+        flat = self.start.flat()
+        self.rows, self.trail, self.iterates = [first_row()], Trail.at(flat), [flat]
+        try:
+            self.rounds = stepper(self.engine, on_host(self.engine.method.start(self.engine, self.start)))
+        except NonFiniteReply as error:
+            raise InputError(f"{error} at the start; check the loss, the rows and the start") from None
+        if self.settings.eval_every:
+            self._evaluate(self.rows, flat[None], None)
+            self._score(self.rows[0], flat)
+
+    def _resume(self, stepper: type[Rounds], saved: dict[str, Any]) -> None:
+        if saved["round"] > self.settings.rounds:
+            raise InputError(
+                f"the checkpoint in {self.settings.checkpoint} is at round {saved['round']}, "
+                f"past rounds={self.settings.rounds}; ask for at least that many, or give another folder"
+            )
+        engine = self.engine
+        engine.restore(saved["clients"])
+        engine.ledger = Ledger(**saved["ledger"])
+        engine.buffers = jax.tree.unflatten(jax.tree.structure(engine.buffers), saved["buffers"])
+        self.rounds = stepper(engine, saved["state"])
+        self.rows, self.trail, self.iterates = saved["rows"], Trail(**saved["trail"]), saved["iterates"]
+        for row in self.rows[1:]:
+            self.ending = self._verdict(row)
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        content = {
+            "round": self.done,
+            "state": self.rounds.state,
+            "clients": self.rounds.snapshot(),
+            "buffers": jax.tree.leaves(self.engine.buffers),
+            "ledger": self.engine.ledger._asdict(),
+            "rows": self.rows,
+            "trail": self.trail._asdict(),
+            "iterates": self.iterates,
+        }
+        checkpoints.save(content)
+
+    def finish(self) -> Result:
+        settings, checkpoints = self.settings, self.checkpoints
+        with progress_bar(type(self.engine.method).__name__, settings.rounds, settings.progress) as show:
+            while self.ending is None and self.done < settings.rounds:
+                most = 1 if settings.callback else settings.rounds - self.done
+                most = checkpoints.rounds_to_next(self.done, most) if checkpoints else most
+                self._record(self.rounds.advance(self.done, most))
+                show(self.rows[-1])
+                sound = self.ending is None or self.ending[0] != "diverged"
+                last = self.ending is not None or self.done == settings.rounds
+                if checkpoints and sound and (last or checkpoints.due(self.done)):
+                    self._save(checkpoints)
+        return self._result()
+
+    def _record(self, stretch: Stretch) -> None:
+        """Add a stretch's rounds to the history, up to the one that ends the run."""
+        settings, before = self.settings, self.done
+        if stretch.observed:
+            entries = Entries(self.trail, before, stretch)
+            due = [i for i, row in enumerate(entries.rows) if settings.evaluates(row["round"])]
+            if due:
+                self._evaluate([entries.rows[i] for i in due], entries.models[due], entries.averages(due))
+            if settings.tol is not None and (rest := sorted(set(range(len(entries.rows))) - set(due))):
+                self._evaluate([entries.rows[i] for i in rest], entries.models[rest], None)
+            for row, model in zip(entries.rows, entries.models, strict=True):
+                self._add(row, model)
+                if self.ending is not None:
+                    break
+            if kept := self.done - before:
+                self.trail = entries.trail(kept - 1)
+            if kept < len(entries.rows):
+                self.rounds.rewind(kept)
+        if self.ending is None and stretch.failure is not None:
+            self._blow_up(stretch.failure)
+
+    def _add(self, row: Row, model: np.ndarray) -> None:
+        if not math.isfinite(row.get("loss", 0)):
+            self._blow_up(f"the loss is not finite{self._at_which_site(model)}")
+            return
+        self.rows.append(row)
+        if self.settings.keep_iterates:
+            self.iterates.append(model.copy())
+        if self.settings.evaluates(row["round"]):
+            self._score(row, model)
+        if self.settings.callback is not None:
+            extra = self.settings.callback(dict(row), self.start.like(model.copy()).tree)
+            row.update(extra if isinstance(extra, dict) else {})
+        self.ending = self._verdict(row)
+
+    def _at_which_site(self, model: np.ndarray) -> str:
+        site = self.engine.culprit(Look().client, self.start.like(model))
+        return "" if site is None else f" at site {site}"
+
+    def _blow_up(self, cause: str) -> None:
+        self.ending = (
+            "diverged",
+            f"Diverged in round {self.done + 1}: {cause}. The model of round {self.done} is kept. "
+            "A smaller step, or fewer local steps, may work.",
+        )
+
+    def _verdict(self, row: Row) -> Ending | None:
+        tol, number = self.settings.tol, row["round"]
+        if tol is not None and row.get("gradient_norm", math.inf) <= tol:
+            return "converged", f"The pooled gradient's length fell to {tol:g} in round {number}."
+        if row.get("converged"):
+            return "converged", f"The method could improve no further after round {number}."
+        if self.settings.stop_early and (cause := self.watch.alarm(row)):
+            return "diverged", f"Diverged in round {number}: {cause}."
+        return None
+
+    def _evaluate(self, rows: list[Row], models: np.ndarray, averages: np.ndarray | None) -> None:
+        for row, (loss, length) in zip(rows, self.rounds.look(self.look, models), strict=True):
+            row.update({"loss": loss, "gradient_norm": length} if self.look.with_gradient else {"loss": loss})
+        if averages is not None:
+            for row, (loss, _) in zip(rows, self.rounds.look(Look(), averages), strict=True):
+                row["average_loss"] = loss
+
+    def _score(self, row: Row, model: np.ndarray) -> None:
+        if self.settings.scores is not None:
+            row.update(self.settings.scores(self.start.like(model), self.engine.buffers))
+
+    def _result(self) -> Result:
+        last, start = self.trail.last.copy(), self.start
+        average = (self.trail.total / self.done).astype(last.dtype) if self.done else last.copy()
+        if not self.settings.evaluates(self.done):  # the last round always has its scores
+            if self.settings.eval_every:
+                self._evaluate(self.rows[-1:], last[None], average[None])
+            self._score(self.rows[-1], last)
+        status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
+        return Result(
+            params=start.like(last).tree,
+            average=start.like(average).tree,
+            iterates=[start.like(model).tree for model in self.iterates]
+            if self.settings.keep_iterates
+            else None,
+            status=status,
+            message=message,
+            ledger=self.engine.ledger,
+            rows=[{name: value for name, value in row.items() if name != "converged"} for row in self.rows],
+            buffers=self.engine.buffers,
+            state=self.rounds.state,
+            problem=self.engine.problem,
+            method=self.engine.method,
+            engine=self.engine.name,
+            resumed_from=self.resumed_from,
+        )

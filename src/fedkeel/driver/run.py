@@ -1,0 +1,128 @@
+"""`fk.run`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from os import PathLike
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.driver.loop import Loop
+from fedkeel.driver.result import Result
+from fedkeel.driver.settings import Settings
+from fedkeel.engines.choice import connect, default_engine
+from fedkeel.engines.engine import Engine
+from fedkeel.engines.rounds import Rounds
+from fedkeel.engines.scanned import ScannedRounds, can_scan
+from fedkeel.errors import InputError
+from fedkeel.methods.base import Method
+from fedkeel.methods.secants import WithSecants
+from fedkeel.problems.problem import Problem
+from fedkeel.values import check_count
+
+UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+def run(
+    problem: Problem,
+    method: Method | None = None,
+    rounds: int = 100,
+    start: Any = None,
+    clients_per_round: int | None = None,
+    seed: int = 0,
+    eval_every: int = 1,
+    keep_iterates: bool = False,
+    stop_early: bool = True,
+    checkpoint: str | PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    *,
+    tol: float | None = None,
+    validation: Any = None,
+    test: Any = None,
+    metrics: Any = None,
+    callback: Callable[[dict[str, Any], Any], Any] | None = None,
+    secants: bool = False,
+    engine: str | type[Engine] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Run a federated method on a problem.
+
+    Args:
+        method: `fk.Auto()` by default.
+        start: the first server model; by default the problem's own.
+        clients_per_round: how many are sampled, uniformly, in each round; all by default.
+        seed: fixes the cohorts and the batches.
+        eval_every: the rounds between looks at the pooled loss, which are not charged; 0 for none.
+        keep_iterates: keep the server model of every round.
+        stop_early: end a run that is seen to be unstable. A value that is not finite always ends it.
+        checkpoint: a folder to save in as the run goes. The same call continues from it.
+        checkpoint_every: the rounds between saves; by default they are spaced by time.
+        tol: stop once the pooled gradient is no longer than this.
+        validation, test: held-out clients, whose loss and `metrics` join the history.
+        callback: `callback(row, params)` after each round. A dict that it returns joins the row.
+        secants: estimate L and δ in each round even where that costs an exchange.
+        engine: "compiled", "eager" or "exact"; by default the one that suits the problem.
+        progress: show a progress bar on a terminal.
+    """
+    method = checked_method(problem, method, clients_per_round)
+    scores = None
+    if any(given is not None for given in (validation, test, metrics)):
+        from fedkeel.driver.held_out import HeldOut
+
+        scores = HeldOut(problem, validation, test, metrics).scores
+    settings = Settings(
+        rounds=rounds,
+        seed=seed,
+        clients_per_round=clients_per_round,
+        eval_every=eval_every,
+        keep_iterates=keep_iterates,
+        stop_early=stop_early,
+        tol=tol,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        scores=scores,
+        callback=callback,
+        progress=progress,
+    )
+    problem.model(start)
+    chosen = engine or default_engine(problem, method, start)
+    method = WithSecants(method) if secants else method
+
+    def attempt(engine: str | type[Engine], scan: bool) -> Result:
+        clients = connect(problem, method, engine, seed, clients_per_round)
+        stepper = ScannedRounds if scan and can_scan(clients) else Rounds
+        return Loop(clients, stepper, clients.problem.model(start), settings).finish()
+
+    with jax.enable_x64(problem.double), np.errstate(all="ignore"):
+        if chosen == "compiled":
+            # A method that branches on values cannot be traced whole, and perhaps not in its client half.
+            with contextlib.suppress(*UNTRACEABLE):
+                return attempt(chosen, scan=True)
+            if engine is None:
+                with contextlib.suppress(*UNTRACEABLE):
+                    return attempt(chosen, scan=False)
+                chosen = "eager"
+        return attempt(chosen, scan=False)
+
+
+def checked_method(problem: Problem, method: Method | None, clients_per_round: int | None = None) -> Method:
+    """The method that will really run on this problem."""
+    if not isinstance(problem, Problem):
+        raise InputError(
+            f"problem must come from fk.Problem, fk.glm, fk.quadratic or fk.from_torch, not {problem!r:.60}"
+        )
+    if method is None:
+        from fedkeel.methods.auto import Auto
+
+        method = Auto()
+    if not isinstance(method, Method):
+        raise InputError(f"method must be one such as fk.FedAvg(step=0.1, local_steps=5), not {method!r}")
+    check_count("clients_per_round", clients_per_round, optional=True)
+    if clients_per_round is not None and clients_per_round > len(problem):
+        raise InputError(
+            f"clients_per_round is {clients_per_round}, but there are only {len(problem)} clients"
+        )
+    return method.resolve(size=problem.start.size, sampled=(clients_per_round or len(problem)) < len(problem))

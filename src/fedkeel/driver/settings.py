@@ -1,0 +1,41 @@
+"""The settings of a run, checked before any work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from fedkeel.errors import InputError
+from fedkeel.values import check_count, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    rounds: int
+    seed: int
+    clients_per_round: int | None
+    eval_every: int
+    keep_iterates: bool
+    stop_early: bool
+    tol: float | None
+    checkpoint: str | PathLike[str] | None
+    checkpoint_every: int | None
+    scores: Callable[[Any, Any], dict[str, Any]] | None
+    """Held-out scores of (model, buffers)."""
+    callback: Callable[..., Any] | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        for name in ("rounds", "seed", "eval_every"):
+            check_count(name, getattr(self, name), least=0)
+        for name in ("clients_per_round", "checkpoint_every"):
+            check_count(name, getattr(self, name), optional=True)
+        if self.tol is not None:
+            check_number("tol", self.tol, zero=True)
+        if self.checkpoint_every is not None and self.checkpoint is None:
+            raise InputError("checkpoint_every needs a folder to save in: give checkpoint= too")
+        if self.callback is not None and not callable(self.callback):
+            raise InputError(f"callback must be a function callback(row, params), not {self.callback!r}")
+
+    def evaluates(self, round_: int) -> bool:
+        return self.eval_every > 0 and round_ % self.eval_every == 0

@@ -1,0 +1,83 @@
+"""Which engine runs a problem, and in which kind of number."""
+
+import copy
+import importlib
+from collections.abc import Callable
+from fractions import Fraction
+from numbers import Integral
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from fedkeel.engines.engine import Engine
+from fedkeel.errors import InputError
+from fedkeel.methods.base import Method
+from fedkeel.problems import arrays
+from fedkeel.problems.problem import Problem
+from fedkeel.values import Value, check_choice, is_number
+
+V = TypeVar("V", bound=Value)
+
+ENGINES = {
+    "compiled": "fedkeel.engines.compiled:CompiledEngine",
+    "eager": "fedkeel.engines.eager:EagerEngine",
+    "exact": "fedkeel.engines.eager:ExactEngine",
+}
+
+
+def default_engine(problem: Problem, method: Method, start: Any = None) -> str:
+    """ "exact" if there are fractions and no floats, and otherwise the engine that the problem asks for."""
+    if problem.objective.rational and method.rational and not arrays.has_floats(problem.clients[0]):
+        settings = [v for value in (method, problem.objective) for v in vars(value).values() if is_number(v)]
+        numbers = problem.clients, problem.sizes, start, settings
+        if arrays.has_fractions(numbers) and not arrays.has_floats(numbers):
+            return "exact"
+    return problem.objective.engine(problem)
+
+
+def connect(
+    problem: Problem,
+    method: Method,
+    engine: str | type[Engine] | None = None,
+    seed: int = 0,
+    clients_per_round: int | None = None,
+) -> Engine:
+    """An engine for the problem, with the problem and the method in the numbers that it computes in."""
+    if problem.connect is not None:
+        return problem.connect(problem, in_floats(method), seed, clients_per_round)
+    engine = engine or problem.objective.engine(problem)
+    if engine == "exact":
+        if not method.rational:
+            raise InputError(
+                f"{type(method).__name__} needs floating-point arithmetic, so it cannot run exactly"
+            )
+        problem, method = problem.in_fractions(), _converted(method, Fraction)
+        problem = problem.replaced(objective=_converted(problem.objective, Fraction))
+    else:
+        method = in_floats(method)
+        if problem.objective.rational and arrays.has_fractions((problem.clients, problem.sizes)):
+            clients, sizes = jax.tree.map(lambda v: np.asarray(v, float), (problem.clients, problem.sizes))
+            problem = problem.replaced(clients=clients, sizes=sizes, cache={})
+        problem = problem.replaced(objective=in_floats(problem.objective))
+    if engine == "compiled" and (needed := problem.objective.engine(problem)) != "compiled":
+        raise InputError(f"this problem cannot be compiled whole; it runs on the {needed} engine")
+    if isinstance(engine, str):
+        check_choice("engine", engine, ENGINES)
+        module, name = ENGINES[engine].split(":")
+        return getattr(importlib.import_module(module), name)(problem, method, seed, clients_per_round)
+    return engine(problem, method, seed, clients_per_round)
+
+
+def in_floats(value: V) -> V:
+    return _converted(value, float)
+
+
+def _converted(value: V, kind: Callable[[Any], Any]) -> V:
+    value = copy.copy(value)
+    for name, field in list(vars(value).items()):
+        if isinstance(field, Value):
+            vars(value)[name] = _converted(field, kind)
+        elif is_number(field) and not isinstance(field, Integral):
+            vars(value)[name] = kind(field if isinstance(field, Fraction) else float(field))
+    return value

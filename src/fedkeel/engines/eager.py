@@ -1,0 +1,109 @@
+"""The engine that runs each client in plain Python: on NumPy, on fractions, or at a real site."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.engine import CORES, Buffers, Engine, Outcome, Request
+from fedkeel.engines.ledger import Ledger, payload_bytes
+from fedkeel.exchange import gather, merge, stack, weigh
+from fedkeel.methods.base import Method
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import on_host
+
+
+class Answer(NamedTuple):
+    """All that one site sends back."""
+
+    reply: Any
+    gradients: int
+    hessians: int
+    buffers: Buffers | None = None
+
+
+def serve(site: EagerSite, request: Request, memory: Any) -> tuple[Answer, Any]:
+    """Run a client half at one site. Returns its answer, and the memory that it proposes to keep."""
+    reply, memory = request.half(site, memory, *request.message)
+    buffers = Buffers.of(on_host(site.buffers)) if site.trained else None
+    return Answer(reply, int(site.usage.gradients), int(site.usage.hessians), buffers), memory
+
+
+def is_finite(tree: Any) -> bool:
+    """Fractions, whole numbers and values that are being differentiated count as finite."""
+    arrays = (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer))
+    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fV")
+
+
+def collect(answers: Iterable[tuple[int, Answer]], weights: np.ndarray) -> Outcome:
+    """Reduce (client, answer) pairs in the order given, holding one at a time."""
+    share, cost, culprit, buffers = 0, Ledger(), None, None
+
+    def replies() -> Iterator[tuple[Any, Any]]:
+        nonlocal share, cost, culprit, buffers
+        for index, answer in answers:
+            sent = answer.reply, answer.buffers and answer.buffers[:2]
+            share += weights[index]
+            cost = cost.plus(Ledger(0, answer.gradients, answer.hessians, payload_bytes(sent)))
+            if culprit is None and not is_finite(sent):
+                culprit = index
+            if answer.buffers is not None:
+                part = weigh(answer.buffers, weights[index])
+                buffers = part if buffers is None else merge(buffers, part)
+            yield answer.reply, weights[index]
+
+    total = stack(gather(replies()))
+    return Outcome(total, share, cost, culprit, buffers)
+
+
+class EagerEngine(Engine):
+    name = "eager"
+    site_type: type[EagerSite] = EagerSite
+
+    def __init__(
+        self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
+    ) -> None:
+        super().__init__(problem, method, seed, clients_per_round)
+        self.first_memory = method.memory(problem.start)
+        self.memory: dict[int, Any] = {}  # of the clients that have taken part
+        self.proposed: dict[int, Any] = {}
+
+    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        threaded = self.problem.objective.threaded(self.problem)
+        parts = np.array_split(cohort, min(CORES, len(cohort)) if threaded else 1)
+        return self.in_order(
+            lambda part: collect(self.answers(request, part), self.problem.weights), parts, threaded
+        )
+
+    def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
+        for index in cohort.tolist():
+            site = self.site_type(self.problem, index, request.key, self.buffers)
+            memory = self.memory.get(index, self.first_memory) if request.remember else None
+            answer, memory = serve(site, request, memory)
+            if request.remember and memory is not None:
+                self.proposed[index] = memory
+            yield index, answer
+
+    def commit(self) -> None:
+        self.memory.update(self.proposed)
+        self.drop_proposals()
+
+    def drop_proposals(self) -> None:
+        self.proposed = {}
+
+    def snapshot(self) -> Any:
+        self.commit()
+        return sorted(self.memory.items())
+
+    def restore(self, snapshot: Any) -> None:
+        self.memory, self.proposed = dict(snapshot), {}
+
+
+class ExactEngine(EagerEngine):
+    """The eager engine on a problem in fractions."""
+
+    name = "exact"

@@ -1,0 +1,111 @@
+"""A site that computes in plain Python, on its own rows at their true shapes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.engines.batches import draw
+from fedkeel.engines.differentiable import differentiable
+from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.site import Batches, Carry, Site
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.problem import Problem
+from fedkeel.randomness import fold
+from fedkeel.vector import Vector, is_traced, on_host
+
+
+class EagerSite(Site):
+    """The client at `slot` of `problem`. At a real site, `index` and `weight` are those in the federation."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        slot: int,
+        key: Any,
+        buffers: Any,
+        index: int | None = None,
+        weight: Any = None,
+    ) -> None:
+        self.problem, self.objective, self.data = problem, problem.objective, problem.clients[slot]
+        self.rows = int(problem.rows[slot])
+        self.index = slot if index is None else index
+        self.weight = problem.weights[slot] if weight is None else weight
+        self.buffers, self.trained = buffers, False
+        self._exchange_key = key
+
+    @functools.cached_property
+    def key(self) -> Any:
+        return fold(self._exchange_key, self.index)
+
+    def loop(self, go_on: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        while go_on(carry):
+            carry = body(carry)
+        return carry
+
+    def batch_rows(self, batches: Batches) -> list[np.ndarray | None]:
+        """The row indices of each step's batch; None stands for all rows."""
+        if batches.size is None or batches.size >= self.rows:
+            return [None] * int(batches.steps)
+        rows, lengths = draw(self, self.key, batches, np.arange(int(batches.steps)), batches.size)
+        return [line[:length] for line, length in zip(rows, lengths, strict=True)]
+
+    def step_keys(self, steps: int) -> Iterable[Any]:
+        """A key for each step, if the objective draws random numbers."""
+        if type(self.objective).given is Objective.given:
+            return [None] * steps
+        return fold(fold(~self.key, self.usage.gradients), np.arange(steps))
+
+    def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
+        (rows,), (key,) = self.batch_rows(Batches(1, batch_size)), self.step_keys(1)
+        return on_host(self._on(self.objective.given(self.buffers, key), quantity, vectors, rows))
+
+    def _on(self, objective: Objective, quantity: str, vectors: tuple[Vector, ...], rows: Any) -> Any:
+        def compute(batch: Any, weights: Any) -> Any:
+            if not objective.jittable and is_traced(vectors):
+                return differentiable(objective, quantity, batch, weights)(*vectors)
+            return getattr(objective, quantity)(*vectors, batch, weights)
+
+        if rows is not None:
+            return compute(objective.take(self.data, rows), None)
+        chunk = objective.chunk(self.problem)
+        if chunk is None or chunk == self.rows:
+            return compute(self.data, None)
+        dtype = self.problem.start.leaves[0].dtype
+        parts = (
+            compute(
+                objective.take(self.data, np.minimum(at, self.rows - 1)),
+                ((at < self.rows) / self.rows).astype(dtype),
+            )
+            for at in (np.arange(start, start + chunk) for start in range(0, self.rows, chunk))
+        )
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), map(on_host, parts))
+
+    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        traced, chunked = is_traced((rule, walker)), self.objective.chunk(self.problem) is not None
+        step = local_step
+        if self.objective.jittable and not traced:
+            step, rule, walker = _compiled_step, jax.device_put(rule), jax.tree.map(jax.numpy.array, walker)
+        for rows, key in zip(self.batch_rows(batches), self.step_keys(int(batches.steps)), strict=True):
+            objective = self.objective.given(self.buffers, key)
+            if traced or (rows is None and chunked):
+                walker = advance(rule, walker, self._on(objective, "gradient", (walker.model,), rows))
+                continue
+            batch = self.data if rows is None else objective.take(self.data, rows)
+            walker, buffers = step(objective, rule, walker, batch)
+            if buffers is not None:
+                self.buffers, self.trained = buffers, True
+        return on_host(walker)
+
+
+def local_step(objective: Objective, rule: Rule, walker: Walker, batch: Any) -> tuple[Walker, Any]:
+    gradient, buffers = objective.train(walker.model, batch, None)
+    return advance(rule, walker, gradient), buffers
+
+
+_compiled_step = jax.jit(local_step, donate_argnames="walker")

@@ -1,0 +1,173 @@
+"""The server's side of an exchange, as all engines that Python drives keep it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedkeel import randomness
+from fedkeel.engines.ledger import Ledger, payload_bytes
+from fedkeel.errors import NonFiniteReply
+from fedkeel.exchange import MAX, SUM, Half, finish, merge, split_half
+from fedkeel.methods.base import Method
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import namespace
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Buffers(NamedTuple):
+    """A model's buffers after local training: statistics are averaged, and counters take the maximum."""
+
+    statistics: Annotated[list[Any], SUM]
+    counters: Annotated[list[Any], MAX]
+    share: Annotated[Any, SUM]
+
+    @classmethod
+    def of(cls, buffers: Any) -> Buffers:
+        leaves = jax.tree.leaves(buffers)
+        counters = [leaf if leaf.dtype.kind in "biu" else None for leaf in leaves]
+        return cls(
+            [leaf if c is None else None for leaf, c in zip(leaves, counters, strict=True)], counters, 1.0
+        )
+
+    def like(self, template: Any) -> Any:
+        pairs = zip(self.statistics, self.counters, strict=True)
+        leaves = [
+            np.asarray(counter if mean is None else mean / float(self.share)) for mean, counter in pairs
+        ]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+class Outcome(NamedTuple):
+    """The weighted and merged replies of some clients, with per-site fields stacked."""
+
+    total: Any
+    share: Any
+    cost: Ledger
+    """Their evaluations and bytes up."""
+    culprit: int | None = None
+    """The first of them whose reply was not finite."""
+    buffers: Buffers | None = None
+
+    def joined(self, other: Outcome) -> Outcome:
+        def concatenate(a: Any, b: Any) -> Any:
+            return jax.tree.map(lambda u, v: namespace(u, v).concatenate([u, v]), a, b)
+
+        culprits = [index for index in (self.culprit, other.culprit) if index is not None]
+        buffers = [part for part in (self.buffers, other.buffers) if part is not None]
+        return Outcome(
+            merge(self.total, other.total, each=concatenate),
+            self.share + other.share,
+            self.cost.plus(other.cost),
+            min(culprits, default=None),
+            functools.reduce(merge, buffers) if buffers else None,
+        )
+
+
+class Request(NamedTuple):
+    half: Half
+    message: tuple[Any, ...]
+    key: Any
+    remember: bool = True
+    """False for a look, which neither reads nor changes the clients' memory."""
+
+
+class Engine(ABC):
+    """The `Clients` of a run. Subclasses carry requests and hold the clients' memory."""
+
+    name: str
+
+    def __init__(
+        self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
+    ) -> None:
+        self.problem, self.method, self.seed = problem, method, seed
+        self.count = len(problem)
+        self.per_round = clients_per_round or self.count
+        self.sampled = self.per_round < self.count
+        self.ledger = Ledger()
+        self.buffers = self._buffers_before = problem.buffers
+        self.seed_key = randomness.seed_key(seed)
+        self.everyone = np.arange(self.count)
+        self.begin(0)
+
+    def begin(self, round_: int) -> None:
+        """Enter a round, and draw its cohort."""
+        self.round, self._exchanges = round_, 0
+        drawn = self.sampled and round_ > 0
+        self.cohort = (
+            randomness.cohort(self.seed, round_, self.count, self.per_round) if drawn else self.everyone
+        )
+
+    @property
+    def key(self) -> Any:
+        return randomness.fold(self.seed_key, self.round)
+
+    def exchange(self, half: Half, *message: Any) -> Any:
+        split_half(half)
+        self.commit()
+        self._exchanges += 1
+        self._buffers_before = self.buffers
+        outcome = self.carry(Request(half, message, randomness.fold(self.key, self._exchanges)), self.cohort)
+        sent = Ledger(exchanges=1, bytes_down=payload_bytes((message, self.buffers)) * len(self.cohort))
+        self.ledger = self.ledger.plus(sent).plus(outcome.cost)
+        if outcome.culprit is not None:
+            self.discard()
+            raise NonFiniteReply(self.problem.names[outcome.culprit])
+        if outcome.buffers is not None:
+            self.buffers = outcome.buffers.like(self.buffers)
+        return finish(outcome.total, outcome.share)
+
+    def look(self, half: Half, *message: Any) -> Any:
+        """A simulation's view of all clients from outside: an exchange that is not charged and leaves no trace."""
+        outcome = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone)
+        return finish(outcome.total, outcome.share)
+
+    def culprit(self, half: Half, *message: Any) -> str | None:
+        """The first site whose reply to a look is not finite."""
+        index = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone).culprit
+        return None if index is None else self.problem.names[index]
+
+    def discard(self) -> None:
+        self.buffers = self._buffers_before
+        self.drop_proposals()
+
+    def in_order(self, work: Callable[[Any], Outcome], parts: Sequence[Any], threaded: bool) -> Outcome:
+        """Join `work(part)` in the order of `parts`, however the threads finish."""
+
+        def scoped(part: Any) -> Outcome:  # JAX's and NumPy's modes belong to a thread
+            with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
+                return work(part)
+
+        outcomes: Iterable[Outcome] = (_pool().map if threaded and len(parts) > 1 else map)(scoped, parts)
+        return functools.reduce(Outcome.joined, outcomes)
+
+    @abstractmethod
+    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        """Run the request at the clients of `cohort`. The memory that they return is only proposed."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Make the proposed memory the clients' own."""
+
+    @abstractmethod
+    def drop_proposals(self) -> None: ...
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """The clients' memory between two rounds, in a form that `wire` encodes."""
+
+    @abstractmethod
+    def restore(self, snapshot: Any) -> None: ...
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(CORES, thread_name_prefix="fedkeel")

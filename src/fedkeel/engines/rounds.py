@@ -1,0 +1,64 @@
+"""Taking rounds one at a time from Python, on any engine."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.eager import is_finite
+from fedkeel.engines.engine import Engine
+from fedkeel.engines.ledger import Ledger
+from fedkeel.engines.looks import Look, summary
+from fedkeel.errors import NonFiniteReply
+from fedkeel.vector import as_float, on_host
+
+SERVER_NOT_FINITE = "the server's model is no longer finite"
+
+
+class Stretch(NamedTuple):
+    """Some finished rounds: after each, the flat model, what was observed and the ledger's totals."""
+
+    models: np.ndarray
+    observed: list[dict[str, Any]]
+    ledgers: list[Ledger]
+    failure: str | None = None
+    """Why the round after these did not finish."""
+
+
+class Rounds:
+    def __init__(self, engine: Engine, state: Any) -> None:
+        self.engine, self.state = engine, state
+        self._before = state, engine.buffers
+
+    def advance(self, done: int, most: int) -> Stretch:
+        """Take at least one and at most `most` rounds after the first `done`, unless the next one fails."""
+        engine = self.engine
+        self._before = self.state, engine.buffers
+        engine.begin(done + 1)
+        try:
+            state, observed = engine.method.round(engine, self.state)
+        except NonFiniteReply as error:
+            return self._failed(str(error))
+        state = on_host(state)
+        model = state.model.flat()
+        if not is_finite(model):
+            return self._failed(SERVER_NOT_FINITE)
+        self.state = state
+        return Stretch(model[None], [observed], [engine.ledger])
+
+    def _failed(self, failure: str) -> Stretch:
+        self.rewind(0)
+        return Stretch(self.state.model.flat()[None][:0], [], [], failure)
+
+    def rewind(self, kept: int) -> None:
+        """Go back to the server's state after only `kept` rounds of the last stretch."""
+        self.state, self.engine.buffers = self._before
+
+    def look(self, look: Look, models: np.ndarray) -> list[tuple[float, float]]:
+        """The pooled loss and the gradient's length at each flat model."""
+        pooled = (self.engine.look(look.client, self.state.model.like(model)) for model in models)
+        return [(as_float(loss), as_float(length)) for loss, length in map(summary, pooled)]
+
+    def snapshot(self) -> Any:
+        return self.engine.snapshot()

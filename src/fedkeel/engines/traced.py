@@ -1,0 +1,115 @@
+"""A whole round as one pure function, which JAX can scan, vectorise over a grid and differentiate."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedkeel.engines.group import in_cohort_order, run_group
+from fedkeel.engines.ledger import Ledger, payload_bytes
+from fedkeel.engines.schedule import Group
+from fedkeel.engines.store import Store
+from fedkeel.exchange import Half, finish, merge, split_half
+from fedkeel.methods.base import Method, Observed
+from fedkeel.randomness import fold
+
+NOBODY = 2**31 - 1
+
+
+class Federated(NamedTuple):
+    """All the clients, in groups."""
+
+    store: Store
+    groups: list[Group]
+
+
+class Whole(NamedTuple):
+    """Everything that one round hands to the next."""
+
+    state: Any
+    memory: list[Any]
+    """For each group, its clients' memory with a leading axis that follows `group.indices`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Record:
+    observed: Observed
+    gradients: Any
+    hessians: Any
+    culprit: Any
+    """The first client whose reply was not finite, or NOBODY."""
+    traffic: Ledger = field(metadata={"static": True})
+    columns: tuple[str, ...] = field(metadata={"static": True})
+    """The order of `observed`, which JAX sorts."""
+
+
+class TracedClients:
+    """`Clients` inside a trace, with every client present."""
+
+    sampled = False
+    buffers = None
+
+    def __init__(self, federated: Federated, memory: list[Any], seed_key: Any, round_: Any) -> None:
+        self.store, self.groups = federated
+        self.count, self.round, self.key = len(self.store.rows), round_, fold(seed_key, round_)
+        self.memory = self._memory_before = memory
+        self.traffic, self.work, self.culprit = Ledger(), jnp.zeros(2, int), jnp.int32(NOBODY)
+
+    def exchange(self, half: Half, *message: Any) -> Any:
+        key = fold(self.key, self.traffic.exchanges + 1)
+        parts = [
+            run_group(self.store, group, *split_half(half), memory, message, key)
+            for group, memory in zip(self.groups, self.memory, strict=True)
+        ]
+        self._memory_before, self.memory = self.memory, [part.memory for part in parts]
+        sent = Ledger(1, 0, 0, parts[0].bytes_each * self.count, payload_bytes(message) * self.count)
+        self.traffic = self.traffic.plus(sent)
+        failed = jnp.int32(NOBODY)
+        for group, part in zip(self.groups, parts, strict=True):
+            self.work += part.tally[:, :2].sum(axis=0)
+            failed = jnp.minimum(failed, jnp.where(part.tally[:, 2] > 0, group.indices, NOBODY).min())
+        self.culprit = jnp.where(self.culprit == NOBODY, failed, self.culprit)
+        join = functools.partial(
+            merge, each=functools.partial(jax.tree.map, lambda *both: jnp.concatenate(both))
+        )
+        total = functools.reduce(join, (part.total for part in parts))
+        return finish(in_cohort_order(total, self.groups, self.count), 1)
+
+    def discard(self) -> None:
+        self.memory = self._memory_before
+
+    def record(self, observed: Observed) -> Record:
+        values = {name: jnp.asarray(value) for name, value in observed.items()}
+        return Record(values, self.work[0], self.work[1], self.culprit, self.traffic, tuple(observed))
+
+
+def whole_start(federated: Federated, method: Method, model: Any, seed_key: Any) -> tuple[Whole, Record]:
+    def for_all(group: Group) -> Any:
+        return jax.tree.map(
+            lambda v: jnp.broadcast_to(v, (len(group.indices), *jnp.shape(v))), method.memory(model)
+        )
+
+    clients = TracedClients(federated, [for_all(group) for group in federated.groups], seed_key, 0)
+    state = method.start(clients, model)
+    return jax.tree.map(jnp.asarray, Whole(state, clients.memory)), clients.record({})
+
+
+def whole_round(
+    federated: Federated, method: Method, whole: Whole, seed_key: Any, round_: Any
+) -> tuple[Whole, Record]:
+    clients = TracedClients(federated, whole.memory, seed_key, round_)
+    state, observed = method.round(clients, whole.state)
+    after = jax.tree.map(
+        lambda new, old: jnp.asarray(new, jnp.result_type(old)), Whole(state, clients.memory), whole
+    )
+    return after, clients.record(observed)
+
+
+def whole_look(federated: Federated, half: Half, seed_key: Any, *message: Any) -> Any:
+    """An uncharged exchange that uses no memory."""
+    return TracedClients(federated, [None] * len(federated.groups), seed_key, 0).exchange(half, *message)

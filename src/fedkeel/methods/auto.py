@@ -1,0 +1,180 @@
+"""Auto: a guarded quasi-Newton server that learns four directions of curvature from each exchange.
+
+The first exchange averages the clients' own solutions. Each later one judges a trial model by its loss
+and gradient, and brings the Hessian's products with three probes. The next probes are the errors that
+the server's memory made on these. Where that memory cannot hold the whole Hessian, every second exchange
+trades one probe for a local solve, whose result is probed next.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fedkeel.errors import NonFiniteReply
+from fedkeel.exchange import MEAN
+from fedkeel.methods import local_solver
+from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.guard import Point, Search, Verdict, flatten
+from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.methods.site import Site
+from fedkeel.values import check_count
+from fedkeel.vector import Vector
+
+PROBES = 3
+LOCAL_STEPS = 32
+FIRST_PROX = 0.02  # times a client's curvature along its gradient
+LATER_PROX = 0.3  # times the pooled curvature along the last step
+FIRST_SOLVING_ROUND = 12  # an easy problem is done by then, at a third of the local work
+MOST_PAIRS, FEWEST_PAIRS, MOST_NUMBERS = 80, 12, 2**23
+RECENT = slice(-8, None)
+
+
+class Opening(NamedTuple):
+    loss: Annotated[Any, MEAN]
+    gradient: Annotated[Vector, MEAN]
+    change: Annotated[Vector, MEAN]
+    product: Annotated[Vector, MEAN]
+    curvature: Annotated[Any, MEAN]
+    steps: Annotated[Any, MEAN]
+
+
+class Reply(NamedTuple):
+    loss: Annotated[Any, MEAN]
+    gradient: Annotated[Vector, MEAN]
+    products: Annotated[tuple[Vector, ...], MEAN]
+    solution: Annotated[Vector | None, MEAN] = None
+    steps: Annotated[Any, MEAN] = None
+
+
+class State(NamedTuple):
+    model: Vector
+    search: Search
+    probes: np.ndarray
+    prox: float
+    first_loss: float
+    first_steps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Method):
+    """The method with nothing to tune: it chooses its steps and its local work, and undoes a bad round.
+
+    Args:
+        batch_size: None for exact gradients.
+        local_steps: a cap on a client's local steps in one exchange.
+    """
+
+    batch_size: int | None = None
+    local_steps: int | None = None
+
+    adaptive: ClassVar[bool] = True
+    rational: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, optional=True)
+        check_count("local_steps", self.local_steps, optional=True)
+
+    def resolve(self, *, size: int, sampled: bool) -> Method:
+        if self.batch_size is None and not sampled:
+            return self
+        from fedkeel.methods.auto_stochastic import StochasticAuto
+
+        stochastic = StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
+        return stochastic.resolve(size=size, sampled=sampled)
+
+    def client_open(self, site: Site, memory: None, x: Vector) -> tuple[Opening, None]:
+        loss, gradient = site.loss_and_gradient(x)
+        product = local_solver.bend(site, x, gradient * local_solver.quotient(1, gradient.norm()))
+        curvature, cap = product.norm(), self.local_steps or LOCAL_STEPS
+        y, steps = local_solver.minimise(site, x, loss, gradient, FIRST_PROX * curvature, cap)
+        return Opening(loss, gradient, y - x, product, curvature, steps * 1.0), None
+
+    def client(self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...]) -> tuple[Reply, None]:
+        products = tuple(local_solver.bend(site, x, probe) for probe in probes)
+        return Reply(*site.loss_and_gradient(x), products), None
+
+    def client_solve(
+        self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...], target: Vector, prox: Any
+    ) -> tuple[Reply, None]:
+        solution, steps = local_solver.solve(site, x, target, prox, self.local_steps or LOCAL_STEPS)
+        return self.client(site, memory, x, probes)[0]._replace(solution=solution, steps=steps * 1.0), None
+
+    def start(self, clients: Clients, model: Vector) -> State:
+        reply = clients.exchange(self.client_open, model)
+        good, change = (
+            Point(flatten(model), float(reply.loss), flatten(reply.gradient)),
+            flatten(reply.change),
+        )
+        curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
+        search = Search.begin(model, good, 1 / curvature, change)
+        probes = _probes([good.gradient, change, flatten(reply.product)], search)
+        return State(model, search, probes, FIRST_PROX * curvature, good.loss, float(reply.steps))
+
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        model, tried = state.model, state.search
+        try:
+            reply = self._ask(clients, state)
+            search, verdict = tried.judge(Point(tried.trial, float(reply.loss), flatten(reply.gradient)))
+        except NonFiniteReply:
+            reply, (search, verdict) = None, tried.judge(None)
+
+        curvature, probes, prox = search.curvature, state.probes, state.prox
+        if reply is not None and verdict.secant is not None:
+            curvature, wanted = _learn(curvature, verdict.secant, probes, reply)
+            probes = _probes([curvature.part(RECENT).conjugate(probe) for probe in wanted], search)
+            for s, y in curvature.usable([verdict.secant]):
+                prox = LATER_PROX * float(s @ y)
+        search = search.aim(model, curvature)
+
+        shown = search.trial if _is_safe(search, verdict, state.first_loss) else search.good.x
+        observed = search.observed(verdict, tried) | _work(clients, state, reply)
+        return state._replace(model=model.like(shown), search=search, probes=probes, prox=prox), observed
+
+    def _ask(self, clients: Clients, state: State) -> Reply:
+        model, search = state.model, state.search
+        x, probes = model.like(search.trial), tuple(map(model.like, state.probes))
+        if model.size > MOST_PAIRS and clients.round >= FIRST_SOLVING_ROUND and clients.round % 2 == 0:
+            target = search.curvature.unexplained(search.good.gradient)
+            if length := np.linalg.norm(target):
+                return clients.exchange(
+                    self.client_solve, x, probes[:-1], model.like(target / length), state.prox
+                )
+        return clients.exchange(self.client, x, probes)
+
+
+def _learn(
+    curvature: Curvature, secant: Pair, probes: np.ndarray, reply: Reply
+) -> tuple[Curvature, list[np.ndarray]]:
+    """The memory after a reply, and the directions that it most needs to know next."""
+    block = curvature.block(zip(probes, map(flatten, reply.products), strict=False))
+    capacity = min(max(MOST_NUMBERS // probes.shape[1], FEWEST_PAIRS), MOST_PAIRS)
+    curvature = curvature.learn([secant, *block], capacity)
+    before = curvature.part(slice(len(curvature.steps) - len(block)))
+    errors = [before.solve(y) - s for s, y in block]
+    return curvature, errors if reply.solution is None else [flatten(reply.solution), *errors]
+
+
+def _probes(wanted: list[np.ndarray], search: Search) -> np.ndarray:
+    """Unit rows, always as many, so that a client compiles once. Spares replace directions that ran out."""
+    gradient = search.good.gradient
+    count = min(PROBES, gradient.size)
+    units = [v / length for v in [*wanted, gradient] if 0 < (length := np.linalg.norm(v)) < np.inf]
+    spares = np.random.default_rng(search.progress.trials).normal(
+        size=(max(count - len(units), 0), gradient.size)
+    )
+    return np.vstack([*units[:count], spares / gradient.size**0.5])
+
+
+def _is_safe(search: Search, verdict: Verdict, first_loss: float) -> bool:
+    """Whether to report the trial before it is judged: only a small last step of a fast finish."""
+    expected = min(verdict.fall / 4, 1e-4 * (first_loss - search.good.loss))
+    return verdict.accepted and not search.converged and search.promise < expected
+
+
+def _work(clients: Clients, state: State, reply: Reply | None) -> Observed:
+    """The local work behind a round's trial and reply; the first round's is that of the opening exchange."""
+    if reply is not None and reply.solution is not None:
+        return {"local_steps": float(reply.steps), "prox": state.prox}
+    first = clients.round == 1
+    return {"local_steps": state.first_steps if first else 0.0, "prox": state.prox if first else np.nan}

@@ -1,0 +1,108 @@
+"""What a method is, and what its server half can ask of the clients."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from fedkeel.errors import InputError
+from fedkeel.exchange import Half, Task
+from fedkeel.values import fields
+from fedkeel.vector import Vector
+
+Observed = dict[str, Any]
+"""Numbers that a round noticed, which become columns of the history."""
+
+SERVER_ONLY = {"server_only": True}
+"""Metadata for a field that no client half reads, and that is therefore never sent."""
+
+
+class Clients(Protocol):
+    """The clients of this round, as the server sees them."""
+
+    count: int
+    """All clients, present or not."""
+    sampled: bool
+    """Whether a round may leave some out."""
+    round: Any
+    """1 for the first round; 0 in `Method.start`, where every client is present."""
+    buffers: Any
+    """The model's buffers. A method that returns to an earlier model puts back those of that time."""
+
+    @property
+    def key(self) -> Any:
+        """32 random bits for the server's own choices, new in each round."""
+
+    def exchange(self, half: Half, *message: Any) -> Any:
+        """Run `half(site, memory, *message) -> (reply, memory)` at each client, and reduce the replies.
+
+        Raises `NonFiniteReply` if a reply holds NaN or infinity; the run then ends unless the method recovers.
+        """
+
+    def discard(self) -> None:
+        """Reject the last exchange: the clients keep the memory that they had before it."""
+
+
+class State(NamedTuple):
+    """The server's state, for a method that remembers only the model."""
+
+    model: Vector
+
+
+class Method(Task):
+    """A federated method: a frozen dataclass with a server half, `round`, and client halves, `client*`.
+
+    Every engine, `fk.stability` and `fk.compare` run these same functions.
+    """
+
+    adaptive: ClassVar[bool] = False
+    """True if `round` branches on values. Python then drives it, and no one linear map describes it."""
+
+    rational: ClassVar[bool] = True
+    """False if the method needs roots or floating-point libraries, and so cannot run on fractions."""
+
+    def resolve(self, *, size: int, sampled: bool) -> Method:
+        """The method to run for a model of `size` parameters. Raises `InputError` where it cannot run."""
+        return self
+
+    def memory(self, model: Vector) -> Any:
+        """What each client remembers at first: a pytree whose shapes then stay the same."""
+        return None
+
+    def start(self, clients: Clients, model: Vector) -> Any:
+        """The server's first state: a NamedTuple with a field `model`."""
+        return State(model)
+
+    def round(self, clients: Clients, state: Any) -> tuple[Any, Observed]:
+        """The next state, and what was observed. Observing `converged` as true ends the run."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        """The call that makes this method, without its defaults."""
+        given = [(f.name, getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default]
+        return f"{type(self).__name__}({', '.join(f'{name}={_short(value)}' for name, value in given)})"
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if callable(value) or hasattr(value, "update"):
+        return getattr(value, "__name__", type(value).__name__)
+    return repr(value) if isinstance(value, str) else str(value)
+
+
+def grid(method: type[Method], **choices: Any) -> list[Method]:
+    """Every combination of the listed settings. A setting that is not a list is the same in all."""
+    known = [field.name for field in dataclasses.fields(method)]  # type: ignore[arg-type]
+    if unknown := [name for name in choices if name not in known]:
+        raise InputError(f"{method.__name__} has no setting {unknown[0]}; it has {', '.join(known)}")
+
+    def listed(value: Any) -> list[Any]:
+        several = isinstance(value, Iterable) and not isinstance(value, str) and not hasattr(value, "update")
+        return [v.item() if hasattr(v, "item") else v for v in value] if several else [value]
+
+    combinations = itertools.product(*map(listed, choices.values()))
+    return [method(**dict(zip(choices, values, strict=True))) for values in combinations]

@@ -1,0 +1,156 @@
+"""The guard of a quasi-Newton server: which trial models it accepts, how far it dares, and when it stops."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.vector import Vector
+
+SUFFICIENT_DECREASE = 1e-4
+GROWTH = 4
+LEAST_PATIENCE = 6
+
+
+def rounding_of(model: Vector) -> float:
+    """The machine epsilon of the model's coarsest leaf; 0 for fractions."""
+    types = {np.asarray(leaf).dtype for leaf in model.leaves}
+    return max(0 if dtype.hasobject else float(jnp.finfo(dtype).eps) for dtype in types)
+
+
+def flatten(vector: Vector) -> np.ndarray:
+    return np.asarray(vector.flat(), float)
+
+
+def loss_change(before: Any, after: Any, mean_slope: Any, rounding: float) -> Any:
+    """`after − before`, or where that may be mere rounding, the trapezoid rule's value of it.
+
+    `mean_slope` is the move times the mean of the gradients at its ends. It is exact for a quadratic,
+    and keeps its digits long after the two losses have become equal.
+    """
+    lost = abs(after - before) < min(rounding**0.5, 1e-5) * abs(before) if rounding else False
+    return mean_slope if lost else after - before
+
+
+class Point(NamedTuple):
+    """A model at which every client has reported."""
+
+    x: np.ndarray
+    loss: float
+    gradient: np.ndarray
+
+
+class Verdict(NamedTuple):
+    accepted: bool
+    secant: Pair | None
+    """None where the trial lay so far off that its curvature would mislead."""
+    fall: float
+
+
+class Progress(NamedTuple):
+    """The lowest loss and gradient so far, and the accepted trials since either last fell."""
+
+    loss: float
+    gradient_norm: float
+    idle: int = 0
+    trials: int = 0
+
+    def after(self, good: Point, rounding: float) -> Progress:
+        norm = float(np.linalg.norm(good.gradient))
+        if good.loss < self.loss - 16 * rounding * abs(self.loss):
+            return Progress(good.loss, norm, 0, self.trials + 1)
+        idle = 0 if norm < self.gradient_norm else self.idle + 1
+        return Progress(self.loss, self.gradient_norm if idle else norm, idle, self.trials + 1)
+
+    @property
+    def stalled(self) -> bool:
+        # A run that has needed many trials is ill-conditioned, and its gradient falls in fits and starts.
+        return self.idle > max(LEAST_PATIENCE, self.trials / 5)
+
+
+class Search(NamedTuple):
+    """The last good model, and the trial that the next exchange will judge."""
+
+    good: Point
+    trial: np.ndarray
+    curvature: Curvature
+    radius: float
+    """The longest step allowed."""
+    progress: Progress
+    rounding: float
+    start_norm: float
+    restarted_at: float = math.inf
+    """The loss at which the memory was last cleared."""
+    converged: bool = False
+
+    @classmethod
+    def begin(cls, model: Vector, good: Point, scale: float, step: np.ndarray | None = None) -> Search:
+        """A search whose first trial is `step` away if that leads downhill, and else a gradient step."""
+        rounding, norm = rounding_of(model), float(np.linalg.norm(good.gradient))
+        if step is None or not -good.gradient @ step > 0.01 * scale * norm**2:
+            step = -scale * good.gradient
+        stored = np.dtype(np.float64 if rounding < 1e-10 else np.float32)
+        curvature = Curvature.empty(model.size, stored, scale)
+        radius, start_norm = 100 * float(np.linalg.norm(step)), float(np.linalg.norm(good.x))
+        trial = flatten(model.like(good.x + step))
+        return cls(good, trial, curvature, radius, Progress(good.loss, norm), rounding, start_norm)
+
+    def judge(self, seen: Point | None) -> tuple[Search, Verdict]:
+        """Accept or reject the trial, given what the clients saw there: None if it was not finite."""
+        s = self.trial - self.good.x
+        length, slope = float(np.linalg.norm(s)), self.good.gradient @ s
+        if seen is None:
+            return self._replace(radius=length / 10), Verdict(False, None, -math.inf)
+        y = seen.gradient - self.good.gradient
+        change = float(loss_change(self.good.loss, seen.loss, slope + s @ y / 2, self.rounding))
+        if change < 0 and change <= SUFFICIENT_DECREASE * slope:
+            radius = max(self.radius, GROWTH * length)
+            progress = self.progress.after(seen, self.rounding)
+            return self._replace(good=seen, radius=radius, progress=progress), Verdict(True, (s, y), -change)
+        bend = 2 * (change - slope)  # equal to sᵀy on a quadratic, whose lowest point is −slope/bend along s
+        cut = min(max(-slope / bend, 0.1), 0.5) if bend > 0 else 0.5
+        tame = abs(bend - s @ y) < bend / 4
+        return self._replace(radius=float(cut * length)), Verdict(False, (s, y) if tame else None, -change)
+
+    def aim(self, model: Vector, curvature: Curvature) -> Search:
+        """Choose the next trial by `curvature`, or find that there is none worth an exchange."""
+        good, progress = self.good, self.progress
+        search = self._replace(curvature=curvature)
+        step = -curvature.solve(good.gradient)
+        length = float(np.linalg.norm(step))
+        size = max(float(np.linalg.norm(good.x)), self.rounding**0.5 * self.start_norm)
+        least = self.rounding**0.75 * size
+        if progress.stalled or not (length > least and self.radius > self.rounding * size):
+            # Stale pairs can stall a search too, so it ends only if it gets no further without them.
+            if not good.loss < self.restarted_at - self.rounding**0.5 * abs(good.loss):
+                return search._replace(converged=True)
+            step = -curvature.scale * good.gradient
+            if not (length := float(np.linalg.norm(step))) > GROWTH**4 * least:
+                return search._replace(converged=True)
+            search = search._replace(
+                curvature=curvature.part(slice(0)),
+                radius=length,
+                progress=progress._replace(idle=0),
+                restarted_at=good.loss,
+            )
+        step = step * min(1, search.radius / length)
+        return search._replace(trial=flatten(model.like(good.x + step)))  # as the model's type will round it
+
+    @property
+    def promise(self) -> float:
+        """The fall in the loss that the quadratic model expects of a full step to the trial."""
+        return float(self.good.gradient @ (self.good.x - self.trial)) / 2
+
+    def observed(self, verdict: Verdict, tried: Search) -> dict[str, Any]:
+        """The history's columns for the round that judged the trial of `tried`."""
+        return {
+            "step": tried.curvature.scale,
+            "step_length": float(np.linalg.norm(tried.trial - tried.good.x)),
+            "rejected": not verdict.accepted,
+            "gradient_norm": float(np.linalg.norm(self.good.gradient)),
+            "converged": self.converged,
+        }

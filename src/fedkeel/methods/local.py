@@ -1,0 +1,95 @@
+"""What the methods with local steps share: their settings, the server's step and the clients' spread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedkeel.errors import InputError
+from fedkeel.methods.base import SERVER_ONLY, Clients, Method, Observed
+from fedkeel.methods.descent import Path
+from fedkeel.methods.site import Site
+from fedkeel.values import check_count, check_number
+from fedkeel.vector import Vector, maximum, on_host, sqrt
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalMethod(Method):
+    """A method whose clients take gradient steps and whose server follows their mean change.
+
+    Args:
+        step: the local step η, or a schedule: a function of the round, counted from 0.
+        local_steps: K, the steps per round. One, unless this or `local_epochs` is given.
+        local_epochs: passes over a client's rows per round; the short last batch of each is kept.
+        batch_size: None for exact gradients.
+        server_step: the factor on the clients' mean change.
+        server_optimizer: an optax optimiser, which takes minus that change as its gradient.
+        momentum: local heavy-ball momentum, which starts from zero in each round.
+        weight_decay: adds this times the local model to each gradient.
+        clip: the greatest length of a local (corrected) gradient.
+    """
+
+    step: float | Callable[[Any], Any]
+    local_steps: int | None = None
+    local_epochs: int | None = None
+    batch_size: int | None = None
+    server_step: float = 1
+    server_optimizer: Any = field(default=None, metadata=SERVER_ONLY)
+    momentum: float | None = None
+    weight_decay: float | None = None
+    clip: float | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.step):
+            check_number("step", self.step)
+        for name in ("local_steps", "local_epochs", "batch_size"):
+            check_count(name, getattr(self, name), optional=True)
+        if self.local_steps is not None and self.local_epochs is not None:
+            raise InputError("give local_steps or local_epochs, not both")
+        if self.local_steps is None and self.local_epochs is None:
+            object.__setattr__(self, "local_steps", 1)
+        check_number("server_step", self.server_step)
+        if self.server_optimizer is not None and not hasattr(self.server_optimizer, "update"):
+            raise InputError(f"server_optimizer must be an optax optimiser, not {self.server_optimizer!r}")
+        if self.momentum is not None:
+            check_number("momentum", self.momentum, zero=True, below=1)
+        if self.weight_decay is not None:
+            check_number("weight_decay", self.weight_decay, zero=True)
+        if self.clip is not None:
+            check_number("clip", self.clip)
+
+    def traced_counts(self) -> tuple[str, ...]:
+        return ("local_steps",) if self.batch_size is None else ()
+
+    def scheduled_step(self, clients: Clients) -> Any:
+        """This round's step if it follows a schedule, which only the server has; otherwise None."""
+        return on_host(self.step(clients.round - 1)) if callable(self.step) else None
+
+    def descend(self, site: Site, x: Vector, scheduled_step: Any = None, **more: Any) -> Path:
+        """The local steps with these settings. `more` goes to `Site.descend`."""
+        return site.descend(
+            x,
+            self.step if scheduled_step is None else scheduled_step,
+            self.local_steps,
+            epochs=self.local_epochs,
+            batch_size=self.batch_size,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            clip=self.clip,
+            **more,
+        )
+
+    def start_server(self, model: Vector) -> Any:
+        """The first state of the server's optimiser."""
+        return None if self.server_optimizer is None else on_host(self.server_optimizer.init(model.tree))
+
+    def move_server(self, model: Vector, change: Vector, optimizer: Any) -> tuple[Vector, Any]:
+        """The next model and optimiser state, given the clients' mean change."""
+        if self.server_optimizer is not None:
+            update, optimizer = on_host(self.server_optimizer.update((-change).tree, optimizer, model.tree))
+            change = Vector.of(update)
+        return model + self.server_step * change, optimizer
+
+
+def spread(change: Vector, square: Any) -> Observed:
+    """How the clients' endpoints lie, from the means of y_i − x and of its squared length."""
+    return {"disagreement": maximum(square - change.square(), 0), "drift": sqrt(square)}

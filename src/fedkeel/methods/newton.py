@@ -1,0 +1,97 @@
+"""Newton's method on the summed gradients and Hessians, with a step that is cut until the loss falls."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.exchange import MEAN
+from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.site import Site
+from fedkeel.vector import Vector
+
+MOST_PARAMETERS = 5000
+MOST_CUTS = 30
+SUFFICIENT_DECREASE = Fraction(1, 10_000)
+
+
+class Reply(NamedTuple):
+    loss: Annotated[Any, MEAN]
+    gradient: Annotated[Vector, MEAN]
+    hessian: Annotated[Any, MEAN]
+
+
+class State(NamedTuple):
+    model: Vector
+    at_model: Reply
+
+
+@dataclass(frozen=True)
+class Newton(Method):
+    """One exchange per step, each with a Hessian from every client. It needs no settings."""
+
+    adaptive: ClassVar[bool] = True
+
+    def resolve(self, *, size: int, sampled: bool) -> Method:
+        if sampled:
+            raise InputError(
+                "Newton compares the pooled loss between rounds, so it needs every client in each"
+            )
+        if size > MOST_PARAMETERS:
+            raise InputError(
+                f"Newton sends a Hessian: {size} parameters are over {MOST_PARAMETERS}; use Auto"
+            )
+        return self
+
+    def client(self, site: Site, memory: None, x: Vector) -> tuple[Reply, None]:
+        return Reply(*site.loss_and_gradient(x), site.hessian(x)), None
+
+    def start(self, clients: Clients, model: Vector) -> State:
+        return State(model, clients.exchange(self.client, model))
+
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        x, (loss, gradient, hessian) = state
+        rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
+        direction = -x.like(solve(hessian, gradient.flat()))
+        slope = gradient.dot(direction)
+        if direction.square() <= rounding**1.5 * x.square():
+            return state, {"converged": True}
+        for cuts in range(MOST_CUTS):
+            trial = x + direction / 4**cuts
+            try:
+                reply = clients.exchange(self.client, trial)
+            except NonFiniteReply:
+                continue
+            if -slope <= rounding * abs(
+                loss
+            ):  # the loss can no longer tell the two apart, but the gradient can
+                better = reply.gradient.square() < gradient.square()
+                return State(trial, reply) if better else state, {"step_cuts": cuts, "converged": True}
+            if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:
+                return State(trial, reply), {"step_cuts": cuts}
+        return state, {"step_cuts": MOST_CUTS, "converged": True}
+
+
+def solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """H⁻¹g with curvatures taken by their size, so that it points uphill whatever their sign."""
+    if hessian.dtype == object:
+        return _eliminate(hessian, gradient)
+    scale = np.sqrt(np.abs(np.diag(hessian)))
+    scale[scale == 0] = 1
+    values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
+    along = vectors.T @ (gradient / scale)
+    noise = len(values) * np.finfo(hessian.dtype).eps * max(np.abs(values).max(), 1)
+    # A flat direction gets a gradient step, which is none if the loss is level along it.
+    return vectors @ (along / np.where(np.abs(values) > noise, np.abs(values), 1)) / scale
+
+
+def _eliminate(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """Gauss–Jordan elimination in fractions. A coordinate with no pivot stays zero."""
+    system = np.column_stack([hessian, gradient])
+    for k in range(len(system)):
+        pivot = system[k] / system[k, k] if system[k, k] else 0 * system[k]
+        system = system - np.outer(system[:, k], pivot)
+        system[k] = pivot
+    return system[:, -1]

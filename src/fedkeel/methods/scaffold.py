@@ -1,0 +1,93 @@
+"""SCAFFOLD (Karimireddy et al., 2020): local steps along ∇f_i(y) − c_i + c, where c = Σ p_i c_i."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from fedkeel.errors import InputError
+from fedkeel.exchange import MAX, MEAN, SUM
+from fedkeel.methods.base import Clients, Observed
+from fedkeel.methods.local import LocalMethod, spread
+from fedkeel.methods.secants import secants
+from fedkeel.methods.site import Site
+from fedkeel.values import check_choice, check_count
+from fedkeel.vector import Vector, sqrt
+
+
+class Reply(NamedTuple):
+    change: Annotated[Vector | None, MEAN] = None
+    square: Annotated[Any, MEAN] = None
+    control_change: Annotated[Vector | None, SUM] = None  # Σ p_i, so c stays the mean over all clients
+    mean_square: Annotated[Any, MEAN] = None  # of the control's change, for the secants
+    largest_square: Annotated[Any, MAX] = None
+
+
+class State(NamedTuple):
+    model: Vector
+    control: Vector
+    control_point: Vector  # the server model from which the controls were last refreshed
+    optimizer: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaffold(LocalMethod):
+    """FedAvg with each client's drift corrected by a control c_i.
+
+    Args:
+        controls: what c_i is during a round. "path": the last round's mean local gradient (Option II).
+            "lagged": the gradient at the previous server model (Option I). "fresh": the gradient at
+            this round's model, gathered in an exchange of its own.
+        control_batch_size: the rows behind a lagged or fresh control; None for all.
+    """
+
+    controls: str = "path"
+    control_batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("controls", self.controls, ["path", "lagged", "fresh"])
+        check_count("control_batch_size", self.control_batch_size, optional=True)
+        if self.controls == "path" and self.control_batch_size is not None:
+            raise InputError(
+                "control_batch_size is for lagged or fresh controls; path controls take no batch"
+            )
+
+    def memory(self, model: Vector) -> Vector:
+        return model.zeros()
+
+    def start(self, clients: Clients, model: Vector) -> State:
+        lagged = self.controls == "lagged"
+        control = clients.exchange(self.client_control, model).control_change if lagged else model.zeros()
+        return State(model, control, model, self.start_server(model))
+
+    def client_control(self, site: Site, own: Vector, x: Vector) -> tuple[Reply, Vector]:
+        refreshed = site.gradient(x, self.control_batch_size)
+        square = (refreshed - own).square()
+        return Reply(control_change=refreshed - own, mean_square=square, largest_square=square), refreshed
+
+    def client(self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any) -> tuple[Reply, Any]:
+        path = self.descend(site, x, step, offset=shared - own, mean_gradient=self.controls == "path")
+        reply = Reply()
+        if self.controls == "lagged":
+            reply, own = self.client_control(site, own, x)
+        elif path.mean_gradient is not None:
+            reply, own = Reply(control_change=path.mean_gradient - own), path.mean_gradient
+        change = path.end - x
+        return reply._replace(change=change, square=change.square()), own
+
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        x, control, point = state.model, state.control, state.control_point
+        if self.controls == "fresh":
+            refresh = clients.exchange(self.client_control, x)
+            control, point = control + refresh.control_change, x
+        reply = clients.exchange(self.client, x, control, self.scheduled_step(clients))
+        if self.controls != "fresh":
+            refresh = reply
+            control = control + refresh.control_change
+        model, optimizer = self.move_server(x, reply.change, state.optimizer)
+
+        observed = spread(reply.change, reply.square)
+        observed["movement"] = sqrt(observed["disagreement"] + (x + reply.change - point).square())
+        if self.controls != "path" and self.control_batch_size is None and not clients.sampled:
+            changes = refresh.control_change, refresh.mean_square, refresh.largest_square
+            observed |= secants(self, x - state.control_point, *changes)
+        return State(model, control, x, optimizer), observed

@@ -1,0 +1,126 @@
+"""What a method's client half can ask of its own site."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from fedkeel.methods.descent import Path, Rule, Walker
+from fedkeel.vector import Vector, minimum
+
+Carry = TypeVar("Carry")
+
+
+class Usage(NamedTuple):
+    """Rows that a site has worked on in this exchange."""
+
+    gradients: Any = 0
+    hessians: Any = 0
+    drawn: Any = 0
+    """Its position in the shuffled stream of its rows."""
+
+
+class Batches(NamedTuple):
+    """The batches of one local loop."""
+
+    steps: Any
+    size: int | None
+    by_epoch: bool = False
+    """Whether a batch stops at the end of an epoch, so that the last one of each is short."""
+
+    def span(self, rows: Any, step: Any) -> tuple[Any, Any]:
+        """Where the batch of `step` starts in the stream of rows, and its length."""
+        size = rows if self.size is None else minimum(self.size, rows)
+        if not self.by_epoch:
+            return step * size, size
+        epoch, batch = divmod(step, -(-rows // size))
+        left = rows - batch * size
+        return epoch * rows + batch * size, left - (left > size) * (left - size)
+
+
+class Site(ABC):
+    """One client's view of its own loss. Every evaluation is charged to the ledger.
+
+    With a `batch_size`, a call takes the next rows of a shuffled stream; without, all the site's rows.
+    On the compiled engine values are traced: use `loop` and `fk.where`, not `while` and `if`, on them.
+    """
+
+    rows: Any
+    weight: Any
+    index: Any
+    objective: Any
+    usage: Usage = Usage()
+
+    @abstractmethod
+    def loop(self, go_on: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        """`while go_on(carry): carry = body(carry)`, where `carry` keeps its shapes and types."""
+
+    @abstractmethod
+    def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
+        """The objective's method `quantity` at `vectors`, on all rows or on the next batch."""
+
+    @abstractmethod
+    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        """Apply `advance` once for each batch."""
+
+    def evaluate(self, quantity: str, *vectors: Vector, batch_size: int | None = None) -> Any:
+        """Any method `quantity(*vectors, batch, weights)` of the objective that is a mean over rows."""
+        value = self._over_rows(quantity, vectors, batch_size)
+        self._charge(Batches(1, batch_size), hessians=quantity == "hessian")
+        return value
+
+    def _charge(self, batches: Batches, hessians: bool = False) -> None:
+        rows = batches.span(self.rows, batches.steps)[0]
+        self.usage = Usage(
+            self.usage.gradients + (0 if hessians else rows),
+            self.usage.hessians + (rows if hessians else 0),
+            self.usage.drawn + (0 if batches.size is None else rows),
+        )
+
+    def loss(self, x: Vector, batch_size: int | None = None) -> Any:
+        return self.evaluate("loss", x, batch_size=batch_size)
+
+    def gradient(self, x: Vector, batch_size: int | None = None) -> Vector:
+        return self.evaluate("gradient", x, batch_size=batch_size)
+
+    def loss_and_gradient(self, x: Vector, batch_size: int | None = None) -> tuple[Any, Vector]:
+        return self.evaluate("loss_and_gradient", x, batch_size=batch_size)
+
+    def hessian_product(self, x: Vector, direction: Vector, batch_size: int | None = None) -> Vector:
+        return self.evaluate("hessian_product", x, direction, batch_size=batch_size)
+
+    def hessian(self, x: Vector) -> Any:
+        """The square matrix, in the order of `x.flat()`."""
+        return self.evaluate("hessian", x)
+
+    def descend(
+        self,
+        x: Vector,
+        step: Any,
+        steps: Any = None,
+        *,
+        epochs: Any = None,
+        batch_size: int | None = None,
+        mean_gradient: bool = False,
+        **terms: Any,
+    ) -> Path:
+        """Take `steps` gradient steps from `x`, or as many as `epochs` passes over the rows need.
+
+        `terms` are those of `Rule`: `offset`, `prox` (towards `anchor`, by default `x`), `momentum`,
+        `weight_decay` and `clip`.
+        """
+        if steps is None:
+            steps = epochs if batch_size is None else epochs * -(-self.rows // batch_size)
+        batches = Batches(steps, batch_size, by_epoch=epochs is not None and batch_size is not None)
+        rule = Rule(step, **terms)
+        if rule.prox is not None and rule.anchor is None:
+            rule = rule._replace(anchor=x)
+        velocity = None if rule.momentum is None else x.zeros()
+        total = x.zeros() if mean_gradient and not rule.plain else None
+        y, _, total = self._walk(rule, Walker(x, velocity, total), batches)
+        self._charge(batches)
+        if not mean_gradient:
+            return Path(y, steps, None)
+        if total is not None:
+            return Path(y, steps, total / steps)
+        direction = (x - y) / (steps * step)
+        return Path(y, steps, direction if rule.offset is None else direction - rule.offset)

@@ -1,0 +1,1 @@
+"""What a client can compute: losses, gradients and Hessians on its rows."""

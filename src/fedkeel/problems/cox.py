@@ -1,0 +1,141 @@
+"""Cox's proportional hazards model with Efron ties, each client being its own stratum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from fedkeel.problems.gram import gram
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.risk_sets import Efron, RiskSets, Sums
+from fedkeel.vector import Vector
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SurvivalRows:
+    """One client's rows. `strata` holds whole-number codes."""
+
+    design: Any
+    time: np.ndarray
+    event: np.ndarray
+    strata: np.ndarray
+    offset: np.ndarray
+    weight: np.ndarray
+
+    @cached_property
+    def risk_sets(self) -> RiskSets:
+        return RiskSets(self.time, self.event, self.strata)
+
+    def predictor(self, coefficients: np.ndarray) -> np.ndarray:
+        return self.design @ coefficients + self.offset
+
+    def scaled(self, factors: np.ndarray) -> Any:
+        """The design with each row multiplied by its factor."""
+        design = self.design
+        return design.multiply(factors[:, None]) if sparse.issparse(design) else design * factors[:, None]
+
+
+class Curvature(NamedTuple):
+    """What the information matrix is made of."""
+
+    efron: Efron
+    means: np.ndarray
+    """For each of Efron's terms, the mean of the columns over its risk set."""
+    squares: Callable[[Sums], np.ndarray]
+    """Σ over rows of risk × integrated hazard × x xᵀ, for given increments of the hazard."""
+
+    def information(self, times: np.ndarray | float = 1.0) -> np.ndarray:
+        """The sum of the columns' covariances in each risk set, each multiplied by `times`."""
+        return self.squares(self.efron.hazard(times)) - gram(self.means, self.efron.weight * times)
+
+
+class ScoreTerms(NamedTuple):
+    """What a row's score residual needs to know of the other rows, at each event time."""
+
+    hazard: Sums
+    weighted_means: Sums
+    event_means: np.ndarray
+
+    @classmethod
+    def of(cls, efron: Efron, means: np.ndarray) -> "ScoreTerms":
+        return cls(efron.hazard(), efron.hazard(means), efron.average(means))
+
+    def residuals(self, rows: SurvivalRows, sets: RiskSets, risk: np.ndarray) -> np.ndarray:
+        """Each row's share of the score, given its weighted risk."""
+        events = rows.weight * rows.event
+        own = rows.scaled(events - risk * sets.integrate(self.hazard))
+        others = events[:, None] * sets.at_event(self.event_means)
+        return np.asarray(own - (others - risk[:, None] * sets.integrate(self.weighted_means)))
+
+
+class Partial:
+    """The partial likelihood of one client's rows at given coefficients."""
+
+    def __init__(self, rows: SurvivalRows, coefficients: np.ndarray) -> None:
+        self.rows, self.sets = rows, rows.risk_sets
+        predictor = rows.predictor(coefficients)
+        self.predictor = predictor - predictor.max()  # a shift changes nothing, and exp cannot overflow
+        self.risk = rows.weight * np.exp(self.predictor)
+        self.events = rows.weight * rows.event
+        self.efron = Efron(self.sets.tied(rows.event), self.sets.tied(rows.weight), self.sets.sums(self.risk))
+
+    def loss(self) -> float:
+        return self.efron.log_risk() - self.events @ self.predictor
+
+    def expected(self, hazard: Sums) -> np.ndarray:
+        return self.risk * self.sets.integrate(hazard)
+
+    def gradient(self) -> np.ndarray:
+        return (self.expected(self.efron.hazard()) - self.events) @ self.rows.design
+
+    def curvature(self) -> Curvature:
+        means = self.efron.means(self.sets.sums(self.rows.scaled(self.risk)))
+        return Curvature(self.efron, means, lambda hazard: gram(self.rows.design, self.expected(hazard)))
+
+    def information_product(self, direction: np.ndarray) -> np.ndarray:
+        along = self.rows.design @ direction
+        means = self.efron.means(self.sets.sums((self.risk * along)[:, None]))[:, 0]
+        spread = self.expected(self.efron.hazard()) * along - self.expected(self.efron.hazard(means))
+        return spread @ self.rows.design
+
+
+@dataclass(frozen=True)
+class Cox(Objective):
+    """Minus the log partial likelihood per row, plus ½ Σ l2_j w_j²."""
+
+    l2: float | np.ndarray = 0
+
+    def engine(self, problem: Any) -> str:
+        return "eager"  # risk sets couple the rows, so they can be neither padded nor summed in chunks
+
+    def loss(self, x: Vector, batch: SurvivalRows, weights: None) -> Any:
+        return self._loss(Partial(batch, x.tree), x)
+
+    def gradient(self, x: Vector, batch: SurvivalRows, weights: None) -> Vector:
+        return self.loss_and_gradient(x, batch, weights)[1]
+
+    def _loss(self, partial: Partial, x: Vector) -> Any:
+        return partial.loss() / len(partial.risk) + (self.l2 * x.tree**2).sum() / 2
+
+    def loss_and_gradient(self, x: Vector, batch: SurvivalRows, weights: None) -> tuple[Any, Vector]:
+        partial = Partial(batch, x.tree)
+        return self._loss(partial, x), Vector.of(partial.gradient() / len(batch.time) + self.l2 * x.tree)
+
+    def hessian_product(self, x: Vector, direction: Vector, batch: SurvivalRows, weights: None) -> Vector:
+        product = Partial(batch, x.tree).information_product(direction.tree)
+        return Vector.of(product / len(batch.time) + self.l2 * direction.tree)
+
+    def hessian(self, x: Vector, batch: SurvivalRows, weights: None) -> Any:
+        return Partial(batch, x.tree).curvature().information() / len(batch.time) + self.l2 * np.eye(x.size)
+
+    def score_products(self, x: Vector, batch: SurvivalRows) -> np.ndarray:
+        """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
+        partial = Partial(batch, x.tree)
+        terms = ScoreTerms.of(partial.efron, partial.curvature().means)
+        scores = terms.residuals(batch, partial.sets, partial.risk)
+        return scores.T @ scores

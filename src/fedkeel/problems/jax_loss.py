@@ -1,0 +1,92 @@
+"""A user's loss written in JAX, differentiated automatically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from fedkeel.errors import InputError
+from fedkeel.problems.arrays import nudged
+from fedkeel.problems.objective import Objective
+from fedkeel.vector import Vector
+
+EAGER_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class JaxLoss(Objective):
+    function: Callable[..., Any]
+    convolves: bool = False
+
+    jittable: ClassVar[bool] = True
+
+    @classmethod
+    def checked(cls, function: Callable[..., Any], start: Vector, client: Any) -> JaxLoss:
+        """Trace `function` once, so that a mismatch of shapes is named before any work."""
+        if not callable(function):
+            raise InputError(f"loss must be a function loss(params, batch), not {type(function).__name__}")
+        with jax.enable_x64(any(leaf.dtype == np.float64 for leaf in start.leaves)):
+            try:
+                program = jax.make_jaxpr(function)(start.tree, client)
+            except (TypeError, ValueError, IndexError) as error:
+                raise InputError(f"loss(params, batch) fails on the first client: {error}") from error
+        if [out.shape for out in program.out_avals] != [()]:
+            raise InputError(f"loss must return one number, the mean over the batch, not {program.out_avals}")
+        return cls(function, "conv_general_dilated" in str(program))
+
+    def engine(self, problem: Any) -> str:
+        # XLA's CPU compiler has fast convolutions only outside its loops.
+        slow = self.convolves and jax.default_backend() == "cpu"
+        return "eager" if slow or self._couples_rows(problem) else "compiled"
+
+    def chunk(self, problem: Any) -> int | None:
+        return None if self._couples_rows(problem) else min(EAGER_CHUNK, int(problem.rows.max()))
+
+    def threaded(self, problem: Any) -> bool:
+        return self.convolves or problem.start.size > 20_000
+
+    def _couples_rows(self, problem: Any) -> bool:
+        """Whether the loss is seen not to be a mean over rows, so that padding or chunks would change it."""
+        if "couples rows" not in problem.cache:
+            client = problem.clients[problem.rows.argmax()]
+            rows = np.linspace(0, problem.rows.max() - 1, min(problem.rows.max(), 16)).astype(int)
+            with jax.enable_x64(problem.double):
+                whole, by_row = self._both_ways(nudged(problem.start), self.take(client, rows))
+            tolerance = 1e-11 if problem.double else 1e-5
+            alike = np.isclose(float(whole), float(by_row), rtol=tolerance, atol=tolerance * 1e-2)
+            problem.cache["couples rows"] = not alike
+        return problem.cache["couples rows"]
+
+    @jax.jit
+    def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+        return self.function(x.tree, batch), self._by_row(x, batch).mean()
+
+    def _by_row(self, x: Vector, batch: Any) -> Any:
+        return jax.vmap(lambda row: self.function(x.tree, jax.tree.map(lambda v: v[None], row)))(batch)
+
+    def _value(self, x: Vector, batch: Any, weights: Any) -> Any:
+        return self.function(x.tree, batch) if weights is None else self._by_row(x, batch) @ weights
+
+    @jax.jit
+    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+        return self._value(x, batch, weights)
+
+    @jax.jit
+    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+        return jax.grad(self._value)(x, batch, weights)
+
+    @jax.jit
+    def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
+        return jax.value_and_grad(self._value)(x, batch, weights)
+
+    @jax.jit
+    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+        return jax.jvp(lambda y: self.gradient(y, batch, weights), (x,), (direction,))[1]
+
+    @jax.jit
+    def hessian(self, x: Vector, batch: Any, weights: Any) -> Any:
+        return jax.hessian(lambda flat: self._value(x.like(flat), batch, weights))(x.flat())

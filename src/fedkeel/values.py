@@ -1,0 +1,77 @@
+"""Frozen settings that JAX can trace, and the checks on their fields."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.errors import InputError
+
+
+class Value:
+    """A base for frozen dataclasses whose real numbers and arrays are traced leaves.
+
+    So a second run with another step or penalty compiles nothing, and a grid can be vectorised.
+    Every other field is static, and must be hashable.
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def traced_counts(self) -> tuple[str, ...]:
+        """The whole-number fields that set no array's shape, and so are traced too."""
+        return ()
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        traced = vars(self).get("_traced")  # JAX rebuilds a value around placeholders, then flattens it again
+        if traced is None:
+            for field in fields(self):
+                value = values[field.name]
+                if is_number(value) and (not isinstance(value, Integral) or "float" in str(field.type)):
+                    values[field.name] = float(value)
+            traced = tuple(
+                name
+                for name, value in values.items()
+                if isinstance(value, float | np.ndarray | jax.Array | Value) or name in self.traced_counts()
+            )
+        return [values.pop(name) for name in traced], (traced, tuple(values.items()))
+
+    @classmethod
+    def _unflatten(cls, static: Any, leaves: Iterable[Any]) -> Any:
+        traced, rest = static
+        value = object.__new__(cls)  # its fields were checked before the trace
+        vars(value).update(rest, _traced=traced, **dict(zip(traced, leaves, strict=True)))
+        return value
+
+
+def fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def check_number(name: str, value: Any, *, zero: bool = False, below: float = math.inf) -> None:
+    """Require a finite number above zero (or, with `zero`, at least zero) and under `below`."""
+    if not (is_number(value) and (value >= 0 if zero else value > 0) and value < below):
+        lower = "of at least 0" if zero else "above 0"
+        upper = f" and below {below}" if below < math.inf else ""
+        raise InputError(f"{name} must be a finite number {lower}{upper}, not {value!r}")
+
+
+def check_count(name: str, value: Any, *, least: int = 1, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if not (is_number(value) and isinstance(value, Integral) and int(value) >= least):
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    if value not in (choices := list(choices)):
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,178 @@
+"""A pytree with arithmetic, and the few scalar operations that must work on every engine.
+
+Leaves are NumPy arrays (of floats or `Fraction`s), JAX arrays or JAX tracers.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@jax.tree_util.register_pytree_node_class
+class Vector:
+    """A model, gradient or control. `+ - * /` act leaf by leaf, with another vector or a scalar."""
+
+    __slots__ = ("leaves", "structure")
+    __array_ufunc__ = None  # so that NumPy leaves `scalar * vector` to `__rmul__`
+
+    def __init__(self, leaves: Iterable[Any], structure: Any) -> None:
+        self.leaves = tuple(leaves)
+        self.structure = structure
+
+    @classmethod
+    def of(cls, tree: Any) -> Vector:
+        return cls(*jax.tree.flatten(tree))
+
+    @property
+    def tree(self) -> Any:
+        """The values in the shape that the user gave them."""
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(leaf.shape) for leaf in self.leaves)
+
+    def map(self, function: Callable[..., Any], *others: Vector) -> Vector:
+        """Apply `function` to each leaf, and to the matching leaves of `others`."""
+        return Vector(map(function, self.leaves, *(other.leaves for other in others)), self.structure)
+
+    def zeros(self) -> Vector:
+        return self.map(lambda leaf: namespace(leaf).zeros_like(leaf))
+
+    def dot(self, other: Vector) -> Any:
+        return reduce(operator.add, map(_dot, self.leaves, other.leaves))
+
+    def square(self) -> Any:
+        """The squared length, which stays exact in fractions."""
+        return self.dot(self)
+
+    def norm(self) -> Any:
+        return sqrt(self.square())
+
+    def flat(self) -> Any:
+        """All values as one array. Too slow for a local loop."""
+        return namespace(*self.leaves).concatenate([ravel(leaf) for leaf in self.leaves])
+
+    def like(self, flat: Any) -> Vector:
+        """The inverse of `flat`: a vector of these shapes and types. Leading axes of `flat` are kept."""
+        leaves, start = [], 0
+        for leaf in self.leaves:
+            stop = start + math.prod(leaf.shape)
+            part = flat[..., start:stop].reshape(flat.shape[:-1] + leaf.shape)
+            leaves.append(part if part.dtype == leaf.dtype else part.astype(leaf.dtype))
+            start = stop
+        return Vector(leaves, self.structure)
+
+    def _apply(self, operation: Callable[[Any, Any], Any], other: Any) -> Vector:
+        if isinstance(other, Vector):
+            return Vector(map(operation, self.leaves, other.leaves), self.structure)
+        return Vector([operation(leaf, scalar_for(leaf, other)) for leaf in self.leaves], self.structure)
+
+    def __add__(self, other: Any) -> Vector:
+        return self._apply(operator.add, other)
+
+    def __sub__(self, other: Any) -> Vector:
+        return self._apply(operator.sub, other)
+
+    def __mul__(self, other: Any) -> Vector:
+        return self._apply(operator.mul, other)
+
+    def __truediv__(self, other: Any) -> Vector:
+        return self._apply(operator.truediv, other)
+
+    def __neg__(self) -> Vector:
+        return self.map(operator.neg)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return f"Vector({self.tree!r})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return self.leaves, self.structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> Vector:
+        return cls(leaves, structure)
+
+
+def scalar_for(leaf: Any, scalar: Any) -> Any:
+    """`scalar` in a form that does not widen the floating type of `leaf`."""
+    if isinstance(scalar, np.generic | np.ndarray):
+        return scalar.item()
+    if isinstance(scalar, jax.Array) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+        return scalar.astype(jnp.result_type(leaf))
+    return scalar
+
+
+def ravel(leaf: Any) -> Any:
+    return namespace(leaf).ravel(leaf)
+
+
+def _dot(a: Any, b: Any) -> Any:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.dtype.char in "fd":
+        return np.einsum("i,i", a.ravel(), b.ravel())  # not BLAS, whose threads would spin on busy cores
+    product = a * b
+    return product.sum() if hasattr(product, "sum") else product
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is JAX's, and otherwise `numpy`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_host(tree: Any) -> Any:
+    """The tree with NumPy views in place of JAX's arrays, so that arithmetic on it compiles nothing."""
+
+    def view(leaf: Any) -> Any:
+        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return np.asarray(leaf) if concrete else leaf
+
+    return jax.tree.map(view, tree)
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, for scalars, vectors or any two like pytrees, also in a trace."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.tree.map(lambda u, v: jnp.where(condition, u, v), a, b)
+    return a if condition else b
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return where(a < b, a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return where(a > b, a, b)
+
+
+def sqrt(value: Any) -> Any:
+    """The root of a scalar that only rounding can have made negative."""
+    value = where(value < 0, 0, value)
+    return math.sqrt(as_float(value)) if isinstance(value, Real | np.ndarray) else value**0.5
+
+
+def ratio(a: Any, b: Any) -> Any:
+    """`a / b`, or NaN where `b` is zero."""
+    return where(b == 0, math.nan, a / where(b == 0, 1, b))
+
+
+def as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # a fraction has no upper limit
+        return math.inf if value > 0 else -math.inf
