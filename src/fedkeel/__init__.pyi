@@ -8,6 +8,7 @@ from .exchange import MEAN as MEAN
 from .exchange import MIN as MIN
 from .exchange import SUM as SUM
 from .exchange import TOTAL as TOTAL
+from .methods.auto import Auto as Auto
 from .methods.base import Clients as Clients
 from .methods.base import Method as Method
 from .methods.base import State as State
@@ -16,10 +17,12 @@ from .methods.fedavg import FedAvg as FedAvg
 from .methods.fedavg import FedProx as FedProx
 from .methods.gradient_descent import GradientDescent as GradientDescent
 from .methods.gradient_descent import MinibatchSGD as MinibatchSGD
+from .methods.lbfgs import LBFGS as LBFGS
 from .methods.local import LocalMethod as LocalMethod
 from .methods.newton import Newton as Newton
 from .methods.scaffold import Scaffold as Scaffold
 from .methods.site import Site as Site
+from .methods.triggered import TriggeredScaffold as TriggeredScaffold
 from .problems.glm import glm as glm
 from .problems.problem import Problem as Problem
 from .problems.quadratic import quadratic as quadratic
