@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from fedkeel.problems.arrays import checked_clients
 from fedkeel.values import Value
 from fedkeel.vector import Vector, namespace
 
@@ -24,6 +25,14 @@ class Objective(Value):
     jittable: ClassVar[bool] = False
     """Whether the eager engine should compile each local step."""
 
+    has_outputs: ClassVar[bool] = False
+    """Whether `outputs` is known, so that a metric can be `metric(output, target)`."""
+
+    @property
+    def threshold(self) -> float | None:
+        """Where the model has one output per row and two classes, the output above which it says 1."""
+        return None
+
     def engine(self, problem: Any) -> str:
         """The engine that suits `problem`. Only "compiled" needs `weights` and code that JAX can trace."""
         return "compiled"
@@ -35,6 +44,22 @@ class Objective(Value):
     def threaded(self, problem: Any) -> bool:
         """Whether the eager engine gains from running clients on a thread per core."""
         return False
+
+    def client(self, name: str, given: Any) -> Any:
+        """A client as a user gives it, checked and in the form that this objective reads."""
+        return checked_clients([name], [given])[0]
+
+    def for_scoring(self) -> Objective:
+        """This objective as held-out rows see it: in evaluation mode, and without a penalty."""
+        return self
+
+    def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+        """The model's outputs on a batch, and the batch's targets."""
+        raise NotImplementedError
+
+    def join(self, parts: list[Any]) -> Any:
+        """The `outputs` of several batches as those of one."""
+        return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
     def count_rows(self, name: str, data: Any) -> int:
         return jax.tree.leaves(data)[0].shape[0]
