@@ -1,3 +1,4 @@
+from .driver.metrics import Metric as Metric
 from .driver.result import Result as Result
 from .driver.run import run as run
 from .errors import InputError as InputError
@@ -24,8 +25,11 @@ from .methods.scaffold import Scaffold as Scaffold
 from .methods.site import Site as Site
 from .methods.triggered import TriggeredScaffold as TriggeredScaffold
 from .problems.glm import glm as glm
+from .problems.partition import partition as partition
 from .problems.problem import Problem as Problem
+from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
+from .problems.synthetic import synthetic as synthetic
 from .vector import Vector as Vector
 from .vector import where as where
 

@@ -27,10 +27,9 @@ class Checkpoints:
 
     def __init__(
         self, folder: str | os.PathLike[str], every: int | None, identity: dict[str, str], model: Vector
-    ):
+    ) -> None:
         self.folder, self.every, self.identity, self.model = Path(folder), every, identity, model
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.saved_round: int | None = None
         self._next_time = time.monotonic() + LEAST_SECONDS
         self._damaged: list[Path] = []
 
@@ -60,9 +59,7 @@ class Checkpoints:
                         f"the checkpoint in {self.folder} is of a run with another {name}; "
                         "repeat that call to continue it, or give another folder"
                     )
-            saved = wire.decode(content.tobytes(), self.model)
-            self.saved_round = saved["round"]
-            return saved
+            return wire.decode(content.tobytes(), self.model)
         return None
 
     def rounds_to_next(self, done: int, most: int) -> int:
@@ -71,11 +68,11 @@ class Checkpoints:
     def due(self, done: int) -> bool:
         return time.monotonic() >= self._next_time if self.every is None else done % self.every == 0
 
-    def save(self, content: dict[str, Any]) -> None:
-        """Write a save. If the disk refuses, the earlier saves stay and the run goes on."""
+    def save(self, content: dict[str, Any]) -> bool:
+        """Write a save, and say if it reached the disk. If not, the earlier saves stay and the run goes on."""
         began = time.monotonic()
         body = wire.encode((self.identity, np.frombuffer(wire.encode(content, self.model), np.uint8)))
-        partial, path = self.folder / "partial.tmp", self.folder / f"round-{content['round']:010d}.fedkeel"
+        partial = self.folder / "partial.tmp"
         try:
             with partial.open("wb") as file:
                 file.write(b"%s %d %s\n" % (MAGIC, FORMAT, _digest(body)))
@@ -84,18 +81,17 @@ class Checkpoints:
                 os.fsync(file.fileno())
             while self._damaged:  # so that they do not count among the saves kept
                 self._damaged.pop().unlink(missing_ok=True)
-            partial.replace(path)
+            partial.replace(self.folder / f"round-{content['round']:010d}.fedkeel")
         except OSError as error:
             partial.unlink(missing_ok=True)
-            warnings.warn(
-                f"round {content['round']} could not be saved in {self.folder}: {error}", stacklevel=2
-            )
-        else:
-            self.saved_round = content["round"]
-            for old in self._files()[KEPT:]:
-                old.unlink()
-        ended = time.monotonic()
-        self._next_time = ended + max(LEAST_SECONDS, (ended - began) / SAVING_SHARE)
+            warnings.warn(f"round {content['round']} was not saved in {self.folder}: {error}", stacklevel=2)
+            return False
+        finally:
+            ended = time.monotonic()
+            self._next_time = ended + max(LEAST_SECONDS, (ended - began) / SAVING_SHARE)
+        for old in self._files()[KEPT:]:
+            old.unlink()
+        return True
 
 
 def _digest(body: bytes) -> bytes:

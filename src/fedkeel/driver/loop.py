@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,10 +24,11 @@ from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.vector import Vector, on_host
 
 Ending = tuple[Status, str]
+Stepper = Callable[[Any, Any], Rounds]
 
 
 class Loop:
-    def __init__(self, engine: Engine, stepper: type[Rounds], start: Vector, settings: Settings) -> None:
+    def __init__(self, engine: Engine, stepper: Stepper, start: Vector, settings: Settings) -> None:
         self.engine, self.start, self.settings = engine, start, settings
         self.watch = Watch(engine)
         self.look = Look(with_gradient=settings.tol is not None)
@@ -46,7 +48,7 @@ class Loop:
     def done(self) -> int:
         return len(self.rows) - 1
 
-    def _begin(self, stepper: type[Rounds]) -> None:
+    def _begin(self, stepper: Stepper) -> None:
         flat = self.start.flat()
         self.rows, self.trail, self.iterates = [first_row()], Trail.at(flat), [flat]
         try:
@@ -57,7 +59,7 @@ class Loop:
             self._evaluate(self.rows, flat[None], None)
             self._score(self.rows[0], flat)
 
-    def _resume(self, stepper: type[Rounds], saved: dict[str, Any]) -> None:
+    def _resume(self, stepper: Stepper, saved: dict[str, Any]) -> None:
         if saved["round"] > self.settings.rounds:
             raise InputError(
                 f"the checkpoint in {self.settings.checkpoint} is at round {saved['round']}, "
@@ -83,20 +85,29 @@ class Loop:
             "trail": self.trail._asdict(),
             "iterates": self.iterates,
         }
-        checkpoints.save(content)
+        if checkpoints.save(content):
+            self.engine.saved()
+
+    @property
+    def running(self) -> bool:
+        return self.ending is None and self.done < self.settings.rounds
+
+    def advance(self) -> None:
+        """Take one stretch of rounds."""
+        settings, checkpoints = self.settings, self.checkpoints
+        most = 1 if settings.callback else settings.rounds - self.done
+        most = checkpoints.rounds_to_next(self.done, most) if checkpoints else most
+        self._record(self.rounds.advance(self.done, most))
+        sound = self.ending is None or self.ending[0] != "diverged"
+        if checkpoints and sound and (not self.running or checkpoints.due(self.done)):
+            self._save(checkpoints)
 
     def finish(self) -> Result:
-        settings, checkpoints = self.settings, self.checkpoints
+        settings = self.settings
         with progress_bar(type(self.engine.method).__name__, settings.rounds, settings.progress) as show:
-            while self.ending is None and self.done < settings.rounds:
-                most = 1 if settings.callback else settings.rounds - self.done
-                most = checkpoints.rounds_to_next(self.done, most) if checkpoints else most
-                self._record(self.rounds.advance(self.done, most))
+            while self.running:
+                self.advance()
                 show(self.rows[-1])
-                sound = self.ending is None or self.ending[0] != "diverged"
-                last = self.ending is not None or self.done == settings.rounds
-                if checkpoints and sound and (last or checkpoints.due(self.done)):
-                    self._save(checkpoints)
         return self._result()
 
     def _record(self, stretch: Stretch) -> None:

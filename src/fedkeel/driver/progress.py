@@ -27,6 +27,10 @@ def progress_bar(label: str, rounds: int, wanted: bool) -> Iterator[Callable[[Ro
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
     ) as bar:
         task = bar.add_task(label, total=rounds, loss="")
-        yield lambda row: bar.update(
-            task, completed=row["round"], **({"loss": f"loss {row['loss']:.6g}"} if "loss" in row else {})
-        )  # type: ignore[arg-type]
+
+        def show(row: Row) -> None:
+            bar.update(task, completed=row["round"])
+            if "loss" in row:
+                bar.update(task, loss=f"loss {row['loss']:.6g}")
+
+        yield show

@@ -23,6 +23,7 @@ ENGINES = {
     "compiled": "fedkeel.engines.compiled:CompiledEngine",
     "eager": "fedkeel.engines.eager:EagerEngine",
     "exact": "fedkeel.engines.eager:ExactEngine",
+    "torch": "fedkeel.engines.pytorch:TorchEngine",
 }
 
 

@@ -29,7 +29,7 @@ class Answer(NamedTuple):
 def serve(site: EagerSite, request: Request, memory: Any) -> tuple[Answer, Any]:
     """Run a client half at one site. Returns its answer, and the memory that it proposes to keep."""
     reply, memory = request.half(site, memory, *request.message)
-    buffers = Buffers.of(on_host(site.buffers)) if site.trained else None
+    buffers = None if site.new_buffers is None else Buffers.of(on_host(site.new_buffers))
     return Answer(reply, int(site.usage.gradients), int(site.usage.hessians), buffers), memory
 
 

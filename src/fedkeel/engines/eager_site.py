@@ -36,7 +36,8 @@ class EagerSite(Site):
         self.rows = int(problem.rows[slot])
         self.index = slot if index is None else index
         self.weight = problem.weights[slot] if weight is None else weight
-        self.buffers, self.trained = buffers, False
+        self.buffers = buffers
+        self.new_buffers: Any = None  # after the local steps or, where there are none, the first gradient
         self._exchange_key = key
 
     @functools.cached_property
@@ -63,7 +64,15 @@ class EagerSite(Site):
 
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
         (rows,), (key,) = self.batch_rows(Batches(1, batch_size)), self.step_keys(1)
-        return on_host(self._on(self.objective.given(self.buffers, key), quantity, vectors, rows))
+        objective = self.objective.given(self.buffers, key)
+        trains = quantity in ("gradient", "loss_and_gradient") and not is_traced(vectors)
+        if trains and self.buffers is not None and self.new_buffers is None:
+            # So that a method without local steps keeps a model's running statistics up to date too.
+            batch = self.data if rows is None else objective.take(self.data, rows)
+            gradient, self.new_buffers = on_host(objective.train(vectors[0], batch, None))
+            if quantity == "gradient":
+                return gradient
+        return on_host(self._on(objective, quantity, vectors, rows))
 
     def _on(self, objective: Objective, quantity: str, vectors: tuple[Vector, ...], rows: Any) -> Any:
         def compute(batch: Any, weights: Any) -> Any:
@@ -99,7 +108,7 @@ class EagerSite(Site):
             batch = self.data if rows is None else objective.take(self.data, rows)
             walker, buffers = step(objective, rule, walker, batch)
             if buffers is not None:
-                self.buffers, self.trained = buffers, True
+                self.buffers = self.new_buffers = buffers
         return on_host(walker)
 
 

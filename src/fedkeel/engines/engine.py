@@ -139,6 +139,13 @@ class Engine(ABC):
         self.buffers = self._buffers_before
         self.drop_proposals()
 
+    def observed(self) -> dict[str, Any]:
+        """What the engine itself noticed in this round, for the history."""
+        return {}
+
+    def saved(self) -> None:  # noqa: B027
+        """Told once the last snapshot has reached the disk."""
+
     def in_order(self, work: Callable[[Any], Outcome], parts: Sequence[Any], threaded: bool) -> Outcome:
         """Join `work(part)` in the order of `parts`, however the threads finish."""
 

@@ -45,7 +45,7 @@ class Rounds:
         if not is_finite(model):
             return self._failed(SERVER_NOT_FINITE)
         self.state = state
-        return Stretch(model[None], [observed], [engine.ledger])
+        return Stretch(model[None], [observed | engine.observed()], [engine.ledger])
 
     def _failed(self, failure: str) -> Stretch:
         self.rewind(0)

@@ -1,0 +1,91 @@
+"""The eager engine with the local loop kept inside PyTorch, on the module's own memory and device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from fedkeel.engines.eager import Answer, EagerEngine
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.engine import Outcome, Request
+from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.site import Batches
+from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
+from fedkeel.vector import Vector, is_traced
+
+
+class TorchSite(EagerSite):
+    objective: TorchLoss
+
+    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        lines = self.batch_rows(batches)
+        if not lines or is_traced((rule, walker)) or (lines[0] is None and self.rows > CHUNK):
+            return super()._walk(rule, walker, batches)
+        objective, network = self.objective, self.objective.network
+        replica = network.replica().load(walker.model, self.buffers)
+        rule, walker = jax.tree.map(self._on_device, (rule, walker._replace(model=None)))  # type: ignore[arg-type]
+        model = Vector(replica.values, self.problem.start.structure)
+        next_batch = self._batches(lines)
+        with objective.given(None, 0).seeded(), torch.enable_grad():
+            for key in self.step_keys(len(lines)):
+                if objective.random:
+                    network.seed(key)
+                gradients = replica.gradients(replica.loss(next(next_batch)))
+                if rule.plain and walker.gradient_sum is None:  # `advance`, fused and in place
+                    torch._foreach_add_(replica.values, gradients, alpha=-rule.step)
+                    if rule.offset is not None:
+                        torch._foreach_add_(replica.values, rule.offset.leaves, alpha=-rule.step)
+                else:
+                    walker = advance(rule, walker._replace(model=model), Vector(gradients, model.structure))
+                    torch._foreach_copy_(replica.values, walker.model.leaves)
+        self.buffers = self.new_buffers = replica.buffers(self.buffers)
+        end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))
+        return jax.tree.map(data.as_array, walker._replace(model=end))
+
+    def _on_device(self, leaf: Any) -> Any:
+        return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
+
+    def _batches(self, lines: list[Any]) -> Iterator[Any]:
+        """Each step's tensors. Rows held in memory go to the device once for the whole loop."""
+        network = self.objective.network
+        if isinstance(self.data, data.Lazy):
+            for rows in lines:
+                yield network.tensors(self.data.read(np.arange(self.rows) if rows is None else rows))
+        elif lines[0] is None:
+            yield from [network.tensors(self.data)] * len(lines)
+        else:
+            longest = max(
+                self.rows // len(lines[0]), 1
+            )  # steps per transfer: no more than a copy of the rows
+            for start in range(0, len(lines), longest):
+                block = lines[start : start + longest]
+                columns, structure = jax.tree.flatten(
+                    network.tensors(data.take(self.data, np.concatenate(block)))
+                )
+                for parts in zip(*(column.split(list(map(len, block))) for column in columns), strict=True):
+                    yield jax.tree.unflatten(structure, parts)
+
+
+class TorchEngine(EagerEngine):
+    name = "torch"
+    site_type = TorchSite
+
+    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        # A client per core beats all cores on one client. The user's thread count is put back afterwards.
+        self._one_core_each = len(cohort) > 1 and self.problem.objective.threaded(self.problem)
+        threads = torch.get_num_threads()
+        try:
+            return super().carry(request, cohort)
+        finally:
+            if self._one_core_each:
+                torch.set_num_threads(threads)
+
+    def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
+        if self._one_core_each:
+            torch.set_num_threads(1)
+        return super().answers(request, cohort)

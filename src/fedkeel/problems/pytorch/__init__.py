@@ -1,0 +1,36 @@
+"""PyTorch modules as problems. Only this file can be imported without PyTorch."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fedkeel.problems.problem import Problem
+
+
+def from_torch(
+    module: Any,
+    loss: Callable[[Any, Any], Any],
+    clients: Sequence[Any] | Mapping[Any, Any],
+    weights: Sequence[Any] | Mapping[Any, Any] | None = None,
+    *,
+    device: Any = None,
+    compile: bool = True,
+) -> Problem:
+    """Train a copy of `module` across clients. `result.module` is the trained copy.
+
+    Args:
+        loss: `loss(output, target)`, the mean over a batch.
+        clients: a list, or a name → value dict, of `(inputs, targets)` or of `Dataset`s of such pairs.
+            `inputs` is a tensor, or a dict or tuple of tensors.
+        weights: one number per client; by default, its rows.
+        device: where PyTorch computes; by default, where the module is.
+        compile: run a small module of plain layers on the compiled engine, if it is seen to give
+            PyTorch's own loss and gradient there. With False, PyTorch computes everything.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError(
+            "fk.from_torch needs PyTorch: run `pip install torch`, or install fedkeel's torch extra"
+        )
+    from fedkeel.problems.pytorch.problem import TorchProblem
+
+    return TorchProblem(module, loss, clients, weights, device, compile)

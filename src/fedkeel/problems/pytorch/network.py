@@ -1,0 +1,152 @@
+"""A private copy of the user's module, into which a model's values are loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedkeel.errors import InputError
+from fedkeel.problems.pytorch.data import as_array, count_rows
+from fedkeel.vector import Vector
+
+
+class Network:
+    """The module as it was given. Each thread computes on a `Replica` of its own."""
+
+    def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        if not callable(loss):
+            raise InputError(f"loss must be a function loss(output, target), not {type(loss).__name__}")
+        self.module, self.was_training = copy.deepcopy(module), module.training
+        if not module.training:  # otherwise the parts that the user set to evaluation stay so
+            self.module.train()
+        trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        if not trainable:
+            raise InputError("the module has no parameter that requires a gradient")
+        for name, parameter in trainable.items():
+            if nn.parameter.is_lazy(parameter):
+                raise InputError(f"parameter {name} has no shape yet; call the module on one batch first")
+            if parameter.dtype not in (torch.float32, torch.float64):
+                raise InputError(f"parameter {name} is {parameter.dtype}; train in float32 (module.float())")
+        first = next(iter(trainable.values()))
+        self.names, self.dtype = sorted(trainable), first.dtype  # the order of a dict's leaves in JAX
+        try:
+            self.device = torch.empty(0, device=device or first.device).device
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"PyTorch cannot use the device {device!r}: {error}") from None
+        self.module.to(self.device)
+        self.loss = copy.deepcopy(loss).to(self.device) if isinstance(loss, nn.Module) else loss
+        self.signature = inspect.signature(self.module.forward)
+        self._local = threading.local()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_local": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local())
+
+    def params(self) -> dict[str, np.ndarray]:
+        return {name: as_array(self.module.get_parameter(name).contiguous()) for name in self.names}
+
+    def replica(self) -> Replica:
+        if not hasattr(self._local, "replica"):
+            frozen = {id(p): p for p in self.module.parameters() if not p.requires_grad}
+            self._local.replica = Replica(self, copy.deepcopy(self.module, frozen))
+        return self._local.replica
+
+    def trained(self, x: Vector, buffers: Any) -> nn.Module:
+        module = Replica(self, copy.deepcopy(self.module)).load(x, buffers).module
+        return module if self.was_training else module.eval()
+
+    def tensor(self, value: Any) -> Any:
+        """An array on the device, with its floating type made the module's."""
+        if isinstance(value, np.ndarray | np.generic):
+            value = torch.from_dlpack(
+                np.asarray(value) if min(value.strides, default=0) >= 0 else value.copy()
+            )
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self.device, self.dtype if value.is_floating_point() else None)
+
+    def tensors(self, tree: Any) -> Any:
+        return jax.tree.map(self.tensor, tree)
+
+    def arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A dict or a tuple is spread over the arguments of `forward` if they fit, and otherwise passed whole."""
+        if isinstance(inputs, dict | tuple):
+            spread = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+            with contextlib.suppress(TypeError):
+                self.signature.bind(*spread[0], **spread[1])
+                return spread
+        return (inputs,), {}
+
+    @contextlib.contextmanager
+    def own_random_state(self) -> Iterator[None]:
+        """Leave the user's random number generators as they were."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+            yield
+
+    def seed(self, key: Any) -> None:
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(int(key))
+
+
+class Replica:
+    def __init__(self, network: Network, module: nn.Module) -> None:
+        self.network, self.module = network, module
+        self.parameters = [module.get_parameter(name) for name in network.names]
+        self.values = [parameter.detach() for parameter in self.parameters]  # the same memory
+        self.training = [part for part in module.modules() if part.training]
+        self.batch_norms = [part for part in self.training if isinstance(part, _BatchNorm)]
+
+    def load(self, x: Vector, buffers: Any) -> Replica:
+        for value, leaf in zip(self.values, x.leaves, strict=True):
+            value.copy_(self.network.tensor(np.asarray(leaf)))
+        for name, leaf in (buffers or {}).items():
+            self.module.get_buffer(name).copy_(self.network.tensor(np.asarray(leaf)))
+        return self
+
+    def buffers(self, like: Any) -> Any:
+        """Copies of the buffers that `like` names."""
+        return like and {name: as_array(self.module.get_buffer(name)).copy() for name in like}
+
+    def output(self, inputs: Any) -> Any:
+        positional, named = self.network.arguments(inputs)
+        return self.module(*positional, **named)
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        if not self.batch_norms or count_rows(batch) > 1:
+            return self.network.loss(self.output(batch[0]), batch[1])
+        with _evaluating(self.batch_norms):  # one row has no variance, so it takes the running statistics
+            return self.network.loss(self.output(batch[0]), batch[1])
+
+    def gradients(self, loss: torch.Tensor, create_graph: bool = False) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(loss, self.parameters, create_graph=create_graph, materialize_grads=True)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with _evaluating(self.training), torch.no_grad():
+            yield
+
+
+@contextlib.contextmanager
+def _evaluating(parts: list[Any]) -> Iterator[None]:
+    modes = [part.training for part in parts]
+    for part in parts:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part, mode in zip(parts, modes, strict=True):
+            part.training = mode

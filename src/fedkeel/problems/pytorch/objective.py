@@ -1,0 +1,136 @@
+"""A module's loss, gradient and Hessian-vector product, computed by PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import torch
+
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.network import Network, Replica
+from fedkeel.vector import Vector
+
+CHUNK = 512
+THREADED_PARAMETERS = 50_000
+THRESHOLDS = {
+    "BCEWithLogitsLoss": 0.0,
+    "binary_cross_entropy_with_logits": 0.0,
+    "BCELoss": 0.5,
+    "binary_cross_entropy": 0.5,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TorchLoss(Objective):
+    """Derivatives are taken in training mode. The loss alone is taken in evaluation mode."""
+
+    network: Network
+    random: bool
+    """Whether the module or a dataset may draw from PyTorch's generator, which all threads share."""
+    separable: bool
+    """Whether the loss is a mean over rows, so that a large client can be summed in chunks."""
+    buffers: Any = None
+    key: Any = 0
+
+    has_outputs: ClassVar[bool] = True
+
+    @property
+    def threshold(self) -> float | None:
+        name = getattr(self.network.loss, "__name__", type(self.network.loss).__name__)
+        return THRESHOLDS.get(name)
+
+    def client(self, name: str, given: Any) -> Any:
+        return data.checked([name], [given])[0]
+
+    def engine(self, problem: Any) -> str:
+        return "torch"
+
+    def threaded(self, problem: Any) -> bool:
+        on_cpu = self.network.device.type == "cpu"
+        return on_cpu and not self.random and problem.start.size >= THREADED_PARAMETERS
+
+    def count_rows(self, name: str, client: Any) -> int:
+        return data.count_rows(client)
+
+    def take(self, client: Any, rows: Any) -> Any:
+        with self.seeded(stream=1):
+            return data.take(client, rows)
+
+    def given(self, buffers: Any, key: Any) -> TorchLoss:
+        return dataclasses.replace(self, buffers=buffers, key=key)
+
+    @contextlib.contextmanager
+    def seeded(self, stream: int = 0) -> Iterator[None]:
+        if not self.random:
+            yield
+            return
+        with self.network.own_random_state():
+            self.network.seed(int(self.key) ^ stream)
+            yield
+
+    def _pieces(self, batch: Any, training: bool) -> Iterator[tuple[Any, float]]:
+        """The batch as tensors, in pieces with their shares. Batch statistics see all rows held in memory."""
+        rows, lazy = data.count_rows(batch), isinstance(batch, data.Lazy)
+        whole = not self.separable or (training and self.network.replica().batch_norms and not lazy)
+        for piece in np.array_split(np.arange(rows), 1 if whole else -(-rows // CHUNK)):
+            part = batch if len(piece) == rows and not lazy else data.take(batch, piece)
+            yield self.network.tensors(part), len(piece) / rows
+
+    def _mean(
+        self, x: Vector, batch: Any, compute: Callable[[Replica, Any], Any], training: bool = True
+    ) -> Any:
+        replica = self.network.replica().load(x, self.buffers)
+        with self.seeded(), torch.enable_grad() if training else replica.evaluating():
+            parts = (
+                [share * value.detach() for value in compute(replica, piece)]
+                for piece, share in self._pieces(batch, training)
+            )
+            total = functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
+        return [data.as_array(value) for value in total]
+
+    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+        return self._mean(x, batch, lambda replica, piece: [replica.loss(piece)], training=False)[0]
+
+    def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
+        def both(replica: Replica, piece: Any) -> list[torch.Tensor]:
+            loss = replica.loss(piece)
+            return [loss, *replica.gradients(loss)]
+
+        loss, *gradient = self._mean(x, batch, both)
+        return loss, Vector(gradient, x.structure)
+
+    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+        return self.loss_and_gradient(x, batch, weights)[1]
+
+    def train(self, x: Vector, batch: Any, weights: Any) -> tuple[Vector, Any]:
+        return self.gradient(x, batch, weights), self.network.replica().buffers(self.buffers)
+
+    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+        along = direction.map(lambda leaf: self.network.tensor(np.asarray(leaf)))
+
+        def product(replica: Replica, piece: Any) -> tuple[torch.Tensor, ...]:
+            # The fused attention kernels have no second derivative.
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+                gradient = replica.gradients(replica.loss(piece), create_graph=True)
+            return replica.gradients(Vector(gradient, x.structure).dot(along))
+
+        return Vector(self._mean(x, batch, product), x.structure)
+
+    def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+        replica = self.network.replica().load(x, self.buffers)
+        inputs, targets = self.network.tensors(batch)
+        with self.seeded(), replica.evaluating():
+            return replica.output(inputs), targets
+
+    def join(self, parts: list[Any]) -> Any:
+        # PyTorch's own trees, since models return its registered containers.
+        return torch.utils._pytree.tree_map(lambda *v: torch.cat(torch.atleast_1d(list(v))), *parts)
