@@ -15,7 +15,7 @@ from fedkeel.vector import Vector
 
 def identity(engine: Engine, start: Vector, settings: Settings) -> dict[str, str]:
     return {
-        "method": _describe(engine.method),
+        "method": describe(engine.method),
         "problem": engine.problem.fingerprint(),
         "start": digest(start),
         "engine": engine.name,
@@ -26,7 +26,7 @@ def identity(engine: Engine, start: Vector, settings: Settings) -> dict[str, str
     }
 
 
-def _describe(value: Any) -> str:
+def describe(value: Any) -> str:
     """Schedules and optimisers are functions, so they are told apart by what they compute."""
     if isinstance(value, Value):
         # Settings at their defaults are left out, so that a new setting does not disown older saves.
@@ -35,7 +35,7 @@ def _describe(value: Any) -> str:
             for f in fields(value)
             if f.default is dataclasses.MISSING or getattr(value, f.name) != f.default
         ]
-        return f"{type(value).__name__}({', '.join(f'{f.name}={_describe(getattr(value, f.name))}' for f in given)})"
+        return f"{type(value).__name__}({', '.join(f'{f.name}={describe(getattr(value, f.name))}' for f in given)})"
     if hasattr(value, "init") and hasattr(value, "update"):
         return _try_optimizer(value)
     if callable(value):

@@ -68,7 +68,7 @@ class ScannedRounds(Rounds):
 
     def _run(self, count: int) -> tuple[int, np.ndarray, Record]:
         (whole, done, _), engine = self._from, self.engine
-        outputs = _scan(self.federated, engine.method, whole, engine.seed_key, done, count, self.capacity)
+        outputs = scan(self.federated, engine.method, whole, engine.seed_key, done, count, self.capacity)
         taken, self.whole, models, records = on_host(outputs)
         self.state = self.whole.state
         return int(taken), models, records
@@ -91,7 +91,7 @@ class ScannedRounds(Rounds):
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def _scan(
+def scan(
     federated: Federated, method: Method, whole: Whole, seed_key: Any, done: Any, count: Any, capacity: int
 ) -> tuple[Any, Whole, Any, Record]:
     """Up to `count` rounds, ending after one that is not finite."""

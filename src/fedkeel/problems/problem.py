@@ -86,7 +86,7 @@ class Problem:
         """A copy with other attributes, which shares the rows that it keeps."""
         problem = copy.copy(self)
         vars(problem).pop("weights", None)
-        vars(problem).update(changes)
+        vars(problem).update({"cache": self.cache, **changes})  # copying, like pickling, drops the cache
         return problem
 
     def subset(self, indices: Iterable[int]) -> Problem:
