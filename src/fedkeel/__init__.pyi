@@ -1,3 +1,5 @@
+from .analysis.compare.compare import compare as compare
+from .analysis.compare.comparison import Comparison as Comparison
 from .driver.metrics import Metric as Metric
 from .driver.result import Result as Result
 from .driver.run import run as run
@@ -22,6 +24,7 @@ from .methods.lbfgs import LBFGS as LBFGS
 from .methods.local import LocalMethod as LocalMethod
 from .methods.newton import Newton as Newton
 from .methods.scaffold import Scaffold as Scaffold
+from .methods.selection import ClientSelection as ClientSelection
 from .methods.site import Site as Site
 from .methods.triggered import TriggeredScaffold as TriggeredScaffold
 from .problems.glm import glm as glm
@@ -34,3 +37,9 @@ from .vector import Vector as Vector
 from .vector import where as where
 
 __version__: str
+from .analysis.advice import max_local_steps as max_local_steps
+from .analysis.advice import step_rule as step_rule
+from .analysis.stability import stability as stability
+from .analysis.stability_map import StabilityMap as StabilityMap
+from .analysis.stability_map import stability_map as stability_map
+from .analysis.verdict import Verdict as Verdict

@@ -65,11 +65,11 @@ class LocalMethod(Method):
         return on_host(self.step(clients.round - 1)) if callable(self.step) else None
 
     def descend(self, site: Site, x: Vector, scheduled_step: Any = None, **more: Any) -> Path:
-        """The local steps with these settings. `more` goes to `Site.descend`."""
+        """The local steps with these settings. `more` goes to `Site.descend`, and may replace `steps`."""
         return site.descend(
             x,
             self.step if scheduled_step is None else scheduled_step,
-            self.local_steps,
+            more.pop("steps", self.local_steps),
             epochs=self.local_epochs,
             batch_size=self.batch_size,
             momentum=self.momentum,

@@ -1,0 +1,1 @@
+"""What can be said about a method on a problem: its stability, and how it compares."""

@@ -1,0 +1,109 @@
+"""What federation is measured against: descent on the pooled rows, and each site on its own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.engines.choice import connect
+from fedkeel.engines.looks import Look
+from fedkeel.errors import NonFiniteReply
+from fedkeel.exchange import EACH, MEAN, Task
+from fedkeel.methods.base import Method
+from fedkeel.methods.gradient_descent import GradientDescent
+from fedkeel.methods.site import Site
+from fedkeel.problems.arrays import nudged
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Vector, as_float, where
+
+STEP_FACTORS = (0.25, 0.5, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
+POWER_STEPS = 8
+MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
+MOST_VALUES = 2**24  # of the sites' models that are held at once
+
+
+class Product(NamedTuple):
+    product: Annotated[Vector, MEAN]
+
+
+@dataclass(frozen=True)
+class Bend(Task):
+    def client(self, site: Site, memory: Any, x: Vector, direction: Vector) -> tuple[Product, Any]:
+        return Product(site.hessian_product(x, direction)), memory
+
+
+def centralised(problem: Problem, start: Any) -> list[Method]:
+    """Gradient descent, with steps around the inverse of the pooled loss's curvature at the start."""
+    with jax.enable_x64(problem.double), np.errstate(all="ignore"):
+        engine = connect(problem, Method())
+        x = engine.problem.model(start)
+        direction = nudged(x) - x
+        for _ in range(POWER_STEPS):
+            direction = engine.look(Bend().client, x, direction / direction.norm()).product
+        curvature = as_float(direction.norm())
+    step = 1 / curvature if 0 < curvature < math.inf else 1.0
+    return [GradientDescent(step=float(f"{factor * step:.3g}")) for factor in STEP_FACTORS]
+
+
+class Trained(NamedTuple):
+    model: Annotated[Vector, EACH]
+    finite: Annotated[Any, EACH]
+
+
+@dataclass(frozen=True)
+class Alone(Method):
+    """A site's local steps, with no server between them."""
+
+    step: float
+    local_steps: int | None
+    local_epochs: int | None
+    batch_size: int | None
+
+    @classmethod
+    def like(cls, method: Any, rounds: int) -> Alone:
+        """The steps that a site takes in `rounds` rounds of `method`, which has a fixed step."""
+        epochs = getattr(method, "local_epochs", None)
+        steps = None if epochs else (getattr(method, "local_steps", None) or 1) * rounds
+        return cls(float(method.step), steps, epochs and epochs * rounds, getattr(method, "batch_size", None))
+
+    def client(self, site: Site, memory: Any, x: Vector) -> tuple[Trained, Any]:
+        path = site.descend(
+            x, self.step, self.local_steps, epochs=self.local_epochs, batch_size=self.batch_size
+        )
+        finite = path.end.square() < math.inf
+        return Trained(where(finite, path.end, x), finite), memory
+
+
+def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
+    """The pooled loss and held-out scores of each site's own model; NaN where its steps diverged."""
+    problem, start = sweep.problem, sweep.keywords["start"]
+    by_size = np.argsort(problem.rows, kind="stable")
+    sites = np.sort(
+        by_size[np.linspace(0, len(problem) - 1, min(len(problem), MOST_SITES)).round().astype(int)]
+    )
+    # An engine averages its clients' buffers, so a model that has any is trained one site at a time.
+    together = 1 if jax.tree.leaves(problem.buffers) else max(MOST_VALUES // problem.start.size, 1)
+    rows = {
+        site: {"site": problem.names[site], "rows": problem.rows[site], "loss": math.nan} for site in sites
+    }
+    with jax.enable_x64(problem.double), np.errstate(all="ignore"):
+        judge = connect(problem, Method())
+        for part in np.array_split(sites, math.ceil(len(sites) / together)):
+            engine = connect(problem if len(part) == len(problem) else problem.subset(part), alone, seed=seed)
+            try:
+                trained = engine.exchange(alone.client, engine.problem.model(start))
+            except NonFiniteReply:  # in the buffers
+                continue
+            judge.buffers = engine.buffers
+            for place in np.flatnonzero(trained.finite):
+                model = trained.model.map(lambda leaf, place=place: np.asarray(leaf[place]))
+                rows[part[place]]["loss"] = as_float(judge.look(Look().client, model).loss)
+                rows[part[place]] |= sweep.scores(model, engine.buffers)
+    table = pd.DataFrame(rows.values())
+    return table[[name for name in table if not name.endswith("]")]]

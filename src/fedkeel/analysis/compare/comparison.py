@@ -1,0 +1,207 @@
+"""What `fk.compare` returns: the runs as tables, and each method's best at equal budgets."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from fedkeel.analysis.compare.entries import CENTRALISED, Trial
+from fedkeel.analysis.compare.scores import Goal, score_columns
+from fedkeel.analysis.compare.sweep import Finished
+from fedkeel.engines.ledger import Ledger
+from fedkeel.errors import InputError
+from fedkeel.methods.base import Method
+from fedkeel.values import check_number, fields, is_number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MEASURES = ("exchanges", "gradient_evaluations", "bytes")
+SETTING = ["method", "setting"]
+
+
+class Comparison:
+    """The runs of several methods on one problem.
+
+    Attributes:
+        table: one row per run, diverged ones included: its settings, ending, last scores and bill.
+        history: one row per run and round. `run` is the index of `table`; `bytes` is up plus down.
+        alone: the pooled loss and held-out scores of each site's own model; None without baselines.
+        goal: the column that is tuned on, and the one that is reported.
+        reused: how many runs came from the checkpoint.
+    """
+
+    alone: pd.DataFrame | None = None
+
+    def __init__(self, trials: list[Trial], runs: list[Finished], goal: Goal, precision: float, reused: int):
+        self.goal, self.precision, self.reused = goal, precision, reused
+        self.methods = {(trial.name, trial.setting): trial.method for trial in trials}
+        who = pd.DataFrame([(t.name, t.setting, t.seed) for t in trials], columns=[*SETTING, "seed"])
+        history = pd.concat([pd.DataFrame(run.history) for run in runs], keys=who.index, names=["run"])
+        history = history.reset_index("run").reset_index(drop=True)
+        history = pd.concat([who.take(history["run"]).reset_index(drop=True), history], axis=1)
+        self.history = history.assign(bytes=history["bytes_up"] + history["bytes_down"])
+        self.scores = list(dict.fromkeys([*score_columns(history), goal.tuned_on]))
+
+        last = self.history.groupby("run").tail(1).set_index("run").rename(columns={"round": "rounds"})
+        self.table = pd.concat([who, _settings([trial.method for trial in trials])], axis=1)
+        self.table["status"] = [run.status for run in runs]
+        for name in ["rounds", *self.scores, *Ledger._fields, "bytes"]:
+            self.table[name] = last[name]
+        self.table["message"] = [run.message for run in runs]
+        self.table.index.name = "run"
+
+    @cached_property
+    def budgets(self) -> dict[str, int]:
+        """In each measure, the most that every run was allowed: one that ended by itself needed no more."""
+        cut_off = self.table[self.table["status"] == "budget"]
+        return {
+            name: int(cut_off[name].min() if len(cut_off) else self.table[name].max()) for name in MEASURES
+        }
+
+    def at(self, *, tuned: bool = True, **budget: float) -> pd.DataFrame:
+        """Each method's best setting within one budget, the best method first; or with `tuned=False`, all.
+
+        The budget is `exchanges=`, `gradient_evaluations=` or `bytes=`. Scores are those of the last look
+        within it, as mean and standard deviation (`_sd`) over all seeds. A setting that diverged with any
+        seed, even later, ranks below all that did not. `difference` is in the reported score from the
+        first row's, paired by seed.
+        """
+        if len(budget) != 1 or not budget.keys() <= set(MEASURES):
+            raise InputError(f"give one budget: {', '.join(f'{name}=' for name in MEASURES)}")
+        [(measure, amount)] = budget.items()
+        check_number(measure, amount, zero=True)
+        seen = self.history[(self.history[measure] <= amount) & self.history["loss"].notna()]
+        runs = seen.groupby("run").tail(1).set_index("run")
+        runs["diverged"] = self.table["status"] == "diverged"
+        runs["area"] = self._areas(seen, measure, amount)
+
+        settings = runs.groupby(SETTING, sort=False)
+        table = settings.agg(seeds=("seed", "size"), diverged=("diverged", "sum"), spent=(measure, "mean"))
+        for name in self.scores:
+            table[name] = settings[name].mean().where(settings[name].count() == table["seeds"])
+            table[f"{name}_sd"] = settings[name].std()
+        table = table.iloc[self._ranking(table, settings["area"].mean())]
+        if tuned:
+            table = table.groupby("method", sort=False).head(1)
+        by_seed = runs.pivot(index=SETTING, columns="seed", values=self.goal.reported).loc[table.index]
+        differences = by_seed - by_seed.iloc[0]
+        with np.errstate(all="ignore"):
+            table["difference"] = differences.mean(axis=1, skipna=False)
+            table["difference_sd"] = differences.std(axis=1, skipna=False)
+        return table.reset_index()
+
+    def _areas(self, seen: pd.DataFrame, measure: str, amount: float) -> pd.Series:
+        """The area under each run's score, over the budget."""
+        widths = seen.groupby("run")[measure].shift(-1).fillna(amount) - seen[measure]
+        return (widths * seen[self.goal.tuned_on]).groupby(seen["run"]).sum()
+
+    def _ranking(self, table: pd.DataFrame, areas: pd.Series) -> np.ndarray:
+        """Among scores that are equal but for rounding, the one that got there sooner comes first."""
+        scores = self.goal.sign * table[self.goal.tuned_on].fillna(self.goal.sign * np.inf).to_numpy()
+        ordered = np.sort(scores)
+        with np.errstate(invalid="ignore"):
+            apart = ~(np.diff(ordered) <= self.precision * np.abs(ordered[:-1]))
+        levels = np.concatenate([[0], apart.cumsum()])[np.searchsorted(ordered, scores)]
+        return np.lexsort((self.goal.sign * areas.to_numpy(), levels, table["diverged"].to_numpy() > 0))
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """`at` each of `budgets`, in one table."""
+        parts = {
+            (name, amount): self.at(tuned=True, **{name: amount}) for name, amount in self.budgets.items()
+        }
+        return (
+            pd.concat(parts, names=["equal", "budget"])
+            .reset_index(["equal", "budget"])
+            .reset_index(drop=True)
+        )
+
+    @property
+    def best(self) -> dict[str, Method]:
+        """Each method's best setting at equal exchanges, the best first, ready for `fk.run`."""
+        rows = self.summary[self.summary["equal"] == "exchanges"]
+        return {name: self.methods[name, setting] for name, setting in rows[SETTING].to_numpy()}
+
+    def to_reach(self, target: float, measure: str = "exchanges") -> pd.DataFrame:
+        """Each method's cheapest setting that brings the tuned score to `target` and keeps it there.
+
+        The bill is the mean over seeds. It is NaN where no setting does so with every seed.
+        """
+        if measure not in MEASURES:
+            raise InputError(f"measure must be one of {', '.join(MEASURES)}, not {measure!r}")
+        seen = self.history[self.history["loss"].notna()]
+        there = self.goal.sign * (seen[self.goal.tuned_on] - target) <= 0
+        stays = there[::-1].groupby(seen["run"]).cummin()[::-1]
+        costs = ["round", *MEASURES]
+        first = seen[stays].groupby("run")[costs].first().reindex(self.table.index)
+        first = first.where(self.table["status"] != "diverged", axis=0).join(self.table[SETTING])
+        table = first.groupby(SETTING, sort=False)[costs].agg(lambda column: column.mean(skipna=False))
+        table = table.sort_values(measure, kind="stable").groupby("method", sort=False).head(1).reset_index()
+        table["setting"] = table["setting"].where(table[measure].notna(), "")
+        return table.rename(columns={"round": "rounds"})
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in a sentence or two."""
+        statuses = self.table["status"][
+            self.table["method"] != CENTRALISED
+        ]  # its largest step is meant to fail
+        diverged, runs = int((statuses == "diverged").sum()), len(statuses)
+        leaders: dict[str, list[str]] = {}
+        for row in self.summary.groupby("equal", sort=False).head(1).itertuples():
+            if not row.diverged:
+                leaders.setdefault(row.method, []).append(row.equal.replace("_", " "))
+        if not leaders:
+            return f"No setting ran without diverging: {diverged} of {runs} runs diverged."
+        leads = [f"{name} leads at equal {_listed(measures)}" for name, measures in leaders.items()]
+        ending = f"{diverged} of {runs} federated runs diverged" if diverged else "No federated run diverged"
+        return f"By {self.goal.tuned_on.replace('_', ' ')}, {'; '.join(leads)}. {ending}."
+
+    def plot(self) -> Figure:
+        """Each method's best setting against exchanges, gradient evaluations and bytes."""
+        from fedkeel import report
+
+        return report.plot_comparison(self)
+
+    def report(self, path: str | PathLike[str]) -> Path:
+        """Write one self-contained HTML page."""
+        from fedkeel import report
+
+        return report.comparison_report(self, path)
+
+    def __repr__(self) -> str:
+        lines, score = [self.verdict], self.goal.reported
+        columns = [
+            *SETTING,
+            score,
+            *([f"{score}_sd"] if self.table["seed"].nunique() > 1 else []),
+            "diverged",
+        ]
+        for (measure, amount), rows in self.summary.groupby(["equal", "budget"], sort=False):
+            lines += ["", f"At {amount:,} {measure.replace('_', ' ')}:", rows[columns].to_string(index=False)]
+        return "\n".join(lines)
+
+
+def _settings(methods: list[Method]) -> pd.DataFrame:
+    """The numbers and choices that some method was given, a column each."""
+    wanted = {
+        field.name
+        for method in methods
+        for field in fields(method)
+        if (is_number(value := getattr(method, field.name)) or isinstance(value, str))
+        and value != field.default
+    }
+    wanted -= {*SETTING, "seed"}
+    return pd.DataFrame(
+        [{f.name: getattr(m, f.name) for f in fields(m) if f.name in wanted} for m in methods]
+    )
+
+
+def _listed(words: list[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

@@ -1,0 +1,50 @@
+"""The finished runs of a sweep in a folder, so that an interrupted one continues."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from fedkeel.analysis.compare.sweep import SETTINGS, Finished, Sweep
+from fedkeel.driver.identity import describe
+from fedkeel.engines import wire
+from fedkeel.problems.arrays import digest, nudged
+
+FORMAT = 1
+
+
+class Saved:
+    """One `wire` message a run, named by a digest of the format and of all that decides the run.
+
+    So a changed or extended call reuses the runs that it shares with earlier ones, and no others.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], sweep: Sweep) -> None:
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        problem, keywords = sweep.problem, sweep.keywords
+        start = problem.model(keywords["start"])
+        shared = [FORMAT, problem.fingerprint(), start, *(describe(keywords[name]) for name in SETTINGS)]
+        if sweep.held_out:  # rows and metrics of any kind are known by the scores that they give
+            scores = sweep.scores(nudged(start), problem.buffers)
+            shared += [f"{name}={value:.{10 if problem.double else 4}e}" for name, value in scores.items()]
+        whole = digest(shared)
+        self.paths = [
+            self.folder / f"run-{digest([whole, describe(method), setting, seed, str(sampled)])[:32]}.fedkeel"
+            for _, setting, method, seed, sampled in sweep.trials
+        ]
+
+    def load(self) -> dict[int, Finished]:
+        """The runs that are there, by position. One that was cut short on the disk is run again."""
+        found = {}
+        for index, path in enumerate(self.paths):
+            try:
+                found[index] = Finished(**wire.decode(path.read_bytes())["run"])
+            except (FileNotFoundError, wire.WireError):
+                continue
+        return found
+
+    def save(self, index: int, finished: Finished) -> None:
+        partial = self.paths[index].with_suffix(f".{os.getpid()}.tmp")
+        partial.write_bytes(wire.encode({"format": FORMAT, "run": finished._asdict()}))
+        partial.replace(self.paths[index])

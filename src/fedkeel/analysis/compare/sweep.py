@@ -1,0 +1,120 @@
+"""All the runs of a comparison, cut into batches that any process can carry out."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedkeel.analysis.compare.entries import Trial
+from fedkeel.analysis.compare.lockstep import kind, run_in_lockstep
+from fedkeel.driver.held_out import HeldOut
+from fedkeel.driver.result import Result
+from fedkeel.driver.run import UNTRACEABLE, checked_method, run
+from fedkeel.driver.settings import Settings
+from fedkeel.engines.choice import connect, default_engine
+from fedkeel.engines.scanned import can_scan
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Vector
+
+MOST_LANES = 32
+HELD_OUT = ("validation", "test", "metrics")
+SETTINGS = ("rounds", "eval_every", "stop_early", "tol", "callback")
+
+Batch = tuple[int, ...]
+"""Positions among the trials."""
+
+
+class Finished(NamedTuple):
+    """What is kept of a run."""
+
+    status: str
+    message: str
+    history: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, result: Result) -> Finished:
+        history = {name: column.to_numpy() for name, column in result.history.items()}
+        return cls(result.status, result.message, history)
+
+
+class Sweep:
+    """A problem, its trials, and the keywords of `fk.run` that they share."""
+
+    def __init__(self, problem: Problem, trials: list[Trial], keywords: dict[str, Any]) -> None:
+        self.problem, self.trials, self.keywords = problem, trials, keywords
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("problem", "trials", "keywords")}
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        given = [self.keywords[name] for name in HELD_OUT]
+        return HeldOut(self.problem, *given) if any(part is not None for part in given) else None
+
+    def scores(self, model: Vector, buffers: Any) -> dict[str, float]:
+        """The held-out scores of one model, if there are held-out rows."""
+        with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
+            return self.held_out.scores(model, buffers) if self.held_out else {}
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(
+            **{name: self.keywords[name] for name in SETTINGS},
+            seed=0,
+            clients_per_round=None,
+            keep_iterates=False,
+            checkpoint=None,
+            checkpoint_every=None,
+            scores=self.held_out.scores if self.held_out else None,
+            progress=False,
+        )
+
+    def batches(self, wanted: Iterable[int]) -> list[Batch]:
+        """They do not depend on where they will run, so that a cluster gives the local results."""
+        kinds: dict[Hashable, list[int]] = {}
+        for index in wanted:
+            trial = self.trials[index]
+            kinds.setdefault((kind(trial.method), trial.clients_per_round), []).append(index)
+        batches = []
+        for indices in kinds.values():
+            lanes = MOST_LANES if len(indices) > 1 and self._vectorises(self.trials[indices[0]]) else 1
+            batches += [
+                tuple(part.tolist()) for part in np.array_split(indices, math.ceil(len(indices) / lanes))
+            ]
+        return batches
+
+    def _vectorises(self, trial: Trial) -> bool:
+        if self.keywords["callback"] is not None:  # it is promised the rounds of one run in order
+            return False
+        with jax.enable_x64(self.problem.double):
+            engine = default_engine(self.problem, trial.method, self.keywords["start"])
+            return engine == "compiled" and can_scan(self._engine(trial))
+
+    def _engine(self, trial: Trial) -> Any:
+        method = checked_method(self.problem, trial.method, trial.clients_per_round)
+        return connect(self.problem, method, "compiled", trial.seed, trial.clients_per_round)
+
+    def carry_out(self, batch: Batch) -> list[Finished]:
+        trials = [self.trials[index] for index in batch]
+        if len(trials) > 1:
+            scope = jax.enable_x64(self.problem.double)
+            with scope, np.errstate(all="ignore"), contextlib.suppress(*UNTRACEABLE):
+                engines = list(map(self._engine, trials))
+                return list(map(Finished.of, run_in_lockstep(engines, self.keywords["start"], self.settings)))
+        return [Finished.of(self._run(trial)) for trial in trials]
+
+    def _run(self, trial: Trial) -> Result:
+        return run(
+            self.problem,
+            trial.method,
+            seed=trial.seed,
+            clients_per_round=trial.clients_per_round,
+            progress=False,
+            **self.keywords,
+        )

@@ -1,0 +1,220 @@
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fedkeel as fk
+from fedkeel.analysis.compare import sweep
+
+ONE = np.ones(1)
+
+
+def assert_equals_run(comparison, problem, **keywords):
+    for index, row in comparison.table.iterrows():
+        alone = fk.run(problem, comparison.methods[row.method, row.setting], seed=row.seed, **keywords)
+        assert (row.status, row.message) == (alone.status, alone.message)
+        together = comparison.history[comparison.history.run == index][alone.history.columns]
+        pd.testing.assert_frame_equal(
+            together.reset_index(drop=True), alone.history, rtol=1e-7, atol=1e-9, check_dtype=False
+        )
+
+
+def test_a_vectorised_grid_with_seeds_equals_separate_runs(logistic, monkeypatch):
+    grid = fk.grid(fk.Scaffold, step=[0.05, 0.2], local_steps=3, batch_size=8)
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "run", None)  # so none of them can have run by itself
+        comparison = fk.compare(logistic, grid, rounds=40, seeds=[3, 7], eval_every=3, baselines=False)
+    assert_equals_run(comparison, logistic, rounds=40, eval_every=3)
+    assert comparison.table.loss.nunique() == 4
+
+
+@settings(max_examples=8)
+@given(steps=st.lists(st.floats(0.01, 0.4), min_size=2, max_size=2, unique=True), stop_early=st.booleans())
+def test_runs_side_by_side_end_where_they_would_alone(two_clients, steps, stop_early):
+    grid = fk.grid(fk.Scaffold, step=[*steps, 1e9], local_steps=[2, 12], controls="lagged")
+    keywords = {"rounds": 70, "start": ONE, "stop_early": stop_early, "tol": 1e-3}
+    comparison = fk.compare(two_clients, grid, baselines=False, **keywords)
+    assert (comparison.table.status == "diverged").sum() >= 2
+    for row in comparison.table.itertuples():
+        alone = fk.run(two_clients, comparison.methods[row.method, row.setting], **keywords)
+        assert (row.status, row.rounds, row.message) == (alone.status, alone.rounds, alone.message)
+        assert row.loss == pytest.approx(alone.history.loss.iloc[-1], rel=1e-6, abs=1e-12)
+
+
+def test_sampled_and_adaptive_runs_equal_separate_runs(logistic):
+    sampled = fk.compare(
+        logistic, fk.grid(fk.FedAvg, step=[0.1, 0.2]), 4, 2, clients_per_round=2, baselines=False
+    )
+    assert_equals_run(sampled, logistic, rounds=4, clients_per_round=2)
+    assert_equals_run(fk.compare(logistic, [fk.Newton(), fk.LBFGS()], 4, baselines=False), logistic, rounds=4)
+
+
+@pytest.fixture(scope="module")
+def example(two_clients):
+    methods = [
+        fk.grid(fk.FedAvg, step=1 / 9, local_steps=[2, 9]),
+        fk.grid(fk.Scaffold, step=1 / 9, local_steps=[2, 64], controls=["lagged", "fresh"]),
+    ]
+    return fk.compare(two_clients, methods, rounds=60, start=ONE)
+
+
+def test_each_measure_cuts_the_runs_at_the_same_spending(example):
+    # With fresh controls and K = 2 a round is x ← (16/81) x, for 2 exchanges and 6 gradients.
+    for budget, rounds in [({"exchanges": 7}, 3), ({"gradient_evaluations": 12}, 2)]:
+        fresh = example.at(**budget).set_index("method").loc["Scaffold (fresh)"]
+        assert fresh.loss == pytest.approx(2.5 * (16 / 81) ** (2 * rounds))
+    history = example.history[example.history.setting == fresh.setting]
+    assert (
+        example.at(bytes=history.bytes.iloc[2] + 1).set_index("method").loss["Scaffold (fresh)"] == fresh.loss
+    )
+    assert example.budgets["exchanges"] == 60
+    assert (example.summary.spent <= example.summary.budget).all()
+
+
+def test_diverged_runs_stay_in_the_table_and_are_never_the_best(example):
+    diverged = example.table.query("status == 'diverged' and method != 'Centralised descent'")
+    assert sorted(diverged.method) == ["Scaffold (fresh)", "Scaffold (lagged)"]
+    assert (diverged.local_steps == 64).all()
+    assert example.best["Scaffold (lagged)"].local_steps == 2
+    assert example.at(exchanges=1, tuned=False).diverged.tolist()[-2:] == [1, 1]
+    assert list(example.best)[-1] == "FedAvg"  # it drifts
+    assert "2 of 6 federated runs diverged" in example.verdict
+
+
+def test_centralised_descent_is_tuned_around_the_pooled_curvature(example):
+    assert example.best["Centralised descent"].step == 0.2  # 1/5, which solves the example in one step
+
+
+def test_each_site_alone_reaches_its_own_minimiser(two_clients):
+    alone = fk.compare(two_clients, [fk.FedAvg(step=1 / 9, local_steps=9)], rounds=40, start=ONE).alone
+    assert alone.rows.tolist() == [1, 1]
+    # The best fixed step is centralised descent's 0.2, under which the first site's error falls by 0.8 a step.
+    ends = np.array([-10 + 11 * 0.8**40, 10 / 9 - 0.8**40 / 9])
+    assert alone.loss.tolist() == pytest.approx(2.5 * ends**2)
+
+
+def test_the_cost_to_reach_a_loss_is_that_of_the_closed_form(example):
+    table = example.to_reach(2.5 * (16 / 81) ** 10 * 1.01).set_index("method")
+    assert table.loc["Scaffold (fresh)", ["rounds", "exchanges", "gradient_evaluations"]].tolist() == [
+        5,
+        10,
+        30,
+    ]
+    assert table.loc["FedAvg"].drop("setting").isna().all()
+
+
+def test_among_equal_scores_the_faster_setting_wins(logistic):
+    comparison = fk.compare(logistic, fk.grid(fk.GradientDescent, step=[0.7, 1.0, 0.8]), 600, baselines=False)
+    assert comparison.table.loss.std() < 1e-14
+    assert comparison.best["GradientDescent"].step == 1.0
+
+
+def test_tuning_reads_validation_rows_and_reports_test_rows_over_paired_seeds(sets, logistic):
+    flipped = {name: (design, 1 - outcome) for name, (design, outcome) in sets[1].items()}
+    methods = {
+        "tuned": fk.grid(fk.Scaffold, step=[0.001, 0.2], local_steps=3, batch_size=8),
+        "fixed": fk.grid(fk.Scaffold, step=[0.1], local_steps=3, batch_size=8),
+    }
+    comparison = fk.compare(logistic, methods, 5, seeds=2, validation=flipped, test=sets[2], baselines=False)
+    assert comparison.best["tuned"].step == 0.001  # the worse on training and on test rows
+
+    design, outcome = map(np.concatenate, zip(*sets[2].values(), strict=True))
+
+    def losses(method):
+        scores = [design @ fk.run(logistic, method, 5, seed=seed).params for seed in range(2)]
+        return np.array([np.mean(np.logaddexp(0, score) - outcome * score) for score in scores])
+
+    first, second = comparison.at(exchanges=5).itertuples()
+    tuned, fixed = losses(comparison.best["tuned"]), losses(comparison.best["fixed"])
+    assert (first.test_loss, first.test_loss_sd) == pytest.approx((tuned.mean(), tuned.std(ddof=1)))
+    paired = fixed - tuned
+    assert (second.difference, second.difference_sd) == pytest.approx((paired.mean(), paired.std(ddof=1)))
+
+
+def test_a_metric_is_tuned_in_its_own_direction(sets, logistic):
+    grid = fk.grid(fk.GradientDescent, step=[0.001, 0.5])
+    start = np.array([-1.0, 1, 0])
+    comparison = fk.compare(logistic, grid, 9, start=start, validation=sets[1], tune_by="accuracy")
+    assert comparison.goal.tuned_on == "validation_accuracy"
+    assert comparison.best["GradientDescent"].step == 0.5
+    assert comparison.alone.validation_accuracy.between(0, 1).all()
+
+
+def test_a_callback_sees_each_run_in_order_and_adds_columns(two_clients):
+    seen = []
+
+    def callback(row, params):
+        seen.append(row["round"])
+        return {"x": params[0]}
+
+    grid = fk.grid(fk.GradientDescent, step=[0.1, 0.05])
+    comparison = fk.compare(two_clients, grid, 2, start=ONE, callback=callback, baselines=False)
+    assert seen == [1, 2, 1, 2]
+    assert comparison.history.x.dropna().tolist() == pytest.approx([0.5, 0.25, 0.75, 0.5625])
+
+
+class Reply(NamedTuple):
+    gradient: Annotated[fk.Vector, fk.MEAN]
+
+
+@dataclass(frozen=True)
+class Branching(fk.Method):
+    """Branches on a value without saying so, and therefore cannot be vectorised."""
+
+    step: float
+
+    def client(self, site, memory, x):
+        return Reply(site.gradient(x)), None
+
+    def round(self, clients, state):
+        gradient = clients.exchange(self.client, state.model).gradient
+        return fk.State(state.model - (self.step if gradient.norm() > 0 else 0) * gradient), {}
+
+
+def test_a_users_method_that_cannot_be_traced_is_compared_all_the_same(two_clients):
+    comparison = fk.compare(two_clients, fk.grid(Branching, step=[0.1, 0.05]), 2, start=ONE, baselines=False)
+    assert comparison.table.loss.tolist() == pytest.approx([2.5 * 0.5**4, 2.5 * 0.75**4])
+
+
+def test_settings_that_print_alike_are_kept_apart_and_repeats_run_once(two_clients):
+    methods = [fk.FedAvg(step=lambda _: 0.1), fk.FedAvg(step=lambda _: 0.05), *[fk.FedAvg(step=0.02)] * 2]
+    comparison = fk.compare(two_clients, methods, 1, start=ONE, baselines=False)
+    assert comparison.at(exchanges=1, tuned=False).loss.tolist() == pytest.approx(
+        2.5 * np.square([0.5, 0.75, 0.9])
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"methods": []}, "empty"),
+        ({"methods": [fk.FedAvg]}, "methods must hold"),
+        ({"methods": "fedavg"}, "methods must hold"),
+        ({"seeds": 0}, "seeds"),
+        ({"seeds": [1, 1]}, "different seeds"),
+        ({"seeds": 10**12}, "holds 100,000"),
+        ({"rounds": 0}, "rounds"),
+        ({"eval_every": 0}, "eval_every"),
+        ({"jobs": 0}, "jobs"),
+        ({"tol": -1}, "tol"),
+        ({"tune_by": "speed"}, "choose from loss"),
+        ({"clients_per_round": 9}, "only 3 clients"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(logistic, keywords, cause):
+    with pytest.raises(fk.InputError, match=cause):
+        fk.compare(logistic, **{"methods": [fk.FedAvg(step=0.1)], **keywords})
+
+
+def test_test_rows_cannot_be_tuned_on(sets, logistic):
+    with pytest.raises(fk.InputError, match="never tuned on"):
+        fk.compare(logistic, [fk.Newton()], test=sets[2], tune_by="test_loss")
+
+
+def test_a_budget_is_one_measure(example):
+    with pytest.raises(fk.InputError, match="one budget"):
+        example.at(exchanges=3, bytes=100)
