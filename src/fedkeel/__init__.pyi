@@ -33,6 +33,7 @@ from .problems.problem import Problem as Problem
 from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
 from .problems.synthetic import synthetic as synthetic
+from .tables.files import read_libsvm as read_libsvm
 from .vector import Vector as Vector
 from .vector import where as where
 

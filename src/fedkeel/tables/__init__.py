@@ -1,0 +1,1 @@
+"""From each site's table to the analysis of the pooled rows."""

@@ -1,0 +1,206 @@
+"""The server's half of the first exchange: one type and one list of levels for each variable."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fedkeel.errors import InputError
+from fedkeel.tables.design.columns import in_order, key_of
+from fedkeel.tables.design.design import Outcome
+from fedkeel.tables.design.evaluate import are_typos
+from fedkeel.tables.design.flow import NOTABLE_SITE, listing
+from fedkeel.tables.design.formula import Factor, Formula
+from fedkeel.tables.design.study import Study
+from fedkeel.tables.design.survey import FEW_LEVELS, IDENTIFIER, MAX_LEVELS, Facts
+from fedkeel.tables.files.cells import to_number
+
+ByNode = Mapping[str, Facts]
+
+
+def undecided(name: str, facts: ByNode) -> bool | None:
+    """None if the nodes agree on the variable's type; otherwise whether it is to be a category."""
+    if all(part.levels for part in facts.values()) or not any(
+        part.texts or part.levels for part in facts.values()
+    ):
+        return None
+    texts, numbers = sum(part.texts for part in facts.values()), sum(part.numbers for part in facts.values())
+    if not texts:
+        return True
+    if are_typos(texts, numbers, FEW_LEVELS * any(part.measured for part in facts.values())):
+        return False
+    if not any(part.texts and part.numbers for part in facts.values()):
+        worded = {node: part.levels or {} for node, part in facts.items() if part.texts}
+        numeric = [node for node in facts if node not in worded]
+        codes = {value for node in numeric if (coding := facts[node].coding) for value in coding.values}
+        raise InputError(
+            f"column {name} holds numbers{f' ({listing(in_order(list(codes)))})' if codes else ''} at "
+            f"{listing(numeric)} but text ({listing(sorted({level for part in worded.values() for level in part}))}) "
+            f"at {listing(list(worded))}. Give both the same values with --recode {name}:OLD=NEW"
+        )
+    return True
+
+
+def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> tuple[str, ...]:
+    """The levels of a category in the pooled table's order, each spelled as most nodes spell it."""
+    exact, name = study.keeps_case(factor.column or ""), factor.column or factor.name
+    votes: dict[str, Counter[str]] = {}
+    for part in facts.values():
+        for label in part.levels or ():
+            votes.setdefault(key_of(label, exact), Counter())[label] += 1
+    spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
+    varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
+    notes += [f"in {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
+    rows = sum(part.numbers + part.texts for part in facts.values())
+    if len(spelled) > MAX_LEVELS:
+        raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")
+    if (len(spelled) > max(FEW_LEVELS, rows / 2) or len(spelled) == rows > 8) and not study.accepts(name):
+        raise InputError(f"{name} has {len(spelled):,} different values in {rows:,} rows. {IDENTIFIER}")
+    if factor.levels:
+        stated = {key_of(level, exact) for level in factor.levels}
+        if extra := [label for key, label in spelled.items() if key not in stated]:
+            raise InputError(
+                f"{factor.name} does not list {listing(extra)}. List every level, or use --where"
+            )
+        return factor.levels
+    if all(part.ordered for part in facts.values()):
+        orders = [[key_of(label, exact) for label in part.levels or ()] for part in facts.values()]
+        full = max(orders, key=len)
+        if len(full) == len(spelled) and all(order == sorted(order, key=full.index) for order in orders):
+            return tuple(spelled[key] for key in full)
+    return tuple(in_order(list(spelled.values())))
+
+
+def find_level(level: str, levels: tuple[str, ...], what: str) -> str:
+    """The agreed spelling of a level that the analyst named."""
+    found = [label for label in levels if label == level] or [x for x in levels if key_of(x) == key_of(level)]
+    if not found:
+        raise InputError(f"{what}: no row has the level {level}; the levels are {listing(levels, 12)}")
+    return found[0]
+
+
+def _pairs(facts: ByNode) -> dict[frozenset[str], tuple[str, list[str]]]:
+    """Where no site has more than two values: each pair of values, as text, with the sites that have it."""
+    codings = [part.coding for part in facts.values()]
+    pairs: dict[frozenset[str], tuple[str, list[str]]] = {}
+    if all(coding and not coding.wide for coding in codings):
+        for site, pair in (item for coding in codings if coding for item in coding.pairs.items()):
+            pairs.setdefault(frozenset(map(key_of, pair)), ("/".join(in_order(pair)), []))[1].append(site)
+    return pairs
+
+
+def _coded(facts: ByNode) -> str:
+    return listing([f"{pair} at {listing(sites)}" for pair, sites in _pairs(facts).values()])
+
+
+def check_coding(
+    factor: Factor, facts: ByNode, sizes: Mapping[str, int], study: Study, notes: list[str]
+) -> None:
+    """Refuse a two-valued predictor that sites code in different ways, such as 0/1 and 1/2, or M/F and male/female."""
+    name = factor.column
+    pairs = [
+        pair
+        for pair, (_, sites) in _pairs(facts).items()
+        if sum(sizes[site] for site in sites) >= NOTABLE_SITE
+    ]
+    for a, b in itertools.combinations(pairs, 2) if name and not study.accepts(name) else ():
+        numeric = [not math.isnan(to_number(min(pair))) for pair in (a, b)]
+        initials = not any(numeric) and {key[0] for key in a} == {key[0] for key in b}
+        if {a, b} == {frozenset("01"), frozenset("12")} or (
+            not a & b and (initials or numeric[0] != numeric[1])
+        ):
+            raise InputError(
+                f"column {name} is coded {_coded(facts)}. If these mean the same, say so with "
+                f"--recode {name}@SITE:OLD=NEW,OLD=NEW; if they do not, add --accept {name}"
+            )
+        if not a & b:
+            notes.append(f"{name} is {_coded(facts)}; these were read as different values")
+            return
+
+
+def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str]) -> Outcome:
+    factor, family = formula.outcome, study.family
+    name = factor.name
+    if (family == "cox") != bool(formula.time) and family is not None:
+        raise InputError(
+            f"--family cox goes with an outcome Surv(time, event), and no other; this is {family} for {name}"
+        )
+    categorical = any(part.levels for part in facts.values())
+    if family in ("gaussian", "poisson"):
+        if categorical:
+            raise InputError(f"--family {family} needs a number as its outcome, and {name} is a category")
+        return Outcome("number", name)
+    if categorical:
+        values = pooled_levels(factor, facts, study, notes)
+    elif all(part.coding for part in facts.values()):
+        found = (value for part in facts.values() if part.coding for value in part.coding.values)
+        values = tuple(in_order(list({key_of(value): value for value in found}.values())))
+    else:
+        values = ()
+    if factor.reference is not None:
+        first = find_level(factor.reference, values, name)
+        values = (first, *(value for value in values if value != first))
+    if family == "multinomial" and len(values) > 1:
+        return Outcome("levels", name, values)
+    if formula.time and len(values) == 1:
+        return Outcome("survival", name, values, _lone_status(values[0], name, study))
+    if len(values) == 1:
+        raise InputError(f"the outcome {name} is {values[0]} in every row, so there is nothing to fit")
+    if len(values) == 2:
+        event = values[1] if study.event is None else find_level(study.event, values, "--event")
+        other = values[0] if event == values[1] else values[1]
+        return Outcome("survival" if formula.time else "binary", name, (other, event), event)
+
+    two_valued = bool(formula.time) or family == "binomial"
+    if len(_pairs(facts)) > 1 or (_pairs(facts) and len(values) > 2 and (two_valued or not categorical)):
+        raise InputError(
+            f"the outcome {name} has the values {listing(values)}: it is coded {_coded(facts)}{_lone(facts)}. "
+            f"Give every site the same two values with --recode {name}@SITE:OLD=NEW,OLD=NEW"
+            + ("" if two_valued else ", or name the --family if it really has more than two")
+        )
+    if two_valued:
+        wide = [
+            site for node, part in facts.items() for site in (part.coding.wide if part.coding else [node])
+        ]
+        raise InputError(
+            f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
+            f"{f' (see {listing(wide)})' if wide else ''}. Use --recode, --missing, or a condition such as I({name} > 0)"
+        )
+    if not categorical:
+        if study.event is not None:
+            raise InputError(f"--event needs an outcome with two values, and {name} has more")
+        return Outcome("number", name)
+    totals = sum(
+        (Counter({key_of(k): n for k, n in (part.levels or {}).items()}) for part in facts.values()),
+        Counter[str](),
+    )
+    if rare := [value for value in values if totals[key_of(value)] < 3]:
+        raise InputError(
+            f"the outcome {name} has the values {listing(values)}, of which {listing(rare)} in fewer than 3 rows. "
+            "Correct a slip with --recode or --missing, or ask for --family multinomial"
+        )
+    return Outcome("levels", name, values)
+
+
+def _lone(facts: ByNode) -> str:
+    codings = {node: part.coding for node, part in facts.items() if part.coding}
+    lone = [f"{coding.values[0]} at {node}" for node, coding in codings.items() if len(coding.values) == 1]
+    return f", and only {listing(lone)}" if lone else ""
+
+
+def _lone_status(value: str, name: str, study: Study) -> str:
+    """The event, where every row has the same survival status."""
+    events = ("1", "2") if study.event is None else (key_of(study.event),)
+    if key_of(value) not in events:
+        raise InputError(f"there are no events at any site: {name} is {value} in every row")
+    return value
+
+
+def agree_factor(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> Factor:
+    """The factor with its agreed levels and reference, if it is a category."""
+    if not any(part.levels for part in facts.values()):
+        return factor
+    levels = pooled_levels(factor, facts, study, notes)
+    reference = levels[0] if factor.reference is None else find_level(factor.reference, levels, factor.name)
+    return replace(factor, category=True, levels=levels, reference=reference)

@@ -1,0 +1,175 @@
+"""Opening the sites' tables. A node holds one table, of one site or of several."""
+
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pandas as pd
+
+from fedkeel.errors import InputError
+from fedkeel.tables.design.columns import key_of
+from fedkeel.tables.design.disclosure import Disclosure
+from fedkeel.tables.design.flow import listing
+from fedkeel.tables.design.study import Study, reading_of
+from fedkeel.tables.design.table import Table
+from fedkeel.tables.files import Reading, Sheet, read_table
+from fedkeel.tables.files.formats import Data, table_name
+
+if TYPE_CHECKING:
+    from fedkeel.engines.federation import Federation
+
+Guard = Callable[[Disclosure], None]
+Kept = TypeVar("Kept")
+
+
+class Node:
+    """One table and what has been computed from it. Work is done once for all its sites, not once for each."""
+
+    def __init__(
+        self,
+        data: Data,
+        name: str,
+        site_column: str | None,
+        reading: Reading,
+        guard: Guard | None = None,
+        allowed: Iterable[str] | None = None,
+    ) -> None:
+        self.data, self.name, self.site_column, self.reading, self.guard = (
+            data,
+            name,
+            site_column,
+            reading,
+            guard,
+        )
+        self.allowed = None if allowed is None else tuple(allowed)
+        self._kept: dict[str, OrderedDict[Hashable, Any]] = {}
+
+    def keep(self, kind: str, key: Hashable, make: Callable[[], Kept], most: int = 2) -> Kept:
+        """Compute something once. Only the latest few of each kind are held, so a long-lived site stays small."""
+        held = self._kept.setdefault(kind, OrderedDict())
+        if key not in held:
+            while len(held) >= most:
+                held.popitem(last=False)
+            held[key] = make()
+        held.move_to_end(key)
+        return held[key]
+
+    def _sheet(self, asked: Reading) -> Sheet:
+        # What the holder of a file says about it outranks what the analyst supposes.
+        reading = Reading(
+            **vars(asked) | {name: value for name, value in vars(self.reading).items() if value}
+        )
+        label = self.name if isinstance(self.data, pd.DataFrame) else ""
+        return self.keep("sheet", reading, lambda: read_table(self.data, reading, label=label), most=1)
+
+    def table(self, study: Study) -> Table:
+        def prepare() -> Table:
+            return Table(self._sheet(study.reading), study, self.name, self.site_column, self.allowed)
+
+        return self.keep("table", study.json, prepare)
+
+    def check(self, disclosure: Callable[[], Disclosure]) -> None:
+        """Let the node's guard, if it has one, refuse a request before anything is sent."""
+        if self.guard is not None:
+            self.guard(disclosure())
+
+    def sources(self, study: Study) -> dict[str, "Source"]:
+        sites = [self.name] if self.site_column is None else self.table(study).sites
+        if not sites:
+            raise self.table(study).sheet.fault(f"no row names a site in column {self.site_column}")
+        return {site: Source(site, self, index) for index, site in enumerate(sites)}
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One site's rows."""
+
+    name: str
+    node: Node
+    index: int  # among the node's sites
+
+    @property
+    def speaks(self) -> bool:
+        """One site of each node answers for them all, so that no small hospital's figures stand alone."""
+        return self.index == 0
+
+
+def open_node(
+    data: Data,
+    name: str | None = None,
+    site: str | None = None,
+    guard: Guard | None = None,
+    allowed: Iterable[str] | None = None,
+    **reading: Any,
+) -> dict[str, Source]:
+    """The sites of one table: itself, or one for each value of its column `site`.
+
+    `guard` sees each request before anything is sent, and refuses by raising. `allowed` hides all other columns.
+    """
+    name = name or ("data" if isinstance(data, pd.DataFrame) else table_name(data))
+    return Node(data, name, site, reading_of(**reading), guard, allowed).sources(Study())
+
+
+def open_sites(data: Any, site: str | None = None, study: Study | None = None) -> "Federation":
+    """A federation in this process, of one path or DataFrame per site, or of tables that have a `site` column."""
+    from fedkeel.engines.federation import Federation, LocalFederation
+
+    if isinstance(data, Federation):
+        return data
+    study = study or Study()
+    sources: dict[str, Source] = {}
+    for name, table in name_tables(data).items():
+        found = Node(table, name, site, study.reading).sources(study)
+        if shared := sorted(found.keys() & sources.keys()):
+            raise InputError(
+                f"site {shared[0]} has rows in both {sources[shared[0]].node.name} and {name}. "
+                "A site's rows must be in one table; without --site each table is a site"
+            )
+        sources |= found
+    known = set(map(key_of, sources))
+    for name in (*study.exclude_sites, *(rule.site for rule in study.rules if rule.site)):
+        if key_of(name) not in known:
+            raise InputError(f"there is no site {name}; the sites are {listing(list(sources), 12)}")
+    return LocalFederation(sources)
+
+
+def name_tables(data: Any) -> dict[str, Data]:
+    """Each table under its site's name: a dict's key, a file's name, or a DataFrame's place in the list."""
+    if isinstance(data, str | os.PathLike | pd.DataFrame):
+        data = [data]
+    if not isinstance(data, Iterable):
+        raise InputError(
+            f"data is a path or DataFrame, or a list or dict of them, not a {type(data).__name__}"
+        )
+    tables = list(data.values() if isinstance(data, Mapping) else data)
+    if not tables:
+        raise InputError("no tables were given")
+    for table in tables:
+        if not isinstance(table, str | os.PathLike | pd.DataFrame):
+            raise InputError(
+                f"each site's table is a path or a pandas DataFrame, not a {type(table).__name__}"
+            )
+    paths = {
+        index: Path(os.path.abspath(t)) for index, t in enumerate(tables) if not isinstance(t, pd.DataFrame)
+    }
+    for path, count in Counter(path.resolve() for path in paths.values()).items():
+        if count > 1:
+            raise InputError(f"{path} is given twice, which would count its rows twice")
+    if isinstance(data, Mapping):
+        return dict(zip(map(str, data), tables, strict=True))
+    namings: list[Callable[[Path], str]] = [
+        table_name,
+        lambda path: path.parent.name,
+        lambda path: path.name,
+        str,
+    ]
+    for naming in namings:
+        names = [
+            naming(paths[index]) if index in paths else f"site {index + 1}" for index in range(len(tables))
+        ]
+        if len(set(map(key_of, names))) == len(names):
+            break
+    return dict(zip(names, tables, strict=True))

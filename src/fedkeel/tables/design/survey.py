@@ -1,0 +1,207 @@
+"""A node's half of the first exchange: its flow of rows, and the type and levels of each variable."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedkeel.tables.design import syntax
+from fedkeel.tables.design.columns import DOUBTFUL, Column, Levels, Numbers
+from fedkeel.tables.design.evaluate import Rows, are_typos
+from fedkeel.tables.design.flow import Flow
+from fedkeel.tables.design.formula import Factor, mentioned
+from fedkeel.tables.design.moments import Moments
+from fedkeel.tables.design.record import Record
+from fedkeel.tables.design.spikes import Spikes
+from fedkeel.tables.design.study import EVERY_COLUMN
+from fedkeel.tables.design.table import Table
+from fedkeel.tables.files.cells import tidy
+
+MAX_LEVELS = 10_000
+FEW_LEVELS = 20
+USUAL_CODES = (-1, 0, 1, 2)
+_QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
+
+
+@dataclass(frozen=True)
+class Coding:
+    """The values of a variable that has only a few."""
+
+    values: tuple[str, ...]
+    pairs: dict[str, tuple[str, str]]  # each site that has exactly two of them
+    wide: tuple[str, ...]  # the sites that have more
+
+
+@dataclass(frozen=True)
+class Facts:
+    """One variable at one node. A column of both numbers and texts may be left undecided, with no levels."""
+
+    numbers: int = 0  # rows that hold a number
+    texts: int = 0
+    measured: bool = False  # it has too many different numbers to be a category
+    levels: dict[str, int] | None = None
+    ordered: bool = False  # `levels` is in an order that the table declares
+    coding: Coding | None = None
+
+
+@dataclass(frozen=True)
+class Survey(Record):
+    node: str
+    site_column: str | None
+    flows: tuple[Flow, ...]
+    unplaced: int = 0  # rows that name no site
+    lacks: tuple[str, ...] = ()  # columns that the study mentions but no row needs, and that are not here
+    notes: tuple[str, ...] = ()
+    dot: tuple[str, ...] = ()
+    outcome: Facts = field(default_factory=Facts)
+    facts: dict[str, Facts] = field(default_factory=dict)  # by the factor's name
+    spikes: dict[str, Spikes] = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
+    uniform: dict[str, bool] = field(
+        default_factory=dict
+    )  # sites with one outcome value, and whether it is 0
+
+
+def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
+    """`decided` says of columns whose type the nodes differed on whether they are categories."""
+    study, flows, rows = table.study, table.flows(), table.complete
+    optional = [rule.column for rule in study.rules if rule.column != EVERY_COLUMN] + mentioned(study.formula)
+    lacks = tuple(name for name in optional if not table.has(name) and name != "site")
+    about = (table.name, table.site_column, flows)
+    unplaced = int((table.site_codes < 0).sum())
+    if not len(table.sheet.frame):
+        raise table.sheet.fault("the table has no rows")
+    if not len(rows):
+        return Survey(*about, unplaced, lacks)
+
+    formula, notes = table.formula, list(table.sheet.notes)
+    categories = {table.spelling(name): category for name, category in decided.items()}
+
+    def look(factor: Factor, category: bool | None = None) -> Facts:
+        return survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
+
+    outcome = look(
+        formula.outcome, {"multinomial": True, "gaussian": False, "poisson": False}.get(study.family or "")
+    )
+    facts = {factor.name: look(factor) for factor in (*formula.factors, *formula.strata)}
+    as_levels = {factor.code for factor in (*formula.factors, *formula.strata) if facts[factor.name].levels}
+    as_levels |= {formula.outcome.code} if outcome.levels else set()
+    measured = dict.fromkeys(
+        name for code in formula.codes if code not in as_levels for name in syntax.columns_in(code)
+    )
+    numeric = (name for name in measured if isinstance(table.column(name), Numbers))
+    return Survey(
+        *about,
+        unplaced,
+        lacks,
+        tuple(dict.fromkeys(notes)),
+        formula.dot,
+        outcome,
+        facts,
+        {name: Spikes.of(rows.numbers(syntax.quoted(name))) for name in numeric},
+        {code: Moments.of(rows.numbers(code), order) for code, order in formula.pooled_orders().items()},
+        _uniform(rows, formula.outcome.code) if study.site_intercepts else {},
+    )
+
+
+def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list[str]) -> Facts:
+    """The facts of one variable on rows that have it. `category` is None where its cells are to decide."""
+    if factor.basis or syntax.scaled_in(factor.code):
+        return Facts(numbers=len(rows))
+    category = factor.category or category
+    column = rows.value(factor.code)
+    if category is False or (isinstance(column, Numbers) and not category):
+        numbers = Numbers(rows.numbers(factor.code), isinstance(column, Numbers) and column.truth)
+        return Facts(numbers=len(rows), coding=_number_coding(rows, numbers))
+    if isinstance(column, Numbers):
+        rows.numbers(factor.code)
+    levels = column.as_levels()
+    counts = levels.counts()
+    present = np.flatnonzero(counts)
+    spelled = ~np.isnan(levels.numbers) & (counts > 0)
+    numbers = int(counts[spelled].sum())
+    texts = len(rows) - numbers
+    if not category and not levels.declared:
+        doubtful = any(levels.labels[index].endswith(DOUBTFUL) for index in present)
+        if doubtful or not texts or are_typos(texts, numbers, int(spelled.sum())):
+            if doubtful or spelled.sum() > FEW_LEVELS:
+                rows.numbers(factor.code)
+            coding = None if texts else _number_coding(rows, Numbers(rows.numbers(factor.code)))
+            return Facts(numbers, texts, measured=bool(spelled.sum() > 12), coding=coding)
+        if (
+            len(present) > 12
+            and np.mean([bool(_QUANTITY.fullmatch(levels.labels[i])) for i in present]) > 0.9
+        ):
+            rows.numbers(factor.code)  # dates, percentages or amounts with units
+    _check_count(rows, factor, levels, len(present))
+    notes += [
+        f"in {factor.name}, {' and '.join(group)} were read as one level" for group in levels.merged[:5]
+    ]
+    found = {tidy(levels.labels[index]): int(counts[index]) for index in present}
+    coding = _coding(rows, levels) if len(present) <= 4 else None
+    return Facts(numbers, texts, levels=found, ordered=levels.declared, coding=coding)
+
+
+def _check_count(rows: Rows, factor: Factor, levels: Levels, count: int) -> None:
+    """An identifier is refused here, so that its values never leave the site."""
+    accepted = rows.table.study.accepts(factor.column or factor.name)
+    if count > MAX_LEVELS:
+        raise rows.refusal(
+            0, factor.code, f"is one of {count:,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}"
+        )
+    if count > FEW_LEVELS and count > 0.9 * len(rows) and not accepted:
+        raise rows.refusal(
+            0, factor.code, f"is one of {count:,} different values in {len(rows):,} rows. {IDENTIFIER}"
+        )
+    if (
+        count == 1
+        and levels.merged
+        and len(levels.labels) == 1
+        and len(levels.merged[0]) > 2
+        and not accepted
+    ):
+        fault = "differs from the column's other values only in case. If case matters, use --case-sensitive COLUMN"
+        raise rows.refusal(0, factor.code, fault)
+
+
+IDENTIFIER = (
+    "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME)"
+)
+
+
+def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
+    """The column's values, if they are usual codes or else two values that several rows share."""
+    if len(set(column.values[:64].tolist())) > len(USUAL_CODES):
+        return None
+    values, counts = np.unique(column.values, return_counts=True)
+    if np.isin(values, USUAL_CODES).all() or (len(values) <= 2 and counts.min() >= 3):
+        return _coding(rows, column.as_levels())
+    return None
+
+
+def _held(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray]]:
+    """The levels that each site of the table has."""
+    levels, table = column.as_levels(), rows.table
+    cells = np.unique(table.site_codes[rows.positions] * len(levels.labels) + levels.codes)
+    sites, codes = np.divmod(cells, len(levels.labels))
+    return levels, np.split(codes, np.searchsorted(sites, np.arange(1, len(table.sites))))
+
+
+def _coding(rows: Rows, levels: Levels) -> Coding:
+    held = dict(zip(rows.table.sites, _held(rows, levels)[1], strict=True))
+    sizes = dict(zip(rows.table.sites, rows.table.per_site(rows.positions), strict=True))
+    labels = list(map(tidy, levels.labels))
+    # Of several hospitals in one node, the two values of a tiny one would be its patients' own.
+    least = 3 if len(held) > 1 else 0
+    pairs = {s: (labels[c[0]], labels[c[1]]) for s, c in held.items() if len(c) == 2 and sizes[s] >= least}
+    wide = tuple(site for site, codes in held.items() if len(codes) > 2)
+    return Coding(tuple(labels[index] for index in np.flatnonzero(levels.counts())), pairs, wide)
+
+
+def _uniform(rows: Rows, code: str) -> dict[str, bool]:
+    if syntax.scaled_in(code):
+        return {}
+    levels, held = _held(rows, rows.value(code))
+    single = {site: codes[0] for site, codes in zip(rows.table.sites, held, strict=True) if len(codes) == 1}
+    return {site: math.isclose(levels.numbers[code], 0) for site, code in single.items()}

@@ -1,0 +1,67 @@
+"""A table as it was read, which can say where each of its cells came from."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fedkeel.errors import InputError
+
+
+class SiteError(InputError):
+    """A fault in one site's table.
+
+    The message may quote a cell, for whoever holds the file. `public` says the same with no cell, line or
+    path, and is the only form that may leave a remote site.
+    """
+
+    def __init__(self, message: str, public: str = "the site's table cannot be read") -> None:
+        super().__init__(message)
+        self.public = public
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file. Whatever is left as None is worked out from the file itself."""
+
+    columns: tuple[str, ...] = ()  # names for a file without a header
+    sheet: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_line: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f'--decimal is "." or ",", not "{self.decimal}"')
+        if self.separator is not None and len(self.separator) != 1:
+            raise InputError(f'--separator is one character or the word tab, not "{self.separator}"')
+        if self.header_line is not None and self.header_line < 1:
+            raise InputError("--header-line counts from 1")
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """The rows of one file or DataFrame."""
+
+    frame: pd.DataFrame
+    label: str
+    unit: str = "row"  # what the frame's index counts
+    decimal: str | None = None  # None where the file gives no sign of its decimal mark
+    notes: tuple[str, ...] = ()
+
+    def place(self, position: int) -> str:
+        """Where a user finds the row at this position, such as `hungary.csv, line 41`."""
+        number = self.frame.index[position]
+        if self.unit == "line":  # a quoted cell may hold line breaks
+            earlier = self.frame.iloc[:position].select_dtypes(exclude=["number", "bool"])
+            number += sum(cell.count("\n") for cell in earlier.to_numpy().flat if isinstance(cell, str))
+        return f"{self.label}, {self.unit} {number}"
+
+    def bad_cell(self, position: int, value: object, fault: str) -> SiteError:
+        """The error for one cell. `fault` continues the sentence that the value begins."""
+        shown = f"{value:.15g}" if isinstance(value, float) else str(value)[:60]
+        return SiteError(f'{self.place(position)}: "{shown}" {fault}', f"a value {fault}")
+
+    def fault(self, message: str) -> SiteError:
+        """The error for a fault whose description quotes no cell."""
+        return SiteError(f"{self.label}: {message}", message)
