@@ -21,7 +21,13 @@ MAIN = ["heart", "tbi", "burn1000", "gusto", "ist", "a9a", "phishing"]
 
 # file, site, outcome, numbers, categories
 TABLES = {
-    "heart": ("heart/*.csv", "file", "disease == 1", "age sex trestbps chol fbs thalach exang oldpeak", "cp restecg"),
+    "heart": (
+        "heart/*.csv",
+        "file",
+        "disease == 1",
+        "age sex trestbps chol fbs thalach exang oldpeak",
+        "cp restecg",
+    ),
     "tbi": ("tbi.csv", "name", "mort == 1", "age hypox hypots tsah edh", "motor_score pupil ct"),
     "burn1000": ("burn1000.csv", "facility", "death == 'Dead'", "age tbsa", "gender race inh_inj flame"),
     "gusto": (
@@ -31,7 +37,13 @@ TABLES = {
         "age sho hig dia hyp hrt ttr ste pulse sysbp height weight htn",
         "sex Killip miloc pmi smk tx",
     ),
-    "ist": ("ist.csv.gz", "COUNTRY", "ID14 == 1", "AGE RSBP RDELAY", "SEX RCONSC RXASP RSLEEP RCT RVISINF STYPE"),
+    "ist": (
+        "ist.csv.gz",
+        "COUNTRY",
+        "ID14 == 1",
+        "AGE RSBP RDELAY",
+        "SEX RCONSC RXASP RSLEEP RCT RVISINF STYPE",
+    ),
     "indo_rct": (
         "indo_rct.csv",
         "site",
@@ -42,7 +54,7 @@ TABLES = {
     "medpar": ("medpar.csv", "provnum", "died == 1", "los hmo white age80", "type"),
     "math_achieve": ("math_achieve.csv", "School", "MathAch > 13", "SES MEANSES", "Minority Sex"),
     "lung": ("lung.csv", "inst", "status == 2", "age sex ph.ecog ph.karno pat.karno wt.loss", ""),
-}  # fmt: skip
+}
 
 
 def load(folder, name):

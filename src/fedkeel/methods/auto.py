@@ -23,11 +23,12 @@ from fedkeel.vector import Vector
 
 PROBES = 3
 LOCAL_STEPS = 32
-FIRST_PROX = 0.02  # times a client's curvature along its gradient
+FIRST_PROX = 0.005  # times a client's curvature along its gradient
 LATER_PROX = 0.3  # times the pooled curvature along the last step
 FIRST_SOLVING_ROUND = 12  # an easy problem is done by then, at a third of the local work
 MOST_PAIRS, FEWEST_PAIRS, MOST_NUMBERS = 80, 12, 2**23
-RECENT = slice(-8, None)
+LEAST_ERROR = 1e-3
+RECENT = slice(-16, None)  # the pairs to which a new probe is made conjugate
 
 
 class Opening(NamedTuple):
@@ -108,7 +109,7 @@ class Auto(Method):
         )
         curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
         search = Search.begin(model, good, 1 / curvature, change)
-        probes = _probes([good.gradient, change, flatten(reply.product)], search)
+        probes = _probes([good.gradient, change, flatten(reply.product)], good.gradient)
         return State(model, search, probes, FIRST_PROX * curvature, good.loss, float(reply.steps))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
@@ -122,7 +123,7 @@ class Auto(Method):
         curvature, probes, prox = search.curvature, state.probes, state.prox
         if reply is not None and verdict.secant is not None:
             curvature, wanted = _learn(curvature, verdict.secant, probes, reply)
-            probes = _probes([curvature.part(RECENT).conjugate(probe) for probe in wanted], search)
+            probes = _probes(wanted, search.good.gradient)
             for s, y in curvature.usable([verdict.secant]):
                 prox = LATER_PROX * float(s @ y)
         search = search.aim(model, curvature)
@@ -152,18 +153,19 @@ def _learn(
     curvature = curvature.learn([secant, *block], capacity)
     before = curvature.part(slice(len(curvature.steps) - len(block)))
     errors = [before.solve(y) - s for s, y in block]
-    return curvature, errors if reply.solution is None else [flatten(reply.solution), *errors]
+    if reply.solution is not None:
+        solution = flatten(reply.solution)
+        errors.insert(0, solution / (np.linalg.norm(solution) or 1))
+    wanted = map(curvature.part(RECENT).conjugate, errors)
+    # Blowing a small error up to unit length, round after round, would grow rounding into a flat direction.
+    return curvature, [direction for direction in wanted if np.linalg.norm(direction) > LEAST_ERROR]
 
 
-def _probes(wanted: list[np.ndarray], search: Search) -> np.ndarray:
-    """Unit rows, always as many, so that a client compiles once. Spares replace directions that ran out."""
-    gradient = search.good.gradient
+def _probes(wanted: list[np.ndarray], gradient: np.ndarray) -> np.ndarray:
+    """Unit rows, always as many, so that a client compiles once. The gradient fills the places left."""
     count = min(PROBES, gradient.size)
-    units = [v / length for v in [*wanted, gradient] if 0 < (length := np.linalg.norm(v)) < np.inf]
-    spares = np.random.default_rng(search.progress.trials).normal(
-        size=(max(count - len(units), 0), gradient.size)
-    )
-    return np.vstack([*units[:count], spares / gradient.size**0.5])
+    units = [v / length for v in wanted if (length := np.linalg.norm(v)) > 0]
+    return np.array([*units, *[gradient / (np.linalg.norm(gradient) or 1)] * count][:count])
 
 
 def _is_safe(search: Search, verdict: Verdict, first_loss: float) -> bool:

@@ -124,12 +124,16 @@ class Search(NamedTuple):
         length = float(np.linalg.norm(step))
         size = max(float(np.linalg.norm(good.x)), self.rounding**0.5 * self.start_norm)
         least = self.rounding**0.75 * size
-        if progress.stalled or not (length > least and self.radius > self.rounding * size):
+        # Near a minimiser at zero, only the start gives a length by which to call a rejected step tiny.
+        cornered = self.radius <= max(least, GROWTH * self.rounding * self.start_norm)
+        if progress.stalled or cornered or not length > least:
             # Stale pairs can stall a search too, so it ends only if it gets no further without them.
             if not good.loss < self.restarted_at - self.rounding**0.5 * abs(good.loss):
                 return search._replace(converged=True)
             step = -curvature.scale * good.gradient
-            if not (length := float(np.linalg.norm(step))) > GROWTH**4 * least:
+            if not (length := float(np.linalg.norm(step))) > self.rounding**0.75 * 256 * max(
+                size, self.start_norm * cornered
+            ):
                 return search._replace(converged=True)
             search = search._replace(
                 curvature=curvature.part(slice(0)),

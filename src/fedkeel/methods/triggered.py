@@ -18,7 +18,7 @@ from fedkeel.values import check_count, check_number
 from fedkeel.vector import Vector, sqrt, where
 
 Moves = tuple[tuple[Vector, Vector], ...]
-"""The last accepted moves, newest first, each with the gradient's change over it; zero where there is none."""
+"""The last accepted moves, newest first, each with the gradient's change over it; zero at first."""
 
 
 class Control(NamedTuple):
@@ -58,6 +58,7 @@ class State(NamedTuple):
     dissimilarity: float
     """δ̂; NaN until two controls have been seen."""
     moves: Moves
+    start_norm: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +126,16 @@ class TriggeredScaffold(Method):
         reply = clients.exchange(self.client, model, model.zeros(), self.step, -1.0)
         trial, moves = model - self.step * reply.gradient, ((model.zeros(), model.zeros()),) * self.secants
         return State(
-            model, reply.loss, reply.gradient, trial, True, self.step, self.threshold, math.nan, moves
+            model,
+            reply.loss,
+            reply.gradient,
+            trial,
+            True,
+            self.step,
+            self.threshold,
+            math.nan,
+            moves,
+            model.norm(),
         )
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
@@ -137,7 +147,7 @@ class TriggeredScaffold(Method):
         else:
             observed |= self._observe(state, reply)
             state = self._advance(state, reply, observed["dissimilarity"])
-        least = 4 * rounding * state.model.norm()
+        least = 4 * rounding * max(state.model.norm(), state.start_norm) if rounding else 0
         return state, observed | {"converged": (state.step * state.gradient).square() <= least**2}
 
     def _judge(self, clients: Clients, state: State, rounding: float) -> Reply | None:
@@ -163,7 +173,8 @@ class TriggeredScaffold(Method):
         plain = bool(reply.most_steps == 1)
         change = -state.step * gradient if plain else _corrected(reply.change, gradient, moves)
         threshold = min(1.25 * state.threshold, self.threshold)
-        return State(x, reply.loss, gradient, x + change, plain, state.step, threshold, dissimilarity, moves)
+        state = state._replace(model=x, loss=reply.loss, gradient=gradient, trial=x + change, plain=plain)
+        return state._replace(threshold=threshold, dissimilarity=dissimilarity, moves=moves)
 
     def _observe(self, state: State, reply: Reply) -> Observed:
         move, change = state.trial - state.model, reply.gradient - state.gradient
