@@ -135,6 +135,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_finite(tree: Any) -> bool:
+    """Fractions, whole numbers and values that are being differentiated count as finite."""
+    arrays = (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer))
+    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fV")
+
+
 def on_host(tree: Any) -> Any:
     """The tree with NumPy views in place of JAX's arrays, so that arithmetic on it compiles nothing."""
 

@@ -69,7 +69,7 @@ class Checkpoints:
         return time.monotonic() >= self._next_time if self.every is None else done % self.every == 0
 
     def save(self, content: dict[str, Any]) -> bool:
-        """Write a save, and say if it reached the disk. If not, the earlier saves stay and the run goes on."""
+        """Write a save, and say if it reached the disk. If not, earlier saves stay and the run goes on."""
         began = time.monotonic()
         body = wire.encode((self.identity, np.frombuffer(wire.encode(content, self.model), np.uint8)))
         partial = self.folder / "partial.tmp"

@@ -28,7 +28,7 @@ class Trail(NamedTuple):
 
 
 class Entries:
-    """The rows for a stretch of rounds. Each is the same to the bit however the run was cut into stretches."""
+    """The rows for a stretch of rounds. Their bits do not depend on how the run was cut into stretches."""
 
     def __init__(self, trail: Trail, done: int, stretch: Stretch) -> None:
         self.models, self.done = stretch.models, done

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from fedkeel.engines.engine import Engine, Outcome, Request
-from fedkeel.engines.group import in_cohort_order, run_group
+from fedkeel.engines.group import Replies, in_cohort_order, run_group
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.memory import StackedMemory
 from fedkeel.engines.schedule import Group, Schedule
-from fedkeel.engines.store import Store
+from fedkeel.engines.store import Store, worth_streaming
 from fedkeel.exchange import split_half
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import on_host
+from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
 
-_run_group = jax.jit(run_group, static_argnames="name")
+
+@functools.cache
+def _compiled(threaded: bool) -> Callable[..., Replies]:
+    # Where each core already has clients of its own, XLA's splitting of loops across cores only adds waiting.
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if threaded else None
+    return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
 
 class CompiledEngine(Engine):
@@ -31,14 +37,22 @@ class CompiledEngine(Engine):
         self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
     ) -> None:
         super().__init__(problem, method, seed, clients_per_round)
-        self.store = Store.of(problem)
+        self.streams = worth_streaming(problem, self.per_round)
         self.memory = StackedMemory(method.memory(problem.start), self.count)
         self.proposed: list[tuple[np.ndarray, Any]] = []
-        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method))
+        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self.streams)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store.of(self.problem)
+
+    @functools.cached_property
+    def _streamed(self) -> Store:
+        return Store.without_rows(self.problem)
 
     @functools.cached_property
     def look_schedule(self) -> Schedule:
-        return Schedule(self.problem, self.count, None, 1)
+        return Schedule(self.problem, self.count, None, 1, self.streams)
 
     @functools.cached_property
     def all_groups(self) -> list[Group]:
@@ -56,24 +70,24 @@ class CompiledEngine(Engine):
                 self.schedule,
                 self.all_groups if cohort is self.everyone else self.schedule.groups(cohort),
             )
-        outcome = self.in_order(functools.partial(self._run, request), groups, schedule.threaded)
+        outcome = self.in_order(functools.partial(self._run, request, schedule), groups, schedule.threaded)
         return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
 
-    def _run(self, request: Request, group: Group) -> Outcome:
+    def _run(self, request: Request, schedule: Schedule, group: Group) -> Outcome:
+        compiled = _compiled(schedule.threaded)
+        store = self._streamed.holding(self.problem, group.indices) if self.streams else self.store
         memory = self.memory.get(group.indices) if request.remember else None
-        replies = _run_group(
-            self.store, group, *split_half(request.half), memory, request.message, request.key
-        )
-        present, tally = group.indices[group.present], np.asarray(replies.tally)
+        arguments = store, group, *split_half(request.half), memory, request.message, request.key
+        replies = on_host(compiled(*arguments, False))
+        present, culprit = group.indices[group.present], None
         if request.remember:
             self.proposed.append((present, replies.memory))
-        gradients, hessians, failures = tally.sum(axis=0, dtype=np.int64).tolist()
-        return Outcome(
-            on_host(replies.total),
-            self.problem.weights[present].sum(),
-            Ledger(0, gradients, hessians, replies.bytes_each * len(present)),
-            int(group.indices[tally[:, 2] > 0].min()) if failures else None,
-        )
+        if not is_finite(replies.total):  # rare, so only now is each reply looked at
+            failed = group.indices[np.asarray(compiled(*arguments, True).tally)[:, 2] > 0]
+            culprit = min(failed.tolist(), default=None)
+        gradients, hessians, _ = replies.tally.sum(axis=0, dtype=np.int64).tolist()
+        cost = Ledger(0, gradients, hessians, replies.bytes_each * len(present))
+        return Outcome(replies.total, self.problem.weights[present].sum(), cost, culprit)
 
     def commit(self) -> None:
         for indices, memory in self.proposed:

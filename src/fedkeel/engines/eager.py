@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from fedkeel.engines.eager_site import EagerSite
@@ -14,7 +13,7 @@ from fedkeel.engines.ledger import Ledger, payload_bytes
 from fedkeel.exchange import gather, merge, stack, weigh
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import on_host
+from fedkeel.vector import is_finite, on_host
 
 
 class Answer(NamedTuple):
@@ -31,12 +30,6 @@ def serve(site: EagerSite, request: Request, memory: Any) -> tuple[Answer, Any]:
     reply, memory = request.half(site, memory, *request.message)
     buffers = None if site.new_buffers is None else Buffers.of(on_host(site.new_buffers))
     return Answer(reply, int(site.usage.gradients), int(site.usage.hessians), buffers), memory
-
-
-def is_finite(tree: Any) -> bool:
-    """Fractions, whole numbers and values that are being differentiated count as finite."""
-    arrays = (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer))
-    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fV")
 
 
 def collect(answers: Iterable[tuple[int, Answer]], weights: np.ndarray) -> Outcome:

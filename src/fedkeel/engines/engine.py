@@ -126,7 +126,7 @@ class Engine(ABC):
         return finish(outcome.total, outcome.share)
 
     def look(self, half: Half, *message: Any) -> Any:
-        """A simulation's view of all clients from outside: an exchange that is not charged and leaves no trace."""
+        """A simulation's view of all clients from outside: an uncharged exchange that leaves no trace."""
         outcome = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone)
         return finish(outcome.total, outcome.share)
 

@@ -41,8 +41,9 @@ def all_finite(tree: Any) -> Any:
 
 
 def run_group(
-    store: Store, group: Group, task: Task, name: str, memory: Any, message: Any, key: Any
+    store: Store, group: Group, task: Task, name: str, memory: Any, message: Any, key: Any, check: bool = True
 ) -> Replies:
+    """Without `check`, the tally does not say whose reply was not finite, which saves a pass over each."""
     turns, width = group.shape.turns, group.shape.width
     reply_bytes = 0
 
@@ -52,7 +53,10 @@ def run_group(
         reply, kept = getattr(task, name)(site, client.memory, *message)
         reply = jax.tree.map(jnp.asarray, reply)
         reply_bytes = payload_bytes(reply)
-        tally = jnp.stack([*site.counts()[:2], 1 - jnp.asarray(all_finite(reply), int)]) * client.present
+        tally = (
+            jnp.stack([*site.counts()[:2], 1 - jnp.asarray(not check or all_finite(reply), int)])
+            * client.present
+        )
         part = weigh(reply, site.weight * client.present)
         part = by_field(
             lambda how, v: jax.tree.map(lambda u: u * client.present, v) if how is TOTAL else v, part

@@ -32,7 +32,7 @@ class StackedMemory:
         if needed <= len(array):
             return array
         # Pages that are never written take no memory.
-        grown = np.empty((min(4 * needed, len(self.slots) + 1), *array.shape[1:]), array.dtype)
+        grown = np.empty((min(max(4 * needed, 128), len(self.slots) + 1), *array.shape[1:]), array.dtype)
         grown[: self.used] = array[: self.used]
         return grown
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.eager import is_finite
 from fedkeel.engines.engine import Engine
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.looks import Look, summary
 from fedkeel.errors import NonFiniteReply
-from fedkeel.vector import as_float, on_host
+from fedkeel.vector import as_float, is_finite, on_host
 
 SERVER_NOT_FINITE = "the server's model is no longer finite"
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fedkeel.engines.engine import CORES
+from fedkeel.engines.store import STREAMED_BYTES, row_bytes
 from fedkeel.problems.problem import Problem
 
 CPU_VALUES = 2**17  # the values that clients run side by side may touch, so that they stay in a core's cache
@@ -45,7 +46,9 @@ class Schedule:
     follows the total rows, and there is one compilation per bucket.
     """
 
-    def __init__(self, problem: Problem, per_round: int, batch_size: int | None, steps: float) -> None:
+    def __init__(
+        self, problem: Problem, per_round: int, batch_size: int | None, steps: float, streams: bool = False
+    ) -> None:
         rows, size = problem.rows, problem.start.size
         row_values = sum(math.prod(column.shape[1:]) for column in jax.tree.leaves(problem.clients[0]))
         on_cpu = jax.default_backend() == "cpu"
@@ -68,6 +71,8 @@ class Schedule:
             chunk = _even_split(typical, longest_chunk)
             values = 2 * size + min(batch_size or chunk, top) * row_values
             count = math.ceil(len(members) * per_round / len(rows) / (CORES if self.threaded else 1))
+            if streams:
+                count = _even_split(count, max(STREAMED_BYTES // (int(rows.max()) * row_bytes(problem)), 1))
             alone = one_at_a_time or (on_cpu and batch_size is None and top > chunk)
             width = 1 if alone else _even_split(count, max(budget // values, 1))
             self.shapes.append(Shape(math.ceil(count / width), width, chunk, top <= chunk))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 
 _ALIGNMENT = 64  # XLA's CPU client then uses the buffer as it is, without a copy
+STREAMED_SHARE = 1 / 20
+STREAMED_BYTES = 2**25
 _STATIC = {"static": True}
 
 
@@ -31,27 +34,48 @@ class Store:
     """The greatest number that divides every client's rows."""
 
     @classmethod
+    def without_rows(cls, problem: Problem) -> Store:
+        rows = problem.rows
+        weights = problem.weights.astype(np.promote_types(problem.start.leaves[0].dtype, np.float32))
+        sizes = int(rows.min()), int(rows.max()), int(np.gcd.reduce(rows))
+        return cls(problem.objective, None, *jax.device_put((np.cumsum(rows) - rows, rows, weights)), *sizes)
+
+    @classmethod
     def of(cls, problem: Problem) -> Store:
-        """The problem's store, whose arrays are moved to the device once."""
-        rows, dtype = problem.rows, problem.start.leaves[0].dtype
-        held = problem.cache.get("store")
-        if held is None or held[0] is not problem.clients or held[1] is not problem.sizes:
-            blocks = jax.tree.map(lambda *columns: _end_to_end(columns), *problem.clients)
-            arrays = (
-                blocks,
-                np.cumsum(rows) - rows,
-                rows,
-                problem.weights.astype(np.promote_types(dtype, "f4")),
-            )
-            sizes = int(rows.min()), int(rows.max()), int(np.gcd.reduce(rows))
-            held = problem.cache["store"] = problem.clients, problem.sizes, (*jax.device_put(arrays), *sizes)
-        return cls(problem.objective, *held[2])
+        """The store of all clients, whose rows are moved to the device once for all runs."""
+        clients, blocks = problem.cache.get("blocks", (None, None))
+        if clients is not problem.clients:
+            blocks = _blocks(problem.clients, int(problem.rows.sum()))
+            problem.cache["blocks"] = problem.clients, blocks
+        return dataclasses.replace(cls.without_rows(problem), blocks=blocks)
+
+    def holding(self, problem: Problem, indices: np.ndarray) -> Store:
+        """A store with the rows of these clients alone, of a shape that depends only on their number."""
+        held, starts = np.unique(indices), np.zeros(len(problem), np.int32)
+        starts[held] = np.cumsum(problem.rows[held]) - problem.rows[held]
+        blocks = _blocks([problem.clients[i] for i in held.tolist()], len(indices) * self.most)
+        return dataclasses.replace(self, blocks=blocks, starts=starts)
 
 
-def _end_to_end(columns: tuple[np.ndarray, ...]) -> np.ndarray:
+def row_bytes(problem: Problem) -> int:
+    return sum(column[:1].nbytes for column in jax.tree.leaves(problem.clients[0]))
+
+
+def worth_streaming(problem: Problem, per_round: int) -> bool:
+    """Whether to copy each cohort's rows as it is drawn, and so not hold all rows a second time."""
+    rows = problem.rows
+    few = per_round * rows.max() <= STREAMED_SHARE * rows.sum()
+    return few and jax.default_backend() == "cpu" and rows.sum() * row_bytes(problem) > STREAMED_BYTES
+
+
+def _blocks(clients: list[Any], room: int) -> Any:
+    return jax.device_put(jax.tree.map(lambda *columns: _end_to_end(columns, room), *clients))
+
+
+def _end_to_end(columns: tuple[np.ndarray, ...], room: int) -> np.ndarray:
     dtype = np.result_type(*{column.dtype for column in columns})
     dtype = jax.dtypes.canonicalize_dtype(float if dtype.kind == "O" else dtype)
-    shape = (sum(map(len, columns)), *columns[0].shape[1:])
+    shape = (room, *columns[0].shape[1:])
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % _ALIGNMENT

@@ -38,7 +38,7 @@ class Clients(Protocol):
     def exchange(self, half: Half, *message: Any) -> Any:
         """Run `half(site, memory, *message) -> (reply, memory)` at each client, and reduce the replies.
 
-        Raises `NonFiniteReply` if a reply holds NaN or infinity; the run then ends unless the method recovers.
+        Raises `NonFiniteReply` if a reply holds NaN or infinity; unless caught, that ends the run.
         """
 
     def discard(self) -> None:

@@ -83,7 +83,7 @@ class Network:
         return jax.tree.map(self.tensor, tree)
 
     def arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A dict or a tuple is spread over the arguments of `forward` if they fit, and otherwise passed whole."""
+        """A dict or a tuple is spread over the arguments of `forward` if it fits, or else passed whole."""
         if isinstance(inputs, dict | tuple):
             spread = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
             with contextlib.suppress(TypeError):
