@@ -1,6 +1,8 @@
 from .analysis.compare.compare import compare as compare
 from .analysis.compare.comparison import Comparison as Comparison
 from .driver.metrics import Metric as Metric
+from .deploy.connection import connect as connect
+from .deploy.rehearsal import rehearse as rehearse
 from .driver.result import Result as Result
 from .driver.run import run as run
 from .errors import InputError as InputError
@@ -33,7 +35,13 @@ from .problems.problem import Problem as Problem
 from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
 from .problems.synthetic import synthetic as synthetic
+from .tables.describe import describe as describe
 from .tables.files import read_libsvm as read_libsvm
+from .tables.curves import kaplan_meier as kaplan_meier
+from .tables.fit import fit as fit
+from .tables.result import Fit as Fit
+from .tables.result import NoFit as NoFit
+from .tables.saved import load as load
 from .vector import Vector as Vector
 from .vector import where as where
 

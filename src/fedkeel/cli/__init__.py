@@ -10,7 +10,12 @@ from fedkeel.errors import InputError
 # A command is imported only when it runs, so that `--help` needs neither JAX nor pandas.
 # Each returns its exit status, or None for 0.
 COMMANDS = {
+    "fit": ("fedkeel.cli.fit:fit", "Fit the pooled model to the sites' tables without pooling them."),
+    "predict": ("fedkeel.cli.predict:predict", "Add a saved model's predictions to the rows of a file."),
     "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),
+    "describe": ("fedkeel.cli.describe:describe", "Print a baseline table by site or by any column."),
+    "federation": ("fedkeel.cli.federation:federation", "Create and start a federation of real sites."),
+    "join": ("fedkeel.cli.join:join", "Take part in a federation as a site."),
 }
 
 

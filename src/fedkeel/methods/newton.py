@@ -10,6 +10,7 @@ from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange import MEAN
 from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.site import Site
+from fedkeel.values import check_number
 from fedkeel.vector import Vector
 
 MOST_PARAMETERS = 5000
@@ -26,13 +27,25 @@ class Reply(NamedTuple):
 class State(NamedTuple):
     model: Vector
     at_model: Reply
+    """After a last step within the tolerance, this is the reply from just before it."""
 
 
 @dataclass(frozen=True)
 class Newton(Method):
-    """One exchange per step, each with a Hessian from every client. It needs no settings."""
+    """One exchange per step, each with a Hessian from every client. It needs no settings.
+
+    Args:
+        tolerance: a step that moves no coordinate by more than this is the last. It is taken without
+            an exchange to check it, and leaves an error of about its square. By default the method
+            goes on until rounding stops it.
+    """
+
+    tolerance: float = 0
 
     adaptive: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_number("tolerance", self.tolerance, zero=True)
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
         if sampled:
@@ -58,15 +71,16 @@ class Newton(Method):
         slope = gradient.dot(direction)
         if direction.square() <= rounding**1.5 * x.square():
             return state, {"converged": True}
+        if np.abs(direction.flat()).max() <= self.tolerance:
+            return state._replace(model=x + direction), {"converged": True}
         for cuts in range(MOST_CUTS):
             trial = x + direction / 4**cuts
             try:
                 reply = clients.exchange(self.client, trial)
             except NonFiniteReply:
                 continue
-            if -slope <= rounding * abs(
-                loss
-            ):  # the loss can no longer tell the two apart, but the gradient can
+            # Where the loss can no longer tell the two apart, the gradient can.
+            if -slope <= rounding * abs(loss):
                 better = reply.gradient.square() < gradient.square()
                 return State(trial, reply) if better else state, {"step_cuts": cuts, "converged": True}
             if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:

@@ -79,7 +79,9 @@ class Partial:
     def __init__(self, rows: SurvivalRows, coefficients: np.ndarray) -> None:
         self.rows, self.sets = rows, rows.risk_sets
         predictor = rows.predictor(coefficients)
-        self.predictor = predictor - predictor.max()  # a shift changes nothing, and exp cannot overflow
+        self.predictor = predictor - predictor.max(
+            initial=-np.inf
+        )  # a shift changes nothing but the overflow
         self.risk = rows.weight * np.exp(self.predictor)
         self.events = rows.weight * rows.event
         self.efron = Efron(self.sets.tied(rows.event), self.sets.tied(rows.weight), self.sets.sums(self.risk))

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedkeel.vector import namespace
 
 
@@ -17,8 +15,6 @@ class Family(NamedTuple):
     variance: Callable[[Any], Any]
     """The loss's second derivative in the predictor."""
     variance_range: tuple[float, float] | None
-    allows: Callable[[np.ndarray], np.ndarray]
-    outcomes: str
 
 
 def _exp(predictor: Any) -> Any:
@@ -41,23 +37,17 @@ FAMILIES = {
         mean=lambda predictor: predictor,
         variance=lambda predictor: namespace(predictor).ones_like(predictor),
         variance_range=(1.0, 1.0),
-        allows=lambda y: np.ones(y.shape, bool),
-        outcomes="a number",
     ),
     "binomial": Family(
         loss=_logistic_loss,
         mean=_logistic,
         variance=lambda predictor: _logistic(predictor) * _logistic(-predictor),
         variance_range=(0.0, 0.25),
-        allows=lambda y: (y >= 0) & (y <= 1),
-        outcomes="0 or 1 (recode −1/+1 or 1/2)",
     ),
     "poisson": Family(
         loss=lambda predictor, y: _exp(predictor) - y * predictor,
         mean=_exp,
         variance=_exp,
         variance_range=None,
-        allows=lambda y: y >= 0,
-        outcomes="a count of at least 0",
     ),
 }

@@ -1,5 +1,6 @@
 """Multinomial logistic regression, with class 0 as the reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,66 +13,68 @@ from fedkeel.vector import Vector, namespace
 
 @dataclass(frozen=True)
 class Multinomial(Linear):
-    """The outcome is a class number. The model is flat: class 1's coefficients, then class 2's, and so on."""
+    """The outcome is a class number. The model is flat: class 1's coefficients, then class 2's, and so on.
 
-    def _scores(self, x: Vector, rows: Rows) -> Any:
-        return rows.design @ x.tree.reshape(-1, rows.design.shape[1]).T
+    Per-row values have a line for each class but the reference, and the rows along their last axis.
+    """
 
-    def _collect(self, values: Any, rows: Rows, weights: Any) -> Any:
-        return (self._shares(rows, weights) * values.T @ rows.design).reshape(-1)
+    def _predictor(self, x: Vector, rows: Rows) -> Any:
+        return (rows.design @ x.tree.reshape(-1, rows.design.shape[1]).T).T
 
     def _residuals(self, x: Vector, rows: Rows) -> Any:
-        chances = probabilities(self._scores(x, rows))
-        return chances - _indicators(rows.outcome, chances.shape[1])
+        chances = probabilities(self._predictor(x, rows))
+        return chances - indicators(rows.outcome, len(chances))
+
+    def outputs(self, x: Vector, batch: Rows) -> tuple[Any, Any]:
+        return all_probabilities(self._predictor(x, batch)), batch.outcome
 
     def loss(self, x: Vector, batch: Rows, weights: Any) -> Any:
-        scores = self._scores(x, batch)
-        losses = _log_total(scores) - (scores * _indicators(batch.outcome, scores.shape[1])).sum(axis=1)
-        return self._shares(batch, weights) @ losses + self._penalty(x, weights)
-
-    def gradient(self, x: Vector, batch: Rows, weights: Any) -> Vector:
-        return Vector.of(
-            self._collect(self._residuals(x, batch), batch, weights) + self._ridge(weights) * x.tree
-        )
+        scores = self._predictor(x, batch)
+        losses = _log_total(scores) - (scores * indicators(batch.outcome, len(scores))).sum(axis=0)
+        return self._weighted(losses, batch, weights).sum() + self._penalty(x, weights)
 
     def hessian_product(self, x: Vector, direction: Vector, batch: Rows, weights: Any) -> Vector:
-        chances, along = probabilities(self._scores(x, batch)), self._scores(direction, batch)
-        change = chances * (along - (chances * along).sum(axis=1, keepdims=True))
-        return Vector.of(self._collect(change, batch, weights) + self._ridge(weights) * direction.tree)
+        chances, along = probabilities(self._predictor(x, batch)), self._predictor(direction, batch)
+        return self._collect(chances * (along - (chances * along).sum(axis=0)), direction, batch, weights)
 
     def hessian(self, x: Vector, batch: Rows, weights: Any) -> Any:
-        chances = probabilities(self._scores(x, batch))
-        shares = self._shares(batch, weights)
-        return self._ridged(
-            _blocks(batch.design, x.size, lambda k, j: shares * chances[:, k] * ((k == j) - chances[:, j])),
-            self._ridge(weights),
-        )
+        chances = probabilities(self._predictor(x, batch))
+        shares = self._weighted(chances, batch, weights)
+        matrix = _blocks(batch.design, len(chances), lambda k, j: shares[k] * ((k == j) - chances[j]))
+        return self._ridged(matrix, weights)
 
     def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
-        residuals = self._residuals(x, batch) * (self._shares(batch, None) * len(batch.outcome))[:, None]
-        return _blocks(batch.design, x.size, lambda k, j: residuals[:, k] * residuals[:, j])
+        residuals = self._weighted(self._residuals(x, batch), batch, 1)
+        return _blocks(batch.design, len(residuals), lambda k, j: residuals[k] * residuals[j])
 
     def curvature_bounds(self, data: Rows) -> None:
         return None
 
 
 def probabilities(scores: Any) -> Any:
-    """The probability of each class but the reference, from a column of scores for each."""
-    return namespace(scores).exp(scores - _log_total(scores)[:, None])
+    """The probability of each class but the reference, from a line of scores for each."""
+    return namespace(scores).exp(scores - _log_total(scores))
+
+
+def all_probabilities(scores: Any) -> Any:
+    """A column for each class, the reference first."""
+    xp = namespace(scores)
+    return xp.vstack([xp.exp(-_log_total(scores)), probabilities(scores)]).T
+
+
+def indicators(outcome: Any, count: int) -> Any:
+    """A line for each of the classes 1 to `count`, true at its rows."""
+    return outcome == np.arange(1, count + 1)[:, None]
 
 
 def _log_total(scores: Any) -> Any:
     xp = namespace(scores)
-    top = xp.maximum(scores.max(axis=1), 0)
-    return top + xp.log(xp.exp(-top) + xp.exp(scores - top[:, None]).sum(axis=1))
+    top = xp.maximum(scores.max(axis=0), 0)
+    return top + xp.log(xp.exp(-top) + xp.exp(scores - top).sum(axis=0))
 
 
-def _indicators(outcome: Any, count: int) -> Any:
-    return outcome[:, None] == np.arange(1, count + 1)
-
-
-def _blocks(design: Any, size: int, weights: Any) -> Any:
+def _blocks(design: Any, count: int, weights: Callable[[int, int], Any]) -> Any:
     """The symmetric matrix whose block (k, j) is the cross-product under `weights(k, j)`."""
-    classes = range(size // design.shape[1])
+    classes = range(count)
     lower = {(k, j): gram(design, weights(k, j)) for k in classes for j in range(k + 1)}
     return namespace(lower[0, 0]).block([[lower[max(k, j), min(k, j)] for j in classes] for k in classes])

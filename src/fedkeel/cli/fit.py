@@ -1,0 +1,100 @@
+"""`fedkeel fit`."""
+
+import dataclasses
+import json as json_text
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from fedkeel.cli.deploy_options import DeployOptions
+from fedkeel.cli.method_options import MethodOptions, RunOptions
+from fedkeel.cli.table_options import TableOptions
+from fedkeel.errors import InputError
+
+if TYPE_CHECKING:
+    from fedkeel.tables.fit import Analysis
+
+NOT_REACHED = 3
+
+
+@Parameter(name="*", group="Analysis", negative="", show_default=False)
+@dataclass(frozen=True, kw_only=True)
+class AnalysisOptions:
+    l2: Annotated[float, Parameter(name="--l2")] = 0.0
+    """A ridge penalty on the mean loss over standardised columns. It spares intercepts."""
+    errors: Literal["classical", "robust", "cluster"] = "classical"
+    """The standard errors; cluster means clustered by site."""
+    shared_baseline: bool = False
+    """One Cox baseline hazard for all sites. It reveals their event times."""
+    against: str | None = None
+    """A nested formula for a likelihood-ratio test, on the rows that are complete for both."""
+    by_site: bool = False
+    """Add each site's own estimates and their heterogeneity. --out adds them too."""
+    validate: bool = False
+    """Predict each site from a fit without it, and score the predictions."""
+    test_hazards: bool = False
+    """Test a Cox model's proportional hazards."""
+    curves: str | None = None
+    """The times at which to add Kaplan–Meier curves, such as 90,180,365."""
+    curves_by: tuple[str, ...] = ()
+    """A column whose levels each get a curve."""
+
+    def analysis(self) -> "Analysis":
+        from fedkeel.tables.fit import Analysis
+
+        try:
+            times = None if self.curves is None else [float(time) for time in self.curves.split(",")]
+        except ValueError:
+            raise InputError(f'--curves takes times such as 90,180,365, not "{self.curves}"') from None
+        return Analysis(**vars(self) | {"curves": times})
+
+
+def fit(
+    *files: Path,
+    formula: str,
+    family: Literal["gaussian", "binomial", "poisson", "multinomial", "cox"] | None = None,
+    out: Path | None = None,
+    json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
+    options: AnalysisOptions = AnalysisOptions(),
+    table: TableOptions = TableOptions(),  # noqa: B008
+    method: MethodOptions = MethodOptions(),  # noqa: B008
+    run: RunOptions = RunOptions(),  # noqa: B008
+    deploy: DeployOptions = DeployOptions(),  # noqa: B008
+) -> int:
+    """Fit the model that the pooled rows would give, without pooling them.
+
+    Exits with 0 at the pooled answer, 2 for bad input, and 3 where that answer was not reached.
+
+    Args:
+        files: One table per site, or one table with --site.
+        formula: Such as "disease ~ age + C(cp)" or "Surv(time, event) ~ age + strata(sex)".
+        family: By default binomial for two values, cox for Surv(…), and gaussian for other numbers.
+        out: A folder for the saved model, its tables as CSV, and report.html.
+        json: Print one JSON object in place of the tables.
+    """
+    from fedkeel.tables.fit import fit_study
+    from fedkeel.tables.saved import check_folder
+
+    chosen, analysis = method.build(), options.analysis()
+    study = table.study(formula, family=family, common_with=analysis.against)
+    if out is not None:
+        check_folder(out)
+        analysis = dataclasses.replace(analysis, by_site=analysis.by_site or None)
+    with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
+        if deploy.dry_run:
+            return deploy.report_dry_run(federation, study, json=json)
+        result = fit_study(federation, study, analysis, chosen, **run.keywords())
+
+    print(json_text.dumps(result.to_dict(), indent=1) if json else result.summary(with_cause=False))
+    if out is not None:
+        from fedkeel import report
+
+        result.save(out)
+        print(f"Saved in {out}; open {report.fit_report(result, out / 'report.html')}", file=sys.stderr)
+    if result.reached:
+        return 0
+    print(f"fedkeel: no fit. {result.message}", file=sys.stderr)
+    return NOT_REACHED

@@ -1,0 +1,148 @@
+"""The objective of a generalised linear model, written once for NumPy, SciPy sparse, fractions and JAX."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fedkeel.errors import InputError
+from fedkeel.problems.arrays import numeric
+from fedkeel.problems.families import FAMILIES
+from fedkeel.problems.gram import gram
+from fedkeel.problems.objective import Objective
+from fedkeel.vector import Vector, namespace
+
+OUTCOMES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
+    "gaussian": (lambda y: np.ones(y.shape, bool), "a number"),
+    "binomial": (lambda y: (y >= 0) & (y <= 1), "0 or 1 (recode −1/+1 or 1/2)"),
+    "poisson": (lambda y: y >= 0, "a count of at least 0"),
+    "multinomial": (lambda y: (y >= 0) & (y % 1 == 0), "a class number: 0, 1, 2 and so on"),
+}
+
+
+class Rows(NamedTuple):
+    """One client's rows."""
+
+    design: Any
+    outcome: Any
+    offset: Any = None
+    weight: Any = None
+    """Each row's weight, scaled so that the mean over all clients' rows is 1."""
+
+
+@dataclass(frozen=True)
+class Linear(Objective):
+    """The mean loss of a family plus ½ Σ l2_j w_j², where `l2` is a number or one per coefficient."""
+
+    family: str
+    l2: float | np.ndarray = 0
+    is_sparse: bool = False
+
+    has_outputs: ClassVar[bool] = True
+
+    @property
+    def threshold(self) -> float | None:
+        return 0.5 if self.family == "binomial" else None
+
+    @property
+    def rational(self) -> bool:  # type: ignore[override]
+        return self.family == "gaussian" and not self.is_sparse
+
+    def engine(self, problem: Any) -> str:
+        return "eager" if self.is_sparse else "compiled"  # SciPy's products beat XLA's scatters
+
+    def client(self, name: str, given: Any) -> Rows:
+        rows = checked_rows(name, given, self.family)
+        if self.is_sparse:
+            return rows._replace(design=sparse.csr_array(rows.design, dtype=float))
+        return rows._replace(design=rows.design.toarray()) if sparse.issparse(rows.design) else rows
+
+    def for_scoring(self) -> "Linear":
+        return replace(self, l2=0)
+
+    def outputs(self, x: Vector, batch: Rows) -> tuple[Any, Any]:
+        return FAMILIES[self.family].mean(self._predictor(x, batch)), batch.outcome
+
+    def _predictor(self, x: Vector, rows: Rows) -> Any:
+        predictor = rows.design @ x.tree
+        return predictor if rows.offset is None else predictor + rows.offset
+
+    def _residuals(self, x: Vector, rows: Rows) -> Any:
+        return FAMILIES[self.family].mean(self._predictor(x, rows)) - rows.outcome
+
+    def _weighted(self, values: Any, rows: Rows, weights: Any) -> Any:
+        """Per-row values, along the last axis, each times its row's share of the mean."""
+        values = values / values.shape[-1] if weights is None else values * weights
+        return values if rows.weight is None else values * rows.weight
+
+    def _ridge(self, weights: Any) -> Any:
+        return self.l2 if weights is None else self.l2 * weights.sum()
+
+    def _penalty(self, x: Vector, weights: Any) -> Any:
+        return (self._ridge(weights) * x.tree**2).sum() / 2
+
+    def _collect(self, values: Any, along: Vector, rows: Rows, weights: Any) -> Vector:
+        """The mean of per-row values times their rows, plus the penalty's curvature times `along`."""
+        mean = self._weighted(values, rows, weights) @ rows.design
+        return Vector.of(mean.reshape(-1) + self._ridge(weights) * along.tree)
+
+    def _ridged(self, matrix: Any, weights: Any) -> Any:
+        return matrix + self._ridge(weights) * namespace(matrix).eye(len(matrix), dtype=matrix.dtype)
+
+    def loss(self, x: Vector, batch: Rows, weights: Any) -> Any:
+        losses = FAMILIES[self.family].loss(self._predictor(x, batch), batch.outcome)
+        return self._weighted(losses, batch, weights).sum() + self._penalty(x, weights)
+
+    def gradient(self, x: Vector, batch: Rows, weights: Any) -> Vector:
+        return self._collect(self._residuals(x, batch), x, batch, weights)
+
+    def _variances(self, x: Vector, rows: Rows) -> Any:
+        return FAMILIES[self.family].variance(self._predictor(x, rows))
+
+    def hessian_product(self, x: Vector, direction: Vector, batch: Rows, weights: Any) -> Vector:
+        change = self._variances(x, batch) * (batch.design @ direction.tree)
+        return self._collect(change, direction, batch, weights)
+
+    def hessian(self, x: Vector, batch: Rows, weights: Any) -> Any:
+        curvatures = self._weighted(self._variances(x, batch), batch, weights)
+        return self._ridged(gram(batch.design, curvatures), weights)
+
+    def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
+        """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
+        return gram(batch.design, self._weighted(self._residuals(x, batch), batch, 1) ** 2)
+
+    def curvature_bounds(self, data: Rows) -> tuple[Any, Any] | None:
+        if (limits := FAMILIES[self.family].variance_range) is None:
+            return None
+        shares = gram(data.design, self._weighted(np.ones(len(data.outcome)), data, None))
+        low, high = (self._ridged(limit * shares, None).astype(float) for limit in limits)
+        return low, high
+
+
+def checked_rows(name: str, pair: Any, family: str) -> Rows:
+    """A user's `(X, y)`."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError(f"client {name} must be a pair (X, y)")
+    design, outcome = pair[0], numeric(pair[1], f"y of client {name}")
+    if not sparse.issparse(design):
+        design = numeric(design, f"X of client {name}")
+        design = design if design.dtype == object else design.astype(float, copy=False)
+    elif not np.isfinite((design := sparse.csr_array(design)).data).all():
+        raise InputError(f"X of client {name} has NaN or infinity; every value must be finite")
+    if outcome.size == 0:
+        raise InputError(f"client {name} has no rows; leave it out")
+    if design.ndim != 2 or outcome.shape not in ((design.shape[0],), (design.shape[0], 1)):
+        raise InputError(
+            f"client {name} has X of shape {design.shape} and y of shape {outcome.shape}; "
+            "they must be (rows, columns) and (rows,)"
+        )
+    outcome = outcome.ravel()
+    allows, outcomes = OUTCOMES[family]
+    if not (allowed := allows(outcome)).all():
+        row = allowed.argmin()
+        raise InputError(
+            f"y of client {name} is {outcome[row]} in row {row}; a {family} outcome is {outcomes}"
+        )
+    return Rows(design, outcome.astype(int) if outcome.dtype == bool else outcome)

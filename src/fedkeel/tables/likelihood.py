@@ -1,0 +1,112 @@
+"""What the coordinator can ask about a likelihood that is a sum over the sites."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.federation import Federation
+from fedkeel.exchange import TOTAL, Task
+from fedkeel.problems.cox import Curvature, Partial
+from fedkeel.problems.problem import Problem
+from fedkeel.tables.recipe import TableRecipe
+from fedkeel.tables.survey import Survey, Totals
+from fedkeel.vector import Vector
+
+
+class Appraisal(NamedTuple):
+    """The loss without its penalty, summed over all rows, and what inference needs at the same point."""
+
+    loss: Annotated[float, TOTAL]
+    gradient: Annotated[np.ndarray, TOTAL]
+    hessian: Annotated[np.ndarray | None, TOTAL]
+    score_products: Annotated[np.ndarray | None, TOTAL]
+    """Over rows for robust standard errors, and over sites for clustered ones."""
+
+    def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
+        """The loss, gradient and Hessian of what a fit minimises."""
+        hessian = None if self.hessian is None else self.hessian / rows + np.diag(penalty)
+        return self.loss / rows + penalty @ params**2 / 2, self.gradient / rows + penalty * params, hessian
+
+
+class Total(NamedTuple):
+    value: Annotated[np.ndarray, TOTAL]
+
+
+class Trend(NamedTuple):
+    """The score for coefficients that grow in proportion to time, and the blocks of the information."""
+
+    score: Annotated[np.ndarray, TOTAL]
+    information: Annotated[np.ndarray, TOTAL]
+    """Weighted by time to the powers 0, 1 and 2."""
+
+    @classmethod
+    def of(cls, curvature: Curvature, times: np.ndarray, event_sums: np.ndarray) -> Trend:
+        """`event_sums` holds the weighted columns summed over the events at each of `times`."""
+        efron = curvature.efron
+        time = times[efron.time]
+        score = times @ event_sums - (efron.weight * time) @ curvature.means
+        return cls(score, np.stack([curvature.information(time**power) for power in range(3)]))
+
+
+@dataclass(frozen=True)
+class Appraise(Task):
+    recipe: TableRecipe
+
+    def client(self, source: Any, params: np.ndarray, errors: str) -> Appraisal:
+        rows, objective, x = self.recipe.rows(source), self.recipe.objective(False), Vector.of(params)
+        count = rows.design.shape[0]
+        if not count:
+            square = None if self.recipe.wide else np.zeros((x.size, x.size))
+            return Appraisal(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
+        with np.errstate(all="ignore"):  # a run that blew up is appraised too
+            loss, gradient = objective.loss_and_gradient(x, rows, None)
+            score, products = count * gradient.tree, None
+            if errors == "robust":
+                products = objective.score_products(x, rows)
+            elif errors == "cluster":
+                products = np.outer(score, score)
+            hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
+            return Appraisal(count * loss, score, hessian, products)
+
+    def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:
+        rows = self.recipe.rows(source)
+        if not (count := rows.design.shape[0]):
+            return Total(np.zeros(len(params)))
+        vectors = Vector.of(params), Vector.of(direction)
+        return Total(count * self.recipe.objective(False).hessian_product(*vectors, rows, None).tree)
+
+    def client_trend(self, source: Any, params: np.ndarray) -> Trend:
+        partial = Partial(rows := self.recipe.rows(source), params)
+        event_sums = partial.sets.tied(rows.scaled(rows.weight))
+        return Trend.of(partial.curvature(), partial.sets.events.times, event_sums)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Each method costs one exchange."""
+
+    federation: Federation
+    recipe: TableRecipe
+
+    def following(self, **changes: Any) -> Likelihood:
+        """The same likelihood with other fields in its recipe."""
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **changes))
+
+    def survey(self) -> Totals:
+        return self.federation.ask(Survey(self.recipe, with_gram=not self.recipe.wide).client)
+
+    def problem(self) -> Problem:
+        return self.federation.problem(self.recipe)
+
+    def appraise(self, params: np.ndarray, errors: str = "classical") -> Appraisal:
+        return self.federation.ask(Appraise(self.recipe).client, params, errors)
+
+    def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        return self.federation.ask(Appraise(self.recipe).client_product, params, direction).value
+
+    def trend(self, params: np.ndarray) -> Trend:
+        return self.federation.ask(Appraise(self.recipe).client_trend, params)

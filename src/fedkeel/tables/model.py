@@ -1,0 +1,136 @@
+"""A study as a problem to solve: its family, the columns that it keeps, and the way back to the user's scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedkeel.engines.federation import Federation
+from fedkeel.errors import InputError
+from fedkeel.problems.problem import Problem
+from fedkeel.tables import rank
+from fedkeel.tables.design import Design, Study, agree
+from fedkeel.tables.likelihood import Likelihood
+from fedkeel.tables.recipe import TableRecipe, intercepts
+from fedkeel.tables.shared_baseline import SharedLikelihood
+from fedkeel.tables.survey import Totals, first_guess, outcome_scale
+from fedkeel.values import check_number
+
+FAMILY_OF_OUTCOME = {"number": "gaussian", "binary": "binomial", "levels": "multinomial", "survival": "cox"}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    likelihood: Likelihood
+    totals: Totals
+    start: np.ndarray
+    """For Newton. The problem itself starts at zero."""
+    reference: np.ndarray | None
+    """The curvature at the start, or None for a wide model."""
+    entangled: tuple[int, ...] = ()
+    """The columns that were dropped as collinear, and those of which they are combinations."""
+
+    @property
+    def recipe(self) -> TableRecipe:
+        return self.likelihood.recipe
+
+    @property
+    def design(self) -> Design:
+        return self.recipe.design
+
+    @property
+    def family(self) -> str:
+        return self.recipe.family
+
+    @property
+    def shared_baseline(self) -> bool:
+        return isinstance(self.likelihood, SharedLikelihood)
+
+    @property
+    def names(self) -> list[str]:
+        """One for each parameter."""
+        return parameter_names(self.design, self.family, [self.design.columns[j] for j in self.recipe.kept])
+
+    def problem(self) -> Problem:
+        """The penalised mean loss on standardised columns."""
+        return self.likelihood.problem()
+
+    def rescale(self, params: np.ndarray) -> np.ndarray:
+        """The linear part of `to_user_scale`, along the last axis."""
+        design, kept = self.design, self.recipe.kept
+        blocks = params.reshape(*params.shape[:-1], -1, len(kept)) / np.array(design.scales)[kept]
+        if design.intercept:
+            blocks[..., 0] -= blocks @ np.array(design.centres)[kept]
+        return blocks.reshape(params.shape) * self.recipe.outcome_scale
+
+    def to_user_scale(self, params: Any) -> np.ndarray:
+        coefficients = self.rescale(np.asarray(params, dtype=float))
+        coefficients[..., 0] += self.recipe.outcome_centre
+        return coefficients
+
+
+def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
+    if family != "multinomial":
+        return columns
+    return [f"{level}: {column}" for level in design.outcome.levels[1:] for column in columns]
+
+
+def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
+    """Agree on the design with the sites and survey it, in three exchanges."""
+    check_number("l2", l2, zero=True)
+    return specify_agreed(federation, agree(federation, study), l2, shared_baseline)
+
+
+def specify_agreed(federation: Federation, design: Design, l2: float, shared_baseline: bool) -> Model:
+    family = design.study.family or FAMILY_OF_OUTCOME[design.outcome.kind]
+    if shared_baseline and family != "cox":
+        raise InputError("only a Cox model, written Surv(time, event) ~ …, has a baseline to share")
+    if family == "cox" and design.site_term and not shared_baseline:
+        raise InputError(
+            "each site already has its own baseline hazard; site intercepts need a shared baseline"
+        )
+    if family == "multinomial" and design.has_offset:
+        raise InputError("a multinomial model takes no offset; remove offset(…) from the formula")
+    if not design.columns:
+        raise InputError("the formula has no term to estimate; add one after the ~")
+    recipe = TableRecipe(design.json, family, float(l2))
+    return survey(
+        SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
+    )
+
+
+def survey(likelihood: Likelihood) -> Model:
+    """The model of a likelihood, less its collinear columns."""
+    likelihood = likelihood.following(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
+    recipe, totals = likelihood.recipe, likelihood.survey()
+    design = recipe.design
+    if not totals.weight > 0:
+        raise InputError("no row has a weight above zero; there is nothing to fit")
+    if recipe.family == "cox" and not totals.outcome[0]:
+        raise InputError(
+            f"no row at any site has an event in {design.outcome.name}; a Cox model needs events"
+        )
+    changes: dict[str, Any] = {"mean_weight": float(totals.weight / totals.rows)}
+    if recipe.family == "gaussian":
+        centre = float(totals.outcome[0] / totals.weight) if design.intercept else 0.0
+        changes |= {"outcome_centre": centre, "outcome_scale": outcome_scale(totals)}
+    if totals.gram is None:
+        return Model(likelihood.following(**changes), totals, np.zeros(recipe.size), None)
+
+    # Intercepts come first, so that a column that is constant within each site is the one to go.
+    curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
+    order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")
+    kept = rank.independent(curvature, totals.working_weight / totals.weight, order)
+    if not kept.any():
+        where = " within any risk set" if recipe.family == "cox" else ""
+        raise InputError(
+            f"none of {', '.join(design.columns)} varies{where}, so there is nothing to estimate"
+        )
+    dropped = tuple(sorted([*recipe.dropped, *recipe.kept[~kept].tolist()]))
+    likelihood = likelihood.following(dropped=dropped, **changes)
+    entangled = tuple(recipe.kept[rank.entangled(curvature, kept)].tolist())
+    cross = None if totals.cross is None else totals.cross[:, kept]
+    totals = totals._replace(gram=totals.gram[np.ix_(kept, kept)], cross=cross)
+    return Model(likelihood, totals, *first_guess(likelihood.recipe, totals), entangled)

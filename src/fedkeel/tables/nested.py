@@ -1,0 +1,95 @@
+"""The likelihood-ratio test of two nested models, on the rows that are complete for both."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+
+from fedkeel.errors import InputError
+from fedkeel.exchange import Task
+from fedkeel.problems.gram import gram
+from fedkeel.tables import inference, rank
+from fedkeel.tables.likelihood import Total
+from fedkeel.tables.model import Model, specify
+from fedkeel.tables.recipe import TableRecipe
+from fedkeel.tables.solve import Solution, solve
+
+
+class LikelihoodRatio(NamedTuple):
+    smaller: str
+    larger: str
+    rows: int
+    chi_square: float
+    df: int
+    p_value: float
+
+    def __str__(self) -> str:
+        return (
+            f"Likelihood-ratio test of {self.smaller} against {self.larger}, on their {self.rows:,} common rows: "
+            f"chi-square {self.chi_square:.4f}, df {self.df}, p = {self.p_value:.3g}."
+        )
+
+
+@dataclass(frozen=True)
+class JointGram(Task):
+    recipe: TableRecipe
+    other: TableRecipe
+
+    def client(self, source: Any) -> Total:
+        first, second = self.recipe.rows(source).design, self.other.rows(source).design
+        ones = np.ones(first.shape[0])
+        baseline = ones[:, None] * (self.recipe.family == "cox")  # which absorbs any constant
+        stack = sparse.hstack if sparse.issparse(first) or sparse.issparse(second) else np.hstack
+        return Total(gram(stack([baseline, first, second]), ones))
+
+
+def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[Solution]) -> LikelihoodRatio:
+    """Fit `against` to the model's rows, adding that run to `runs`. Either model may be the smaller."""
+    study = dataclasses.replace(
+        model.design.study, formula=against, common_with=(model.design.study.formula,)
+    )
+    other = specify(model.likelihood.federation, study, shared_baseline=model.shared_baseline)
+    smaller, larger = sorted([model, other], key=lambda each: each.recipe.size)
+    _check_nested(smaller, larger)
+    runs.append(solved := solve(other, eval_every=0, progress=False))
+    if solved.status != "converged":
+        raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
+    own, its = (
+        inference.statistics(*pair)["log-likelihood"]
+        for pair in ((model, solution.appraisal), (other, solved.appraisal))
+    )
+    statistic, df = 2 * abs(own - its), larger.recipe.size - smaller.recipe.size
+    formulas = smaller.design.study.formula, larger.design.study.formula
+    return LikelihoodRatio(*formulas, model.design.rows, statistic, df, float(special.chdtrc(df, statistic)))
+
+
+def _check_nested(smaller: Model, larger: Model) -> None:
+    small, large = smaller.design, larger.design
+
+    def setting(design: Any) -> tuple[Any, ...]:
+        return (
+            design.outcome,
+            design.outcome_code,
+            design.time_code,
+            design.offset_codes,
+            design.strata,
+            design.rows,
+        )
+
+    if setting(small) != setting(large):
+        raise InputError(
+            "a likelihood-ratio test needs two models with the same outcome, offsets, strata and rows"
+        )
+    nested = smaller.recipe.size < larger.recipe.size
+    if nested and not set(small.columns) <= set(large.columns):  # x may still lie within a spline of x
+        joint = larger.likelihood.federation.ask(JointGram(larger.recipe, smaller.recipe).client).value
+        nested = not rank.independent(joint / large.rows, 1.0)[1 + len(larger.recipe.kept) :].any()
+    if not nested:
+        raise InputError(
+            f"{small.study.formula} is not a special case of {large.study.formula} with fewer parameters, "
+            "so a likelihood-ratio test does not apply; compare their AIC"
+        )

@@ -1,0 +1,128 @@
+"""Leaving one site out: each site scores the model that was fitted without it, and sends back sums."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedkeel.errors import InputError
+from fedkeel.exchange import EACH, TOTAL, Task
+from fedkeel.tables import scores
+from fedkeel.tables.inference import sites_with_rows
+from fedkeel.tables.model import Model, survey
+from fedkeel.tables.prediction import predict
+from fedkeel.tables.recipe import TableRecipe
+from fedkeel.tables.shared_baseline import SharedLikelihood
+from fedkeel.tables.solve import Solution, solve
+
+FEWEST_ROWS = 10
+"""A smaller site counts towards the overall scores, but its own are not given."""
+
+BINS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    by_site: pd.DataFrame
+    overall: pd.Series
+    """Over all predicted rows. AUC and the C-index compare rows of the same site."""
+    calibration: pd.DataFrame | None
+    """For a binomial model, by tenths of predicted risk."""
+
+
+class Scores(NamedTuple):
+    own: Annotated[dict[str, np.ndarray] | None, EACH]
+    total: Annotated[dict[str, np.ndarray], TOTAL]
+    """For each metric, a numerator and a denominator."""
+    bins: Annotated[np.ndarray, TOTAL]
+    """For each tenth of risk: rows, and sums of weights, predictions and outcomes."""
+
+
+@dataclass(frozen=True)
+class Score(Task):
+    recipe: TableRecipe
+
+    def client(self, source: Any, fits: dict[str, np.ndarray]) -> Scores:
+        design, family = self.recipe.design, self.recipe.family
+        rows, bins = design.arrays(source), np.zeros((4, BINS))
+        if source.name not in fits:
+            return Scores(None, dict.fromkeys(scores.METRICS[family], np.zeros(2)), bins)
+        weight = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+        predicted = predict(design, family, fits[source.name], rows)
+        sums = scores.sums(family, predicted, rows, weight)
+        if family == "binomial":
+            tenth = np.minimum(predicted * BINS, BINS - 1).astype(int)
+            bins += [
+                np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
+            ]
+        return Scores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
+
+
+def check_validation(model: Model) -> None:
+    if sites_with_rows(model) < 2:
+        raise InputError("leaving one site out needs at least two sites")
+    if model.design.site_term:
+        raise InputError(
+            "a model with site intercepts cannot predict a site that it has not seen; validate without them"
+        )
+
+
+def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> Validation:
+    """Refit without each site in turn, adding those runs to `runs`."""
+    flows = [flow for flow in model.design.sites if flow.used]
+    refits = {flow.site: _without(model, flow.site, pooled, runs) for flow in flows}
+    fits = {site: refit for site, refit in refits.items() if not isinstance(refit, str)}
+    reply = model.likelihood.federation.ask(Score(model.recipe).client, fits)
+
+    lines, metrics = {}, scores.METRICS[model.family]
+    for flow, own in zip(model.design.sites, reply.own, strict=True):
+        if flow.used:
+            note = "" if own else "too few rows" if flow.site in fits else refits[flow.site]
+            lines[flow.site] = {"rows": flow.used, **(scores.finish(own) if own else {}), "note": note}
+    by_site = pd.DataFrame.from_dict(lines, orient="index").reindex(columns=["rows", *metrics, "note"])
+    overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **scores.finish(reply.total)}
+    calibration = _calibration(reply.bins) if model.family == "binomial" else None
+    return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration)
+
+
+def _without(model: Model, site: str, pooled: Solution, runs: list[Solution]) -> np.ndarray | str:
+    """The coefficients of all the design's columns without the site's rows, or the reason for none."""
+    likelihood = model.likelihood.following(held_out=site)
+    try:
+        if model.shared_baseline:  # the site's event times go with it
+            likelihood = SharedLikelihood.agreed(likelihood.federation, likelihood.recipe)
+        fold = survey(likelihood)
+    except InputError:
+        return "the other sites cannot fit the model"
+    if fold.recipe.dropped != model.recipe.dropped:
+        return "a term can be estimated only with this site"
+    if model.family != "gaussian":  # whose own start is exact
+        fold = dataclasses.replace(fold, start=pooled.params)
+    runs.append(solution := solve(fold, eval_every=0, progress=False))
+    if solution.status != "converged":
+        return (
+            "no finite fit without this site"
+            if solution.status == "separated"
+            else "no fit without this site"
+        )
+    coefficients = np.zeros((model.recipe.blocks, len(model.design.columns)))
+    coefficients[:, model.recipe.kept] = fold.to_user_scale(solution.params).reshape(len(coefficients), -1)
+    return coefficients.ravel()
+
+
+def _calibration(bins: np.ndarray) -> pd.DataFrame:
+    used = np.flatnonzero(bins[1])
+    rows, weight, predicted, observed = bins[:, used]
+    return pd.DataFrame(
+        {
+            "lower": used / BINS,
+            "upper": (used + 1) / BINS,
+            "rows": rows.astype(int),
+            "predicted": predicted / weight,
+            "observed": observed / weight,
+        }
+    )
