@@ -12,9 +12,9 @@ RESIDUAL = 0.03
 NEWTON_STEPS = 4
 
 
-def bend(site: Site, x: Vector, direction: Vector) -> Vector:
+def bend(site: Site, x: Vector, direction: Vector, batch_size: int | None = None) -> Vector:
     """The site's Hessian times `direction`, or zero where the loss has no finite second derivative."""
-    product = site.hessian_product(x, direction)
+    product = site.hessian_product(x, direction, batch_size)
     return where(product.square() < math.inf, product, product.zeros())
 
 
