@@ -1,0 +1,101 @@
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) as federated problems, with small networks in JAX."""
+
+import gzip
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import fedkeel as fk
+
+
+class Split(NamedTuple):
+    clients: int
+    by: str
+    alpha: float = 0.1
+    per_round: int | None = None
+
+
+SPLITS = {
+    "dirichlet": Split(10, "dirichlet"),
+    "iid": Split(10, "iid"),
+    "sampled": Split(100, "dirichlet", per_round=10),
+    "shards": Split(10, "shards"),
+    "sampled-shards": Split(100, "shards", per_round=10),
+}
+
+
+def load(folder):
+    """The training and test pairs (images in [0, 1], labels), from the folder of the four gzip files."""
+
+    def read(name, header):
+        return np.frombuffer(gzip.decompress((Path(folder) / name).read_bytes()), np.uint8, offset=header)
+
+    def pair(part):
+        images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 784) / np.float32(255)
+        return images, read(f"{part}-labels-idx1-ubyte.gz", 8).astype(np.int32)
+
+    return pair("train"), pair("t10k")
+
+
+def layer(generator, inputs, outputs):
+    """PyTorch's default start."""
+    bound = inputs**-0.5
+    return tuple(
+        generator.uniform(-bound, bound, shape).astype("f4") for shape in [(outputs, inputs), outputs]
+    )
+
+
+def dense(layers, x, activation=jax.nn.relu):
+    for weight, bias in layers[:-1]:
+        x = activation(x @ weight.T + bias)
+    return x @ layers[-1][0].T + layers[-1][1]
+
+
+def convolutional(layers, x):
+    """Two convolutions of 4 × 4 at a stride of 2, and a dense layer.
+
+    They are written as products with patches, which XLA runs quickly on a CPU even inside a loop.
+    """
+    x = x.reshape(-1, 28, 28, 1)
+    for weight, bias in layers[:2]:
+        rows, half, _, channels = len(x), x.shape[1] // 2, *x.shape[2:]
+        blocks = x[:, : 2 * half, : 2 * half].reshape(rows, half, 2, half, 2, channels)
+        blocks = blocks.transpose(0, 1, 3, 2, 4, 5).reshape(rows, half, half, -1)
+        corners = [blocks[:, i : half - 1 + i, j : half - 1 + j] for i in (0, 1) for j in (0, 1)]
+        x = jax.nn.relu(jax.numpy.concatenate(corners, axis=-1) @ weight.T + bias)
+    return dense(layers[2:], x.reshape(len(x), -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    shapes: list[tuple[int, int]]
+    scores: object
+
+    def loss(self, params, batch):
+        chances = jax.nn.log_softmax(self.scores(params, batch[0]))
+        return -(chances * jax.nn.one_hot(batch[1], 10)).sum(axis=1).mean()
+
+    def accuracy(self, params, batch):
+        return (self.scores(params, batch[0]).argmax(axis=1) == batch[1]).mean()
+
+
+NETWORKS = {
+    "mlp": Network([(784, 64), (64, 10)], dense),
+    "cnn": Network([(16, 8), (128, 16), (400, 10)], convolutional),
+    "deep": Network(list(itertools.pairwise([784, 48, 48, 48, 48, 10])), dense),
+    "tanh": Network([(784, 32), (32, 32), (32, 10)], lambda layers, x: dense(layers, 4 * x - 1, jax.nn.tanh)),
+}
+
+
+def build(train, network, split, seed):
+    """The problem of one network on one split. The seed fixes the split and the start."""
+    images, labels = train
+    clients, by, alpha, _ = SPLITS[split]
+    parts = fk.partition(labels, clients, by=by, alpha=alpha, seed=seed)
+    generator = np.random.default_rng(seed)
+    start = [layer(generator, *shape) for shape in NETWORKS[network].shapes]
+    return fk.Problem(NETWORKS[network].loss, [(images[part], labels[part]) for part in parts], start)
