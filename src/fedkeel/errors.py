@@ -5,6 +5,10 @@ class InputError(ValueError):
     """Bad usage or input. The message names the place, the cause and the cure."""
 
 
+class Unanswered(InputError):
+    """Real sites refused a request or did not answer it. This says nothing about the model."""
+
+
 class NonFiniteReply(ArithmeticError):
     """A site replied with NaN or infinity. The exchange is on the ledger and changed nothing else."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,19 @@ class Recipe(Task):
         """The site's one-client problem, or None if it has no rows to give."""
         raise NotImplementedError
 
+    def about(self, problem: Problem) -> Any:
+        """What else a real site tells the coordinator of that problem, as plain values."""
+        return None
+
 
 class Federation(ABC):
     """The only way from the coordinator to the sites' data."""
 
     engine: str | None = None
     """The name of the engine that carries every exchange, or None in a simulation."""
+
+    excluded: Sequence[str] = ()
+    """Real sites that were invited but are not asked, and so are not among `names`."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names

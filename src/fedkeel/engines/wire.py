@@ -1,10 +1,13 @@
 """Messages and saved state as bytes: a JSON outline and its arrays, in one safetensors buffer.
 
-Decoding imports nothing and runs no code: it builds only plain containers, registered tasks and
-named tuples whose module is already loaded.
+Decoding runs no code from the message: it builds only plain containers, registered tasks and named
+tuples. It imports nothing but fedkeel's own modules.
 """
 
+import contextlib
+import importlib
 import json
+import re
 import sys
 from fractions import Fraction
 from typing import Any
@@ -110,7 +113,14 @@ def _name(value: Any) -> str:
     return f"{type(value).__module__}:{type(value).__qualname__}"
 
 
+def _import_if_ours(module: str) -> None:
+    if module not in sys.modules and re.fullmatch(r"fedkeel(\.[a-z]\w*)+", module):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
 def _task(name: str, values: dict[str, Any]) -> Task:
+    _import_if_ours(name.partition(":")[0])
     if name not in Task.registry:
         raise WireError(f"the task {name} is not installed here")
     task = object.__new__(Task.registry[name])  # its constructor may need what only the server has
@@ -120,6 +130,7 @@ def _task(name: str, values: dict[str, Any]) -> Task:
 
 def _record_type(name: str) -> Any:
     module, _, qualified = name.partition(":")
+    _import_if_ours(module)
     kind = vars(sys.modules[module]).get(qualified) if module in sys.modules else None
     if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
         raise WireError(f"{name} is not a named tuple at the top of a loaded module")

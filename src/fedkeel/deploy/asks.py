@@ -1,0 +1,41 @@
+"""A site's reply to `Federation.ask`: one for all its hospitals, which shows no small one apart."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedkeel.deploy.guards import Declined, Limits
+from fedkeel.deploy.requests import Ask, bound
+from fedkeel.deploy.vetting import fields_reduced_by
+from fedkeel.exchange import EACH, gather
+from fedkeel.problems.problem import Problem
+
+
+def merged_reply(ask: Ask, sources: Mapping[str, Any], limits: Limits) -> Any:
+    client = bound(ask.task, ask.half)
+    if any(isinstance(source, Problem) for source in sources.values()):
+        raise Declined("it joined to train a model, and offers no table")
+    limits.check_task(ask.task)
+    recipe = getattr(ask.task, "recipe", None)
+    check_held_out(recipe, sources, limits)
+
+    def replies() -> Iterator[tuple[Any, int]]:
+        for source in sources.values():
+            reply = client(source, *ask.message)
+            own_figures = not all(isinstance(value, str) for value in fields_reduced_by(reply, EACH))
+            if own_figures and len(sources) > 1:
+                _check_apart(recipe, source, limits)
+            yield reply, 1
+
+    return gather(replies())
+
+
+def check_held_out(recipe: Any, sources: Mapping[str, Any], limits: Limits) -> None:
+    """Sums without one hospital give that hospital's own, by subtraction."""
+    if (held_out := getattr(recipe, "held_out", "")) in sources and len(sources) > 1:
+        _check_apart(recipe, sources[held_out], limits)
+
+
+def _check_apart(recipe: Any, source: Any, limits: Limits) -> None:
+    if recipe is None:
+        raise Declined("it shows its hospitals apart only within a model of its table")
+    limits.check_apart(len(recipe.design.arrays(source).y), recipe.size)

@@ -1,0 +1,185 @@
+"""A problem whose rows are at real sites, and the engine that runs a method on it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+
+import jax
+import numpy as np
+
+from fedkeel.deploy.requests import Built, Exchange, Work
+from fedkeel.deploy.roll_call import NEEDS_ALL, Absent
+from fedkeel.deploy.versions import Versions
+from fedkeel.deploy.vetting import reply_form, require, tree_form, vetted
+from fedkeel.engines import wire
+from fedkeel.engines.eager import is_finite
+from fedkeel.engines.engine import Engine, Outcome, Request
+from fedkeel.engines.federation import Recipe
+from fedkeel.engines.ledger import Ledger
+from fedkeel.engines.looks import Look
+from fedkeel.errors import InputError
+from fedkeel.exchange import split_half
+from fedkeel.methods.base import Method
+from fedkeel.problems.arrays import digest
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Vector
+
+if TYPE_CHECKING:
+    from fedkeel.deploy.federation import RemoteFederation
+
+log = logging.getLogger("fedkeel")
+
+
+@dataclass(frozen=True)
+class Elsewhere(Objective):
+    """Stands for a loss that only the sites can compute."""
+
+    def engine(self, problem: Any) -> str:
+        return RemoteEngine.name
+
+
+class RemoteProblem(Problem):
+    """It has its clients' names, rows and weights, and the model's start; nothing else left the sites."""
+
+    def __init__(self, federation: RemoteFederation, recipe: Recipe, parts: Mapping[str, Built]) -> None:
+        self.federation, self.recipe = federation, recipe
+        self.homes = [(site, hospital) for site, part in parts.items() for hospital in part.hospitals]
+        self.names = [hospital for _, hospital in self.homes]
+        self.rows = np.concatenate([part.rows for part in parts.values()])
+        self.sizes = np.concatenate([part.sizes for part in parts.values()])
+        self.objective = Elsewhere()
+        first = next(iter(parts.values()))
+        self.start, self.buffers, self.about = cast(Vector, first.start), first.buffers or None, first.about
+        self.connect = RemoteEngine
+        self.cache = {}
+
+    @property
+    def clients(self) -> NoReturn:  # type: ignore[override]
+        raise InputError("this needs the sites' rows in one process, and real sites keep theirs")
+
+    def fingerprint(self) -> str:
+        seals = [self.federation.roll_call.seals[site] for site, _ in self.homes]
+        return digest((self.names, self.sizes, seals, np.frombuffer(wire.encode(self.recipe), np.uint8)))
+
+
+class Absence(NamedTuple):
+    round: int
+    site: str
+    cause: str
+
+
+class RemoteEngine(Engine):
+    """The sites run the eager engine's code and keep their memory. This only names its versions."""
+
+    name = "flower"
+    problem: RemoteProblem
+
+    def __init__(
+        self, problem: RemoteProblem, method: Method, seed: int, clients_per_round: int | None = None
+    ) -> None:
+        self.quorum = problem.federation.quorum
+        if self.quorum is not None:  # a method must be one that can do without some of its clients
+            method = method.resolve(size=problem.start.size, sampled=True)
+        super().__init__(problem, method, seed, clients_per_round)
+        self.sampled = self.sampled or self.quorum is not None
+        self.versions = Versions(problem.homes)
+        self.remembers = method.memory(problem.start) is not None
+        if self.remembers:
+            problem.federation.memories.append(self.versions)
+
+    def begin(self, round_: int) -> None:
+        super().begin(round_)
+        self.absent: set[str] = set()  # a site that misses an exchange sits out the rest of its round
+
+    def observed(self) -> dict[str, Any]:
+        return {} if self.quorum is None else {"absent": len(self.absent)}
+
+    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        problem, roll_call = self.problem, self.problem.federation.roll_call
+        # Anything but the history's loss that is said of "all clients" must come from all of them.
+        may_lack = self.round > 0 and (request.remember or split_half(request.half)[0] == Look())
+        quorum = self.quorum if may_lack else None
+        asked: dict[str, dict[str, int]] = {}
+        for index in cohort.tolist():
+            site, hospital = problem.homes[index]
+            if quorum is None or site not in self.absent:
+                asked.setdefault(site, {})[hospital] = index
+        needed = len(asked) if quorum is None else min(quorum, len(asked))
+
+        replies = roll_call.call("exchange", self._requests(request, asked), needed)
+        form = functools.partial(self._form, asked)
+        outcomes, malformed = vetted(replies.bodies, form, problem.start)
+        missing = replies.missing | malformed
+        if len(outcomes) < needed:
+            short = f"In round {self.round}, {len(outcomes)} sites answered, and the quorum is {quorum}."
+            raise Absent(missing, NEEDS_ALL if quorum is None else short)
+        if request.remember:
+            self._note(missing)
+        if request.remember and self.remembers:
+            present = [index for site in outcomes for index in asked[site].values()]
+            self.versions.propose(present, roll_call.session, roll_call.number)
+        return functools.reduce(
+            Outcome.joined, (self._checked(outcomes[site], asked[site]) for site in outcomes)
+        )
+
+    def _requests(self, request: Request, asked: Mapping[str, dict[str, int]]) -> dict[str, bytes]:
+        problem = self.problem
+        remember = request.remember and self.remembers
+        method = self.method if remember else None
+        work = Work(
+            *split_half(request.half), request.message, request.key, jax.tree.leaves(self.buffers), method
+        )
+        encoded = np.frombuffer(wire.encode(work, problem.start), np.uint8)
+        total = float(problem.sizes.astype(float).sum())
+        bodies = {}
+        for site, indices in asked.items():
+            memory = self.versions.for_request(site, indices) if remember else None
+            bodies[site] = wire.encode(Exchange(problem.recipe, indices, total, memory, encoded))
+        return bodies
+
+    def _form(self, asked: Mapping[str, dict[str, int]], site: str, outcome: Outcome) -> Hashable:
+        def each(value: Any) -> Hashable:
+            require(all(len(leaf) == len(asked[site]) for leaf in jax.tree.leaves(value)))
+            return tree_form(value, skip_axes=1)
+
+        require(isinstance(outcome, Outcome) and isinstance(outcome.cost, Ledger))
+        require(all(isinstance(count, int) and count >= 0 for count in outcome.cost))
+        require(outcome.culprit is None or outcome.culprit in asked[site].values())
+        for vector in jax.tree.leaves(outcome.total, is_leaf=lambda node: isinstance(node, Vector)):
+            if isinstance(vector, Vector):  # leading axes stack several
+                for leaf, like in zip(vector.leaves, self.problem.start.leaves, strict=True):
+                    require(np.shape(leaf)[np.ndim(leaf) - like.ndim :] == like.shape)
+        return reply_form(outcome.total, each), tree_form(outcome.buffers)
+
+    def _checked(self, outcome: Outcome, indices: dict[str, int]) -> Outcome:
+        """The outcome with what the coordinator need not take on trust worked out here."""
+        culprit = outcome.culprit
+        if culprit is None and not is_finite((outcome.total, outcome.buffers)):
+            culprit = min(indices.values())
+        return outcome._replace(share=sum(self.problem.weights[i] for i in indices.values()), culprit=culprit)
+
+    def _note(self, missing: Mapping[str, str]) -> None:
+        for site, cause in missing.items():
+            log.warning("round %d goes on without %s: %s", self.round, site, cause)
+            self.problem.federation.absences.append(Absence(self.round, site, cause))
+            self.absent.add(site)
+
+    def commit(self) -> None:
+        self.versions.commit()
+
+    def drop_proposals(self) -> None:
+        self.versions.drop_proposals()
+
+    def snapshot(self) -> Any:
+        return self.versions.snapshot()
+
+    def saved(self) -> None:
+        self.versions.saved()
+
+    def restore(self, snapshot: Any) -> None:
+        self.versions.restore(snapshot)

@@ -1,0 +1,122 @@
+"""Two layers around Flower's SuperLink: one admits the analyst, the other makes its polls prompt."""
+
+import asyncio
+import hashlib
+import hmac
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+
+from flwr.proto import fleet_pb2, message_pb2, runtime_pb2
+from flwr.server.superlink.linkstate import LinkState
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+SITE_HOLD_SECONDS = 15.0  # Flower's clients give up on a request after 30
+ANALYST_HOLD_SECONDS = 1.0  # the analyst has deadlines to watch
+ANALYST = "analyst"
+
+
+class AnalystOnly:
+    """Demand the analyst's token on every path but the Fleet API, where Flower checks each site's key.
+
+    Flower serves its Control and Runtime APIs on the port that sites use, and lets anyone start a run.
+    """
+
+    def __init__(self, app: ASGIApp, token_hash: str) -> None:
+        self.app = app
+        self.token_hash = token_hash
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and not scope["path"].startswith("/v1/fleet/"):
+            token = Headers(scope=scope).get("authorization", "").removeprefix("Bearer ")
+            if not hmac.compare_digest(hashlib.sha256(token.encode()).hexdigest(), self.token_hash):
+                return await JSONResponse({"detail": "only the analyst may do this"}, 403)(
+                    scope, receive, send
+                )
+        await self.app(scope, receive, send)
+
+
+class HeldPolls:
+    """Hold a poll that finds nothing until there is something, as the innermost layer.
+
+    A SuperNode sleeps 3 s after an empty poll and 1 s after asking for an object still on its way, which
+    would be nearly all of an exchange. A held poll also shows that its site is alive, so a site that was
+    killed can come back at once, where Flower alone would keep its place taken for a minute.
+    """
+
+    def __init__(self, app: ASGIApp, state: LinkState) -> None:
+        self.app = app
+        self.state = state
+        self.waiting: defaultdict[Hashable, set[asyncio.Event]] = defaultdict(set)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = scope.get("state", {}).get("protobuf_request")
+        match request:
+            case fleet_pb2.PullMessagesRequest():
+                return await self._hold(request.node.node_id, SITE_HOLD_SECONDS, scope, receive, send)
+            case runtime_pb2.PullAppMessagesRequest():
+                return await self._hold(ANALYST, ANALYST_HOLD_SECONDS, scope, receive, send)
+            case message_pb2.PullObjectRequest():
+                return await self._hold(request.object_id, ANALYST_HOLD_SECONDS, scope, receive, send)
+            case fleet_pb2.ActivateNodeRequest():
+                node = self.state.get_node_id_by_public_key(request.public_key)
+                if node is not None and node not in self.waiting:
+                    self.state.deactivate_node(node)
+        await self.app(scope, receive, send)
+        match request:
+            case runtime_pb2.PushAppMessagesRequest():
+                self._wake(*(message.metadata.dst_node_id for message in request.messages_list))
+            case fleet_pb2.PushMessagesRequest():
+                self._wake(ANALYST)
+            case message_pb2.PushObjectRequest():
+                self._wake(request.object_id)
+
+    def _wake(self, *keys: Hashable) -> None:
+        for key in keys:
+            for event in self.waiting.get(key, ()):
+                event.set()
+
+    async def _hold(self, key: Hashable, seconds: float, scope: Scope, receive: Receive, send: Send) -> None:
+        """Poll once; if that finds nothing, wait for news of `key` and let a second poll be the answer."""
+        news = asyncio.Event()
+        self.waiting[key].add(news)
+        hang_up = None
+        try:
+            first: list[Message] = []
+
+            async def keep(message: Message) -> None:
+                first.append(message)
+
+            await self.app(scope, receive, keep)
+            if _is_empty(scope["state"].get("protobuf_response")):
+                hang_up = asyncio.create_task(_hang_up(receive, news))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), seconds)
+                # Flower hands a message out once, so never to a caller that has gone.
+                if not hang_up.done():
+                    return await self.app(scope, receive, send)
+            for message in first:
+                await send(message)
+        finally:
+            if hang_up is not None:
+                hang_up.cancel()
+            self.waiting[key].discard(news)
+            if not self.waiting[key]:
+                del self.waiting[key]
+
+
+def _is_empty(response: object) -> bool:
+    match response:
+        case fleet_pb2.PullMessagesResponse() | runtime_pb2.PullAppMessagesResponse():
+            return not response.messages_list
+        case message_pb2.PullObjectResponse():
+            return response.object_found and not response.object_available
+    return False
+
+
+async def _hang_up(receive: Receive, news: asyncio.Event) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    news.set()

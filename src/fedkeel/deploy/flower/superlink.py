@@ -1,0 +1,93 @@
+"""The coordinator's server: Flower's SuperLink, with TLS, that admits the invited sites and the analyst."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from flwr.common.constant import (
+    HEARTBEAT_DEFAULT_INTERVAL,
+    ISOLATION_MODE_PROCESS,
+    NOOP_ACCOUNT_NAME,
+    NOOP_FLWR_AID,
+    TRANSPORT_TYPE_GRPC_RERE,
+)
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME
+from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
+from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
+from flwr.superlink.config_loader import SuperLinkLifespanConfig
+from flwr.superlink.main import create_app
+from starlette.middleware import Middleware
+
+from fedkeel.deploy.flower.gate import AnalystOnly, HeldPolls
+from fedkeel.deploy.papers import Roll, split_address
+from fedkeel.errors import InputError
+
+
+def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] = print) -> None:
+    """Serve the federation in `folder` until interrupted, at its own address unless `listen` names another.
+
+    The SuperLink only relays: it runs no app and keeps nothing on disk, so it can be restarted at any time.
+    """
+    roll = Roll.read(folder / Roll.FILE)
+    address = listen or roll.address
+    host, port = split_address(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {address}: {error.strerror}. If the federation is not running already, "
+            "give an address of this machine with --listen HOST:PORT"
+        ) from None
+    # asyncio sets this only on sockets that it made; without it every answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    app = create_app(_config(host, port), SuperLinkLifespan)
+    state = app.state.linkstate_factory.state()
+    for site, key in roll.sites.items():
+        state.create_node(
+            NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), HEARTBEAT_DEFAULT_INTERVAL, name=site
+        )
+    app.user_middleware.insert(0, Middleware(AnalystOnly, token_hash=roll.analyst))
+    app.user_middleware.append(Middleware(HeldPolls, state=state))
+
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=folder / "server.pem",
+        ssl_keyfile=folder / "server.key",
+        log_level="critical",
+        ws="none",
+        timeout_graceful_shutdown=1,
+    )
+    config.load()
+    ready(f"listening on {address} for {', '.join(roll.sites)}")
+    uvicorn.Server(config).run([listener])
+
+
+def _config(host: str, port: int) -> SuperLinkLifespanConfig:
+    return SuperLinkLifespanConfig(
+        host=host,
+        port=port,
+        insecure=False,
+        enable_supernode_auth=True,
+        isolation=ISOLATION_MODE_PROCESS,  # starts no executor, so no bundle runs here either
+        runtime_dependency_install=False,
+        simulation=False,
+        database=FLWR_IN_MEMORY_DB_NAME,
+        authn_plugin=NoOpControlAuthnPlugin(),  # AnalystOnly stands in front
+        superexec_auth_secret=None,
+        fleet_api_type=TRANSPORT_TYPE_GRPC_RERE,
+        # The rest configures Flower's older gRPC servers and its enterprise edition, which stay off.
+        control_address=f"{host}:{port}",
+        fleet_api_address=None,
+        health_server_address=None,
+        certificates=None,
+        ssl_ca_certfile=None,
+        ssl_certfile=None,
+        ssl_keyfile=None,
+        enable_event_log=False,
+        event_log_plugin=None,
+        fleet_event_log_plugin=None,
+        artifact_provider=None,
+    )

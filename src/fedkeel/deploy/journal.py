@@ -1,0 +1,57 @@
+"""A site's log: every request, and all that was sent in reply, in plain text."""
+
+import textwrap
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.deploy.envelope import Envelope, printable
+from fedkeel.exchange import Task
+from fedkeel.values import fields
+from fedkeel.vector import Vector
+
+LARGEST_ARRAY_SHOWN = 2500  # the Hessian of 50 coefficients
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, request: Envelope | None, **entries: str) -> None:
+        """Add one request's entry. It raises if the log cannot be written, and then nothing must be sent."""
+        when = datetime.now().astimezone().isoformat(sep=" ", timespec="seconds")
+        title = (
+            ""
+            if request is None
+            else f"  request {request.number} of session {request.session}: {request.kind}"
+        )
+        lines = [f"{label}: {text}" for label, text in entries.items() if text]
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(f"{when}{title}\n" + textwrap.indent("\n".join(lines), "    ") + "\n")
+
+
+def shown(value: Any) -> str:
+    """A request or an answer on one line, with every value but those of large arrays."""
+    if isinstance(value, Task):
+        return _call(value, [(field.name, getattr(value, field.name)) for field in fields(value)])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return _call(value, list(zip(value._fields, value, strict=True)))
+    if isinstance(value, Vector):
+        return ", ".join(map(shown, value.leaves))
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        if value.size > LARGEST_ARRAY_SHOWN:
+            return f"<{' x '.join(map(str, value.shape))} numbers>"
+        return shown(value.tolist())
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{shown(key)}: {shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple | set | frozenset):
+        return "[" + ", ".join(map(shown, value)) + "]"
+    return f"{value:.6g}" if isinstance(value, float) else printable(repr(value))
+
+
+def _call(value: Any, named: list[tuple[str, Any]]) -> str:
+    given = (f"{name}={shown(item)}" for name, item in named if item is not None)
+    return f"{type(value).__name__}({', '.join(given)})"

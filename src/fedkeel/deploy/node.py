@@ -1,0 +1,116 @@
+"""A site's side of every request: decode it, apply the guards, compute, log, and only then reply."""
+
+import logging
+import secrets
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import fedkeel
+from fedkeel.deploy.asks import merged_reply
+from fedkeel.deploy.envelope import Envelope, Malformed
+from fedkeel.deploy.guards import Declined, Limits, Refusal
+from fedkeel.deploy.holding import Holding
+from fedkeel.deploy.journal import Journal, shown
+from fedkeel.deploy.papers import write_private
+from fedkeel.deploy.requests import Ask, Build, Exchange, Release
+from fedkeel.deploy.runs import Runs
+from fedkeel.deploy.versions import Shelf
+from fedkeel.engines import wire
+
+log = logging.getLogger("fedkeel")
+
+
+class Node:
+    """Answers for the data at `path`, which `read()` turns into a source for each hospital.
+
+    `folder` holds what must outlast the process: the log, each run's memory, and the key of the data's seal.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        read: Callable[[], Mapping[str, Any]],
+        folder: Path,
+        limits: Limits,
+        settings: str = "",
+    ) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (secret := folder / "seal.key").exists():
+            write_private(secret, secrets.token_hex(32))
+        self.holding = Holding(path, read, secret.read_bytes(), settings)
+        self.holding.refresh()
+        self.journal = Journal(folder / "site.log")
+        self.journal.write(
+            None, started=f"fedkeel {fedkeel.__version__} on {path}", limits=str(limits), settings=settings
+        )
+        self.limits = limits
+        self.shelf = Shelf(folder / "memory")
+        self.runs = Runs(self.holding, self.shelf, limits)
+        self._last: tuple[object, bytes] = None, b""
+
+    def answer(self, payload: bytes) -> bytes:
+        """The reply to any bytes at all."""
+        try:
+            request = Envelope.unpack(payload)
+        except Malformed:
+            self.journal.write(None, ignored=f"{len(payload)} bytes that are no request of fedkeel's")
+            return b"?"
+        if self._last[0] == (request.session, request.number):
+            self.journal.write(request, repeated="the same reply was sent again")
+        else:
+            self._last = (request.session, request.number), self._reply(request).pack()
+        return self._last[1]
+
+    def _reply(self, request: Envelope) -> Envelope:
+        entry: dict[str, str] = {}
+        kind, body = "failure", b""
+        reasons: tuple[str, ...] = ()
+        try:
+            answer, model = self._compute(request, entry)
+            body = wire.encode(answer, model)
+            kind, entry["sent"] = "answer", shown(answer)
+        except Refusal as refusal:
+            kind, reasons = "refusal", refusal.reasons
+        except Exception as error:  # any error's own text may quote a row, so it stays here
+            reasons = (public_cause(error),)
+            entry["error, not sent"] = (
+                str(error) if isinstance(error, fedkeel.InputError) else traceback.format_exc()
+            )
+        if reasons:
+            entry[f"sent a {kind}"] = "; ".join(reasons)
+            log.warning("request %d: sent a %s: %s", request.number, kind, "; ".join(reasons))
+        self.journal.write(request, **entry)
+        return Envelope(request.session, request.number, kind, body, self.holding.seal, reasons)
+
+    def _compute(self, request: Envelope, entry: dict[str, str]) -> tuple[Any, Any]:
+        if request.version != fedkeel.__version__:
+            raise Declined(f"it runs fedkeel {fedkeel.__version__}, not {request.version}")
+        self.holding.refresh()
+        if request.data not in ("", self.holding.seal):
+            raise Declined("its data changed in mid-run")
+        match wire.decode(request.body):
+            case None:
+                self.shelf.drop_abandoned()
+                return list(self.holding.sources), None
+            case Ask() as ask:
+                entry["asked"] = shown(ask)
+                return merged_reply(ask, self.holding.sources, self.limits), None
+            case Build() as build:
+                entry["asked"] = shown(build)
+                return self.runs.describe(build), None
+            case Exchange() as exchange:
+                return self.runs.serve(request, exchange, entry)
+            case Release(keep):
+                for run, versions in keep.items():
+                    self.shelf.keep_only(run, versions, request.session, request.number)
+                return None, None
+        raise Declined("it does not know this kind of request")
+
+
+def public_cause(error: Exception) -> str:
+    """What the coordinator may be told of an error."""
+    if isinstance(error, Declined | wire.WireError):
+        return str(error)
+    return getattr(error, "public", None) or f"it met a {type(error).__name__}, which its own log describes"

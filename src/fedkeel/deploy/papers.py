@@ -1,0 +1,97 @@
+"""The three JSON files of a federation: the coordinator's roll, the analyst's pass, a site's invitation."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import ClassVar, Self
+from urllib.parse import quote, urlsplit
+
+from fedkeel.errors import InputError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Paper:
+    """Where the coordinator listens, and the only certificate authority to trust there."""
+
+    KIND: ClassVar[str]
+    address: str
+    authority: str
+
+    def write(self, path: Path) -> None:
+        write_private(
+            path, json.dumps({"kind": self.KIND, "format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        advice = f"{path} is not {cls.KIND}, as written by `fedkeel federation create`"
+        try:
+            fields = dict(json.loads(path.read_bytes()))
+            kind, version = fields.pop("kind"), fields.pop("format")
+            if kind == cls.KIND and version == FORMAT:
+                return cls(**fields)
+        except (FileNotFoundError, IsADirectoryError, ValueError, TypeError, KeyError):
+            raise InputError(advice) from None
+        if kind != cls.KIND:
+            raise InputError(f"{advice}: it is {kind}")
+        raise InputError(
+            f"{path} has format {version}, and this fedkeel reads {FORMAT}; use matching versions"
+        )
+
+
+@dataclass(frozen=True)
+class Roll(Paper):
+    """Whom the coordinator admits: the hash of the analyst's token, and each site's public key."""
+
+    KIND = "a federation's roll"
+    FILE: ClassVar[str] = "federation.json"
+    analyst: str
+    sites: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Pass(Paper):
+    """Whoever holds this can start a run."""
+
+    KIND = "an analyst's pass"
+    FILE: ClassVar[str] = "analyst.json"
+    token: str = field(repr=False)
+
+    @classmethod
+    def find(cls, path: Path) -> Self:
+        """The pass at `path`, or in the folder `path`."""
+        return cls.read(path / cls.FILE if path.is_dir() else path)
+
+
+@dataclass(frozen=True)
+class Invitation(Paper):
+    """Whoever holds this can answer as `site`."""
+
+    KIND = "a site's invitation"
+    site: str
+    key: str = field(repr=False)
+
+
+def file_name(site: str) -> str:
+    return quote(site, safe=" ")
+
+
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    with open(partial, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+    partial.replace(path)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and parts.username is None:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise InputError(f"{address!r} is not an address; write HOST:PORT, such as coordinator.example.org:9092")

@@ -1,0 +1,97 @@
+"""`fk.rehearse`: a whole federation on this machine, with one site for each file."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedkeel.deploy.connection import greet
+from fedkeel.deploy.federation import RemoteFederation
+from fedkeel.deploy.guards import Limits
+from fedkeel.deploy.papers import file_name
+from fedkeel.deploy.roll_call import TIMEOUT_SECONDS
+from fedkeel.deploy.site import SiteSettings
+from fedkeel.deploy.transport import Transport
+from fedkeel.errors import InputError
+
+File = str | PathLike[str]
+
+
+@contextlib.contextmanager
+def rehearse(
+    files: Sequence[File] | Mapping[str, File],
+    *,
+    site: str | None = None,
+    min_cell: int = Limits.min_cell,
+    min_rows_per_parameter: float = Limits.min_rows_per_parameter,
+    train: str | None = None,
+    load: Iterable[str] = (),
+    keep: File | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+    quorum: int | None = None,
+    **reading: Any,
+) -> Iterator[RemoteFederation]:
+    """Start a SuperLink and a SuperNode per file on loopback, with TLS, and stop them when the block ends.
+
+    Args:
+        files: a list of paths, or a name → path dict.
+        site, min_cell, min_rows_per_parameter, train, load, reading: as each site would give them to `join`.
+        keep: a folder for the sites' logs and memory, which a checkpoint needs. By default they are deleted.
+        timeout, quorum: as in `fk.connect`.
+    """
+    limits = Limits(min_cell, min_rows_per_parameter)
+    settings = {"limits": limits, "site_column": site, "reading": reading, "train": train, "load": list(load)}
+    with local_sites(files, settings, keep) as transport, greet(transport, timeout, (), quorum) as federation:
+        yield federation
+
+
+@contextlib.contextmanager
+def local_sites(
+    files: Sequence[File] | Mapping[str, File],
+    settings: Mapping[str, Any],
+    keep: File | None,
+    flower: bool = True,
+) -> Iterator[Transport]:
+    """A transport to a site per file, with these `SiteSettings`. Without Flower they share this process."""
+    from fedkeel.tables.design.source import name_tables
+
+    named = name_tables(files)
+    if not all(isinstance(path, str | PathLike) for path in named.values()):
+        raise InputError("each rehearsed site reads a file of its own, so give paths, not DataFrames")
+    with tempfile.TemporaryDirectory(prefix="fedkeel-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch, "sites") if keep is None else Path(keep)
+        sites = {
+            name: SiteSettings(data=str(path), folder=str(folder / file_name(name)), **settings)
+            for name, path in named.items()
+        }
+        if not flower:
+            yield _Direct(sites)
+            return
+        from fedkeel.deploy.flower.loopback import running
+
+        with running(sites, Path(scratch)) as transport:
+            yield transport
+
+
+class _Direct:
+    """A `Transport` that calls each site's code."""
+
+    def __init__(self, sites: Mapping[str, SiteSettings]) -> None:
+        self.names = list(sites)
+        self.nodes = {name: settings.node(name) for name, settings in sites.items()}
+        self.replies: list[tuple[str, bytes]] = []
+
+    def connections(self) -> Mapping[str, object]:
+        return self.nodes
+
+    def send(self, payloads: Mapping[str, bytes]) -> None:
+        self.replies += [(site, self.nodes[site].answer(payload)) for site, payload in payloads.items()]
+
+    def receive(self) -> list[tuple[str, bytes]]:
+        replies, self.replies = self.replies, []
+        return replies
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,155 @@
+"""One request to several sites: sending until each has answered, and taking only the replies that belong."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import fedkeel
+from fedkeel.deploy.envelope import Envelope, Malformed
+from fedkeel.deploy.transport import Transport
+from fedkeel.errors import Unanswered
+
+TIMEOUT_SECONDS = 300.0
+FIRST_RESEND_SECONDS = 20.0
+NOTICE_SECONDS = 10.0
+NEEDS_ALL = (
+    "The result needs every site, so there is none. Try again once they can answer (--timeout waits longer), "
+    "or leave a site out with --exclude-site."
+)
+
+log = logging.getLogger("fedkeel")
+
+
+class Absent(Unanswered):
+    """Sites that a result needs gave no answer. `causes` has the cause for each."""
+
+    def __init__(self, causes: Mapping[str, str], consequence: str) -> None:
+        super().__init__("".join(f"site {site}: {cause}\n" for site, cause in causes.items()) + consequence)
+        self.causes = dict(causes)
+
+
+class Refused(Unanswered):
+    """Sites declined a request under their own rules. `reasons` lists each one's."""
+
+    def __init__(self, reasons: Mapping[str, Sequence[str]]) -> None:
+        lines = [f"site {site} refuses: {reason}" for site, listed in reasons.items() for reason in listed]
+        super().__init__(
+            "\n".join(lines) + "\nNothing was fitted. Simplify the model, ask these sites to join with other "
+            "limits, or leave them out with --exclude-site, which changes the result. "
+            "--dry-run lists every refusal."
+        )
+        self.reasons = {site: list(listed) for site, listed in reasons.items()}
+
+
+class Replies(NamedTuple):
+    bodies: dict[str, bytes]
+    """In the order of the request, whatever the order of arrival."""
+    missing: dict[str, str]
+    """Why each of the others has none."""
+
+
+class RollCall:
+    def __init__(
+        self, transport: Transport, timeout: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.transport, self.timeout, self.clock = transport, timeout, clock
+        self.session, self.number = secrets.token_hex(8), 0
+        self.seals: dict[str, str] = {}  # of each site's file, from its first answer
+        self._silent: set[str] = set()
+
+    def call(
+        self,
+        kind: str,
+        bodies: Mapping[str, bytes],
+        quorum: int | None = None,
+        timeout: float | None = None,
+    ) -> Replies:
+        """Send each site its body, and wait for all of them or for the time-out.
+
+        With a `quorum`, do not wait again for a site that was silent last time and is still not connected.
+        Raises where waiting cannot help: a refusal, another version, or a file that has changed.
+        """
+        self.number += 1
+        requests = {
+            site: Envelope(self.session, self.number, kind, body, self.seals.get(site, ""))
+            for site, body in bodies.items()
+        }
+        replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout)
+        self._silent = self._silent - set(replies) | set(silent)
+        replies = {site: replies[site] for site in bodies if site in replies}
+
+        if others := {
+            site: reply.version for site, reply in replies.items() if reply.version != fedkeel.__version__
+        }:
+            causes = {site: f"it runs fedkeel {version}" for site, version in others.items()}
+            raise Absent(causes, f"This is fedkeel {fedkeel.__version__}; install one version everywhere.")
+        if changed := [
+            site for site, reply in replies.items() if self.seals.get(site, reply.data) != reply.data
+        ]:
+            causes = dict.fromkeys(changed, "its data changed in mid-run")
+            raise Absent(causes, "Answers from two versions of a file cannot be combined; start again.")
+        if refusals := {site: reply.reasons for site, reply in replies.items() if reply.kind == "refusal"}:
+            raise Refused(refusals)
+
+        answers = {site: reply for site, reply in replies.items() if reply.kind == "answer"}
+        self.seals.update({site: reply.data for site, reply in answers.items()})
+        failed = {site: "; ".join(reply.reasons) for site, reply in replies.items() if site not in answers}
+        return Replies({site: reply.body for site, reply in answers.items()}, silent | failed)
+
+    def _gather(
+        self, requests: Mapping[str, Envelope], quorum: int | None, timeout: float
+    ) -> tuple[dict[str, Envelope], dict[str, str]]:
+        began = self.clock()
+        replies: dict[str, Envelope] = {}
+        sent: dict[str, tuple[object, float]] = {}  # over which connection, and when
+        garbled: set[str] = set()
+        noticed = False
+        waiting = list(requests)
+        connections = self.transport.connections()
+        while True:
+            now = self.clock()
+            # A network can lose a message without a sign, so send again, at doubling intervals.
+            due = [
+                site
+                for site in waiting
+                if site in connections
+                and (
+                    site not in sent
+                    or sent[site][0] != connections[site]
+                    or now - sent[site][1]
+                    >= max(min(FIRST_RESEND_SECONDS, timeout / 3), sent[site][1] - began)
+                )
+            ]
+            if due:
+                self.transport.send({site: requests[site].pack() for site in due})
+                sent.update({site: (connections[site], now) for site in due})
+
+            arrived = self.transport.receive()
+            for site, payload in arrived:
+                try:
+                    reply = Envelope.unpack(payload)
+                except Malformed:
+                    garbled.add(site)
+                    continue
+                if site in waiting and (reply.session, reply.number) == (self.session, self.number):
+                    replies[site] = reply
+                    waiting.remove(site)
+            if not waiting:
+                break
+            if not arrived:
+                connections = self.transport.connections()
+            gone = all(site in self._silent and site not in connections for site in waiting)
+            if self.clock() - began >= timeout or (gone and quorum is not None and len(replies) >= quorum):
+                break
+            if not noticed and self.clock() - began >= NOTICE_SECONDS:
+                log.warning("waiting up to %g s for %s", timeout, ", ".join(waiting))
+                noticed = True
+
+        def cause(site: str) -> str:
+            if site in garbled:
+                return "its reply was malformed"
+            return f"no reply in {timeout:g} s" if site in connections else "not connected"
+
+        return replies, {site: cause(site) for site in waiting}

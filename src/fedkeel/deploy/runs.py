@@ -1,0 +1,123 @@
+"""A site's part in a run: the eager engine's code, on the site's own problem and remembered state."""
+
+import functools
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedkeel.deploy.asks import check_held_out
+from fedkeel.deploy.envelope import Envelope
+from fedkeel.deploy.guards import Declined, Limits
+from fedkeel.deploy.holding import Holding
+from fedkeel.deploy.journal import shown
+from fedkeel.deploy.requests import Build, Built, Exchange, Work, bound
+from fedkeel.deploy.versions import Shelf, version_name
+from fedkeel.deploy.vetting import fields_reduced_by
+from fedkeel.engines import wire
+from fedkeel.engines.choice import ENGINES, in_floats
+from fedkeel.engines.eager import Answer, collect, serve
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.engine import Outcome, Request
+from fedkeel.engines.federation import Recipe
+from fedkeel.exchange import EACH
+from fedkeel.methods.site import Batches
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Vector, on_host
+
+
+class Runs:
+    def __init__(self, holding: Holding, shelf: Shelf, limits: Limits) -> None:
+        self.holding, self.shelf, self.limits = holding, shelf, limits
+        self._built: tuple[object, dict[str, Problem]] = None, {}
+
+    def problems(self, recipe: Recipe) -> dict[str, Problem]:
+        """The one-client problem of each hospital that has rows. Those of the last recipe are kept."""
+        if not isinstance(recipe, Recipe):
+            raise Declined("the request names no recipe for a problem")
+        key = self.holding.seal, wire.encode(recipe)
+        if key != self._built[0]:
+            self._built = None, {}
+            check_held_out(recipe, self.holding.sources, self.limits)
+            parts = {name: recipe.build(source) for name, source in self.holding.sources.items()}
+            self._built = key, {name: _prepared(part) for name, part in parts.items() if part is not None}
+        return self._built[1]
+
+    def describe(self, build: Build) -> Built:
+        problems = self.problems(build.recipe)
+        if not problems:
+            return Built([], [], [], None, [], None)
+        parts = list(problems.values())
+        rows, sizes = [part.rows.item() for part in parts], [part.sizes.item() for part in parts]
+        first = parts[0]
+        return Built(
+            list(problems),
+            rows,
+            sizes,
+            first.start,
+            jax.tree.leaves(first.buffers),
+            build.recipe.about(first),
+        )
+
+    def serve(self, request: Envelope, exchange: Exchange, entry: dict[str, str]) -> tuple[Outcome, Vector]:
+        """The merged outcome of the hospitals asked, and the model that gives its vectors their structure."""
+        held = self.problems(exchange.recipe)
+        problems = {name: held[name] for name in exchange.indices}
+        first = next(iter(problems.values()))
+        work: Work = wire.decode(exchange.work.tobytes(), first.start)
+        entry["asked"] = f"{shown(work.task)}.{work.half} with {shown(work.message)}"
+        self.limits.check_task(work.task)
+        asked = Request(bound(work.task, work.half), work.message, work.key)
+        buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
+        weights = {
+            exchange.indices[name]: float(p.sizes[0]) / exchange.total_size for name, p in problems.items()
+        }
+        site_type = _guarded_site(first.objective.engine(first), self.limits)
+        proposed = {}
+
+        def answers() -> Iterator[tuple[int, Answer]]:
+            recall = functools.cache(functools.partial(self._recall, exchange, first.start))
+            for name, index in exchange.indices.items():
+                site = site_type(problems[name], 0, work.key, buffers, index, np.float64(weights[index]))
+                memory = None
+                if exchange.memory is not None and work.method is not None:
+                    version = exchange.memory.versions.get(name)
+                    memory = work.method.memory(first.start) if version is None else recall(version)[name]
+                answer, proposed[name] = serve(site, asked, memory)
+                if len(held) > 1 and (len(problems) < len(held) or fields_reduced_by(answer.reply, EACH)):
+                    self.limits.check_apart(site.rows, first.start.size)
+                yield index, answer
+
+        with jax.enable_x64(first.double), np.errstate(all="ignore"):
+            outcome = collect(answers(), weights)  # type: ignore[arg-type]
+        if exchange.memory is not None:
+            version = version_name(request.session, request.number)
+            self.shelf.write(exchange.memory.run, version, wire.encode(on_host(proposed), first.start))
+            self.shelf.keep_only(exchange.memory.run, exchange.memory.keep, request.session, request.number)
+        return outcome, first.start
+
+    def _recall(self, exchange: Any, model: Vector, version: str) -> dict[str, Any]:
+        try:
+            return wire.decode(self.shelf.read(exchange.memory.run, version), model)
+        except (FileNotFoundError, wire.WireError):
+            raise Declined("it has lost its memory of this run, which must start afresh") from None
+
+
+@functools.cache
+def _guarded_site(engine: str, limits: Limits) -> type[EagerSite]:
+    """The kind of site that this engine would use if it is an eager one, with a floor on its batches."""
+    base = getattr(pkgutil.resolve_name(ENGINES[engine]), "site_type", EagerSite)
+
+    class GuardedSite(base):  # type: ignore[valid-type, misc]
+        def batch_rows(self, batches: Batches) -> list[np.ndarray | None]:
+            if batches.size is not None and batches.size < self.rows:
+                limits.check_batch(batches.size)
+            return super().batch_rows(batches)
+
+    return GuardedSite
+
+
+def _prepared(problem: Problem) -> Problem:
+    return problem.replaced(objective=in_floats(problem.objective))

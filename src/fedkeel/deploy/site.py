@@ -1,0 +1,76 @@
+"""What a site's operator decides when joining, and the node that follows from it."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedkeel.deploy.guards import Limits
+from fedkeel.errors import InputError
+
+if TYPE_CHECKING:
+    from fedkeel.deploy.node import Node
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteSettings:
+    """Plain values, which pass to the site's process as JSON. None comes from the coordinator."""
+
+    data: str
+    folder: str
+    invitation: str = ""
+    limits: Limits = field(default_factory=Limits)
+    allowed: list[str] | None = None
+    """The columns that may be used; None for all."""
+    site_column: str | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
+    train: str | None = None
+    """`module:function`, for a site that trains a model instead of holding a table."""
+    load: list[str] = field(default_factory=list)
+    """Modules of the operator's choice that define further methods."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> SiteSettings:
+        given = json.loads(text)
+        return cls(**given | {"limits": Limits(**given["limits"])})
+
+    def node(self, name: str) -> Node:
+        from fedkeel.deploy.node import Node
+
+        if self.load:
+            sys.path.append(str(Path.cwd()))
+        for module in self.load:
+            try:
+                importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                raise InputError(f"--load {module}: {error}") from None
+        if not Path(self.data).exists():
+            raise InputError(f"{self.data} does not exist")
+        shaping = {key: getattr(self, key) for key in ("allowed", "site_column", "reading", "train")}
+        return Node(
+            Path(self.data), lambda: self._sources(name), Path(self.folder), self.limits, json.dumps(shaping)
+        )
+
+    def _sources(self, name: str) -> dict[str, Any]:
+        if self.train is not None:
+            from fedkeel.problems.loading import site_problem
+
+            return {name: site_problem(self.train, Path(self.data))}
+        from fedkeel.tables.design import Study, open_node
+
+        sources = open_node(
+            Path(self.data), name, self.site_column, self.limits, self.allowed, **self.reading
+        )
+        # Read the table now, so that its operator hears of a fault before any analyst does.
+        table = next(iter(sources.values())).node.table(Study())
+        if unknown := [column for column in self.allowed or () if not table.has(column)]:
+            columns = ",".join(map(str, table.sheet.frame.columns))
+            raise InputError(f"--allow names {unknown[0]}, but the columns of {self.data} are {columns}")
+        return sources

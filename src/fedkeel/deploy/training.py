@@ -1,0 +1,23 @@
+"""The recipe for a site that was started with a model of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedkeel.deploy.guards import Declined
+from fedkeel.engines.federation import Recipe
+from fedkeel.problems.problem import Problem
+
+
+@dataclass(frozen=True)
+class OwnModel(Recipe):
+    """It has no fields: the coordinator cannot choose or change what a site trains."""
+
+    def build(self, source: Any) -> Problem:
+        if not isinstance(source, Problem):
+            raise Declined("it holds a table; to train, it must join with --train MODULE:FUNCTION")
+        return source
+
+    def about(self, problem: Problem) -> Any:
+        from fedkeel.problems.loading import leaf_names
+
+        return leaf_names(problem)
