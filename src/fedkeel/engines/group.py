@@ -24,7 +24,7 @@ class Replies:
     total: Any
     memory: Any
     tally: Any
-    """Per client: rows' gradients, rows' Hessians, and 1 if its reply was not finite. Zero if it is absent."""
+    """Per client present: its rows' gradients and Hessians, and 1 if its reply was not finite."""
     bytes_each: int = field(metadata={"static": True})
 
 

@@ -40,7 +40,7 @@ class Group:
 
 
 class Schedule:
-    """Groups for exchanges in which `per_round` clients each take about `steps` gradients of `batch_size` rows.
+    """Groups for exchanges in which `per_round` clients each take about `steps` gradients of a batch.
 
     With exact gradients, clients of like size share a bucket and are padded to its largest. So the cost
     follows the total rows, and there is one compilation per bucket.

@@ -1,0 +1,71 @@
+"""The workloads' models and local training in PyTorch, for the peers built on it."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+import workloads
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, w):
+        super().__init__()
+        self.binary = w.model == "logistic"
+        layers = [nn.Unflatten(1, (1, 28, 28))] if w.model == "cnn" else []
+        for out, in_, *kernel in w.layers:
+            if kernel:
+                conv = nn.Conv2d(in_, out, tuple(kernel), padding="same")
+                layers += [conv, nn.ReLU(), nn.MaxPool2d(2)]
+                continue
+            if layers and isinstance(layers[-1], nn.MaxPool2d):
+                layers.append(nn.Flatten())
+            layers += [nn.Linear(in_, out), nn.ReLU()]
+        self.layers = nn.Sequential(*layers[:-1])
+        with torch.no_grad():
+            for p, value in zip(self.parameters(), workloads.initial_weights(w)):
+                p.copy_(torch.from_numpy(value))
+        if w.model == "cnn":  # PyTorch's documented fast layout for convolutions on a CPU
+            self.to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        return self.layers(x)
+
+    def loss(self, x, y):
+        if self.binary:
+            return F.binary_cross_entropy_with_logits(self(x).squeeze(1), y)
+        return F.cross_entropy(self(x), y)
+
+
+def _tensors(w, x, y):
+    y = torch.from_numpy(y)
+    return torch.from_numpy(x), y.float() if w.model == "logistic" else y
+
+
+@functools.cache
+def data(w):
+    return _tensors(w, *workloads.data(w))
+
+
+@functools.cache
+def reusable_net(w):
+    """One model per process, for workers that load new weights into it each time."""
+    return Net(w)
+
+
+@torch.no_grad()
+def probe_loss(w, net):
+    return net.loss(*_tensors(w, *workloads.probe(w))).item()
+
+
+def train_client(w, net, client):
+    """Local SGD in place, on slices of tensors in memory: no DataLoader, no optimizer object."""
+    x, y = (t[client] for t in data(w))
+    params = list(net.parameters())
+    for step in range(w.steps):
+        start = step * w.batch % w.rows
+        rows = slice(start, start + w.batch)
+        grads = torch.autograd.grad(net.loss(x[rows], y[rows]), params)
+        with torch.no_grad():
+            for p, g in zip(params, grads):
+                p.sub_(g, alpha=w.lr)
