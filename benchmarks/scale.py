@@ -125,9 +125,7 @@ def memory(_):
     train(clients[:20], 2)  # loads the libraries and the compiler
     before = peak()
     train(clients, 30)
-    print(
-        f"10 of 1000 PyTorch clients (299 MB of rows, a 3.6 MB model): {peak() - before:.0f} MB over 20 clients"
-    )
+    print(f"10 of 1000 clients, 299 MB of rows, a 3.6 MB module: {peak() - before:.0f} MB more than for 20")
 
 
 BENCHMARKS = {f.__name__: f for f in (hospitals, ragged, population, wide, checkpoints, memory)}

@@ -43,9 +43,7 @@ def main(runs=50):
         same += resumed.params.tobytes() == unbroken.params.tobytes() and resumed.history.equals(
             unbroken.history
         )
-    print(
-        f"{same} of {runs} killed runs resumed to the same bits, from rounds {min(resumed_at)} to {max(resumed_at)}"
-    )
+    print(f"{same} of {runs} resumed to the same bits, from rounds {min(resumed_at)} to {max(resumed_at)}")
     return same != runs
 
 

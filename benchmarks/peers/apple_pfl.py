@@ -42,7 +42,7 @@ def main():
 
     net = Net(w)
     model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0))
-    users = [Dataset([x, y]) for x, y in zip(*torch_models.data(w))]
+    users = [Dataset([x, y]) for x, y in zip(*torch_models.data(w), strict=True)]
     schedule = (client for r in range(w.rounds) for client in workloads.cohort(w, r))
     federation = FederatedDataset(users.__getitem__, lambda: next(schedule))
 

@@ -19,7 +19,7 @@ def initial_params(w):
     """The shared weights as (weight, bias) pairs in JAX's layouts (HWIO; in, out)."""
     weights = workloads.initial_weights(w)
     params = []
-    for weight, bias in zip(weights[::2], weights[1::2]):
+    for weight, bias in zip(weights[::2], weights[1::2], strict=True):
         if weight.ndim == 4:
             weight = weight.transpose(2, 3, 1, 0)
         elif params and params[-1][0].ndim == 4:  # its inputs come as HWC here, not CHW
@@ -55,7 +55,10 @@ def loss(params, batch, rng=None):
 
 def main():
     w = workloads.WORKLOADS[workloads.parser(__doc__).parse_args().workload]
-    clients = [fedjax.ClientDataset({"x": x, "y": y.astype(np.int32)}) for x, y in zip(*workloads.data(w))]
+    clients = [
+        fedjax.ClientDataset({"x": x, "y": y.astype(np.int32)})
+        for x, y in zip(*workloads.data(w), strict=True)
+    ]
     backend = "pmap" if jax.local_device_count() > 1 else "jit"
     fedjax.set_for_each_client_backend(backend)
     algorithm = fedjax.algorithms.fed_avg.federated_averaging(
@@ -76,7 +79,7 @@ def main():
         jax.block_until_ready(state.params)
         watch.end_of_round()
 
-    batch = dict(zip("xy", workloads.probe(w)))
+    batch = dict(zip("xy", workloads.probe(w), strict=True))
     losses = (loss(params, batch) for params in (initial_params(w), state.params))
     watch.report(*losses, jax=jax.__version__, backend=backend)
 

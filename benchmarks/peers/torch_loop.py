@@ -20,10 +20,10 @@ def main():
         mean = [torch.zeros_like(p) for p in local]
         for client in workloads.cohort(w, round_):
             torch_models.train_client(w, net, client)
-            for p, m, s in zip(local, mean, start):
+            for p, m, s in zip(local, mean, start, strict=True):
                 m.add_(p, alpha=1 / w.per_round)
                 p.copy_(s)
-        for p, m in zip(local, mean):
+        for p, m in zip(local, mean, strict=True):
             p.copy_(m)
         watch.end_of_round()
 

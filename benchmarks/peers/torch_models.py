@@ -23,7 +23,7 @@ class Net(nn.Module):
             layers += [nn.Linear(in_, out), nn.ReLU()]
         self.layers = nn.Sequential(*layers[:-1])
         with torch.no_grad():
-            for p, value in zip(self.parameters(), workloads.initial_weights(w)):
+            for p, value in zip(self.parameters(), workloads.initial_weights(w), strict=True):
                 p.copy_(torch.from_numpy(value))
         if w.model == "cnn":  # PyTorch's documented fast layout for convolutions on a CPU
             self.to(memory_format=torch.channels_last)
@@ -67,5 +67,5 @@ def train_client(w, net, client):
         rows = slice(start, start + w.batch)
         grads = torch.autograd.grad(net.loss(x[rows], y[rows]), params)
         with torch.no_grad():
-            for p, g in zip(params, grads):
+            for p, g in zip(params, grads, strict=True):
                 p.sub_(g, alpha=w.lr)

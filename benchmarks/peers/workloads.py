@@ -57,7 +57,7 @@ def data(w):
     means = 0.3 * rng.standard_normal((w.classes, w.features), dtype=np.float32)
     y = rng.integers(w.classes, size=(w.clients, w.rows))
     x = rng.random((w.clients, w.rows, w.features), dtype=np.float32)
-    for rows, labels in zip(x, y):
+    for rows, labels in zip(x, y, strict=True):
         rows[:] = 3 * (rows - 0.5) + means[labels]
     return x, y
 
