@@ -142,7 +142,7 @@ def exchanges_to(history, minimum, gap):
 
 
 def solve(case):
-    result = fk.run(case.problem, fk.Auto(), rounds=LIMIT - 1, start=case.start, engine="eager")
+    result = fk.run(case.problem, fk.Auto(), rounds=LIMIT - 1, start=case.start)
     loss = result.history.loss
     return {
         "exchanges": exchanges_to(result.history, case.minimum, 1e-8),

@@ -55,7 +55,7 @@ def test_the_default_method_solves_the_two_client_example_within_ten_exchanges()
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_unpenalised_glm_ends_converged_at_the_pooled_coefficients(method, family):
     design, y = table(family)
-    result = fk.run(fk.glm(by_outcome(design, y), family), method, engine="eager")
+    result = fk.run(fk.glm(by_outcome(design, y), family), method)
     assert result.status == "converged"
     np.testing.assert_allclose(result.params, pooled_fit(design, y, family), atol=1e-8)
 
@@ -68,7 +68,7 @@ def test_an_unpenalised_glm_ends_converged_at_the_pooled_coefficients(method, fa
 def test_a_far_start_or_an_overflowing_trial_is_recovered_from(method, family, level, start):
     design, y = table(family, level=level)
     problem = fk.glm(by_outcome(design, y), family)
-    result = fk.run(problem, method, rounds=400, start=np.full(7, start), engine="eager")
+    result = fk.run(problem, method, rounds=400, start=np.full(7, start))
     assert result.status == "converged"
     np.testing.assert_allclose(result.params, pooled_fit(design, y, family), atol=1e-7)
 
@@ -76,7 +76,7 @@ def test_a_far_start_or_an_overflowing_trial_is_recovered_from(method, family, l
 @both
 def test_an_answer_a_hundred_million_from_the_start_is_reached(method):
     design, y = table("gaussian", level=1e8)
-    result = fk.run(fk.glm(by_outcome(design, y), "gaussian"), method, engine="eager")
+    result = fk.run(fk.glm(by_outcome(design, y), "gaussian"), method)
     assert result.status == "converged"
     np.testing.assert_allclose(result.params, np.linalg.lstsq(design, y)[0], atol=1e-3)
 
@@ -84,7 +84,7 @@ def test_an_answer_a_hundred_million_from_the_start_is_reached(method):
 def test_columns_on_scales_a_million_apart_give_the_pooled_coefficients():
     design, y = table()
     scales = np.array([1, 1e3, 1e-3, 1, 100, 1, 1])
-    result = fk.run(fk.glm(by_outcome(design * scales, y)), engine="eager")
+    result = fk.run(fk.glm(by_outcome(design * scales, y)))
     np.testing.assert_allclose(result.params * scales, pooled_fit(design, y), atol=1e-6)
 
 
@@ -92,19 +92,19 @@ def test_columns_on_scales_a_million_apart_give_the_pooled_coefficients():
 def test_collinear_columns_give_the_shortest_answer_without_wandering():
     design, y = table()
     design = np.column_stack([design, design[:, 1] + design[:, 2]])
-    result = fk.run(fk.glm(by_outcome(design, y)), engine="eager")
+    result = fk.run(fk.glm(by_outcome(design, y)))
     assert result.ledger.exchanges <= 15
     np.testing.assert_allclose(result.params, pooled_fit(design, y), atol=1e-7)
 
 
 @both
 def test_a_loss_with_no_minimum_is_not_called_converged(method):
-    assert fk.run(fk.quadratic([[[0]], [[0]]], [[1], [2]]), method, engine="eager").status == "diverged"
+    assert fk.run(fk.quadratic([[[0]], [[0]]], [[1], [2]]), method).status == "diverged"
 
 
 @both
 def test_a_start_at_the_minimiser_stays_there(method):
-    result = fk.run(fk.quadratic([[[1]], [[9]]], [[10], [-10]]), method, engine="eager")
+    result = fk.run(fk.quadratic([[[1]], [[9]]], [[10], [-10]]), method)
     assert (result.status, result.params[0]) == ("converged", 0)
 
 
@@ -119,7 +119,7 @@ def test_auto_solves_random_strongly_convex_problems_and_says_so(seed):
 @both
 def test_a_rejected_round_keeps_the_model_and_is_on_the_ledger(method):
     problem = fk.glm(by_outcome(*table()))
-    history = fk.run(problem, method, start=np.full(7, 100), engine="eager").history
+    history = fk.run(problem, method, start=np.full(7, 100)).history
     rejected = history.rejected.eq(True) & (history.loss > history.loss.min() + 0.01)
     assert rejected.any()
     assert (history.move[rejected] == 0).all()
@@ -133,7 +133,7 @@ def wide():
 
 
 def test_messages_are_four_vectors_and_two_numbers_at_most(wide):
-    history = fk.run(wide, rounds=20, engine="eager").history
+    history = fk.run(wide, rounds=20).history
     assert history.local_steps[2:].max() > 0
     numbers = history[["bytes_up", "bytes_down"]].diff()[2:] / 8 / len(wide)
     assert numbers.max().max() <= 4 * 121 + 2
@@ -154,13 +154,13 @@ def test_every_gradient_and_hessian_product_is_charged(wide):
             return super().hessian_product(x, direction, batch, weights)
 
     problem = fk.Problem(Counted(wide.objective, 1.0), list(wide.clients), np.zeros(121))
-    result = fk.run(problem, rounds=16, eval_every=0, engine="eager")
+    result = fk.run(problem, rounds=16, eval_every=0)
     assert result.ledger.gradient_evaluations == sum(rows)
 
 
 @pytest.mark.parametrize("cap", [1, 5])
 def test_local_steps_caps_the_local_work(wide, cap):
-    history = fk.run(wide, fk.Auto(local_steps=cap), rounds=16, engine="eager").history
+    history = fk.run(wide, fk.Auto(local_steps=cap), rounds=16).history
     assert history.local_steps.max() == pytest.approx(cap)
 
 
@@ -174,10 +174,10 @@ def test_the_compiled_and_eager_engines_take_the_same_path(wide):
 
 @pytest.mark.parametrize("method", [fk.Auto(), fk.LBFGS(), fk.TriggeredScaffold(step=1.0, local_steps=8)])
 def test_a_resumed_run_equals_an_unbroken_one(wide, method, tmp_path):
-    fk.run(wide, method, rounds=11, checkpoint=tmp_path, engine="eager")
-    resumed = fk.run(wide, method, rounds=15, checkpoint=tmp_path, engine="eager")
+    fk.run(wide, method, rounds=11, checkpoint=tmp_path)
+    resumed = fk.run(wide, method, rounds=15, checkpoint=tmp_path)
     assert resumed.resumed_from == 11
-    np.testing.assert_array_equal(resumed.params, fk.run(wide, method, rounds=15, engine="eager").params)
+    np.testing.assert_array_equal(resumed.params, fk.run(wide, method, rounds=15).params)
 
 
 def test_fifty_thousand_sparse_columns_give_scikit_learns_fit_in_bounded_memory():

@@ -19,6 +19,8 @@ from fedkeel.values import Value, check_choice, is_number
 
 V = TypeVar("V", bound=Value)
 
+MOST_EAGER_CLIENTS = 1000
+
 ENGINES = {
     "compiled": "fedkeel.engines.compiled:CompiledEngine",
     "eager": "fedkeel.engines.eager:EagerEngine",
@@ -34,7 +36,9 @@ def default_engine(problem: Problem, method: Method, start: Any = None) -> str:
         numbers = problem.clients, problem.sizes, start, settings
         if arrays.has_fractions(numbers) and not arrays.has_floats(numbers):
             return "exact"
-    return problem.objective.engine(problem)
+    engine = problem.objective.engine(problem)
+    in_numpy = not problem.objective.jittable and len(problem) <= MOST_EAGER_CLIENTS
+    return "eager" if engine == "compiled" and method.brief and in_numpy else engine
 
 
 def connect(

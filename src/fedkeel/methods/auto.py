@@ -71,6 +71,7 @@ class Auto(Method):
 
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
+    brief: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, optional=True)

@@ -63,6 +63,9 @@ class Method(Task):
     rational: ClassVar[bool] = True
     """False if the method needs roots or floating-point libraries, and so cannot run on fractions."""
 
+    brief: ClassVar[bool] = False
+    """True if a whole run passes over the rows so few times that NumPy ends it before JAX has compiled."""
+
     def resolve(self, *, size: int, sampled: bool) -> Method:
         """The method to run for a model of `size` parameters. Raises `InputError` where it cannot run."""
         return self

@@ -34,6 +34,7 @@ class LBFGS(Method):
 
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
+    brief: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_count("pairs", self.pairs)
