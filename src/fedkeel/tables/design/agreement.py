@@ -52,8 +52,8 @@ class AskTypes(Task):
         if not source.speaks:
             return Said("")
         table = source.node.table(Study.from_json(self.study))
-        survey = take_survey(table, dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False))
         source.node.check(lambda: disclose("survey", table.complete, categories=self.categories))
+        survey = take_survey(table, dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False))
         return Said(survey.json)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from formulaic import transforms
 from numpy.polynomial import Polynomial
 
-from fedkeel.errors import InputError
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.moments import Moments
+from fedkeel.tables.files import RequestError
 
 _BOUNDS = ("lower_bound", "upper_bound", "extrapolation")
 BASES = {
@@ -32,7 +32,7 @@ def rescale(call: ast.Call, values: np.ndarray, pooled: Moments) -> np.ndarray:
             np.divide(pooled.about(centre, 2), pooled.count - given.get("ddof", function == "scale"))
         )
         if not spread > 0:
-            raise InputError(f"{ast.unparse(call)} is undefined: its argument is the same in every row")
+            raise RequestError(f"{ast.unparse(call)} is undefined: its argument is the same in every row")
     return (values - centre) / (spread or 1)
 
 
@@ -47,7 +47,7 @@ class Basis:
         self.argument = ast.unparse(call.args[0])
         self.degree = self.options.get("degree", 1 if self.function == "poly" else 3)
         if type(self.degree) is not int or not 1 <= self.degree <= MAX_DEGREE:
-            raise InputError(f"the degree in {code} must be a whole number from 1 to {MAX_DEGREE}")
+            raise RequestError(f"the degree in {code} must be a whole number from 1 to {MAX_DEGREE}")
         if self.function == "poly":
             first = 0 if self.options.get("raw") else 1
             self.suffixes = [str(index) for index in range(first, first + self.degree)]
@@ -56,7 +56,7 @@ class Basis:
 
     def _check_spline(self) -> None:
         if "df" in self.options or not {"lower_bound", "upper_bound"} <= self.options.keys():
-            raise InputError(
+            raise RequestError(
                 f"{self.code} would take its knots or bounds from quantiles and extremes, which are patients' own "
                 f"values and do not leave a site. State them: {self.function}({self.argument}, knots=[…], "
                 "lower_bound=…, upper_bound=…)"
@@ -74,7 +74,7 @@ class Basis:
                 raise ValueError("leave out the rows beyond the bounds with --where")
             self.suffixes = list(map(str, self._spline(points)))
         except (ValueError, TypeError) as error:
-            raise InputError(f"{self.code}: {error}") from None
+            raise RequestError(f"{self.code}: {error}") from None
 
     @property
     def order(self) -> int:
@@ -113,7 +113,7 @@ class Basis:
             before, current = current, (z - alpha[k]) * current - norms[k] / norms[k - 1] * before
             norms.append(total(current**2))
             if norms[-1] <= 1e-9 * norms[-2]:
-                raise InputError(
+                raise RequestError(
                     f"{self.code} needs more than {self.degree} distinct values; lower its degree"
                 )
         return {

@@ -62,7 +62,7 @@ def disclose(
         if study.family == "multinomial":
             groups[formula.outcome] = rows.value(formula.outcome.code).as_levels().codes
         for term in terms:
-            if grouped := [codes for factor in term if (codes := groups[factor]) is not None]:
+            if grouped := [group for factor in term if (group := groups[factor]) is not None]:
                 cells[":".join(factor.name for factor in term)] = cell_sizes(grouped)
         apart |= _set_apart(rows, codes)
         for term, at, _, values in entries(design, rows) if design is not None else ():

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedkeel.errors import InputError
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.bases import rescale
 from fedkeel.tables.design.columns import DOUBTFUL, Column, Levels, Numbers, key_of
 from fedkeel.tables.design.moments import Moments
-from fedkeel.tables.files import SiteError
+from fedkeel.tables.files import RequestError, SiteError
 from fedkeel.tables.files.cells import is_ambiguous, tidy, to_number
 
 if TYPE_CHECKING:
@@ -156,7 +155,7 @@ class Rows:
                 x, y = a.per_row(ranks[: len(a.labels)]), b.per_row(ranks[len(a.labels) :])
                 return np.where(np.isnan(x + y), np.nan, compare(x, y))
             if isinstance(right, ast.Constant) and math.isnan(b.numbers[0]):
-                raise InputError(
+                raise RequestError(
                     f"{ast.unparse(left)} cannot be ordered against {ast.unparse(right)}: only numbers, and "
                     "dates written as 2024-01-31, have an order. List the levels with `in [...]`"
                 )

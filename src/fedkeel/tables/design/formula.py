@@ -10,9 +10,9 @@ import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
-from fedkeel.errors import InputError
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.bases import BASES, Basis
+from fedkeel.tables.files import RequestError
 from fedkeel.tables.files.cells import matching, tidy
 
 MAX_TERMS = 5_000
@@ -65,7 +65,7 @@ class Formula:
                 orders[factor.code] = max(order, orders.get(factor.code, 0))
         for code in [*orders, *(factor.code for factor in (*self.factors, *self.strata) if factor.category)]:
             if syntax.scaled_in(code):
-                raise InputError(
+                raise RequestError(
                     f"{code} cannot stand inside scale, poly or C: state its centre and scale as numbers"
                 )
         return orders
@@ -99,18 +99,20 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     try:
         _check_size(text, len(dot))
         parsed = formulaic.Formula(text, _context={"__formulaic_variables_available__": list(dot)})
-    except InputError:
+    except RequestError:
         raise
     except (FormulaicError, SyntaxError, ValueError, RecursionError, StopIteration) as error:
         reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-        raise InputError(f'the formula "{text[:200]}" cannot be parsed: {reason}') from None
+        raise RequestError(f'the formula "{text[:200]}" cannot be parsed: {reason}') from None
     left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not isinstance(left, formulaic.SimpleFormula) or len(left) != 1 or len(left[0].factors) != 1:
-        raise InputError(
+        raise RequestError(
             f'the formula "{text}" needs one outcome, then ~, then its terms, as in "y ~ age + sex"'
         )
     if not isinstance(right, formulaic.SimpleFormula):
-        raise InputError(f'the formula "{text}" has a |. There are no random effects; see --site-intercepts')
+        raise RequestError(
+            f'the formula "{text}" has a |. There are no random effects; see --site-intercepts'
+        )
     terms, offsets, strata, intercept = [], [], [], False
     for term in right:
         first = term.factors[0]
@@ -125,7 +127,9 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
                 for code in _arguments(first.expr, "strata(a, b)")
             ]
         elif len(term.factors) > MAX_ORDER:
-            raise InputError(f"{term} is an interaction of more than {MAX_ORDER} factors, which is the limit")
+            raise RequestError(
+                f"{term} is an interaction of more than {MAX_ORDER} factors, which is the limit"
+            )
         else:
             terms.append(tuple(_factor(factor.expr, _code(factor)) for factor in term.factors))
     response, time = left[0].factors[0], None
@@ -133,15 +137,15 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     if syntax.function_of(syntax.tree(code)) == "Surv":
         time, code = _arguments(code, "Surv(time, event)", 2)
     elif strata:
-        raise InputError("strata() belongs in a survival model, Surv(time, event) ~ …")
+        raise RequestError("strata() belongs in a survival model, Surv(time, event) ~ …")
     outcome = _factor(_shown(code) if time else response.expr, code)
     if outcome.basis:
-        raise InputError(f"{outcome.name} has several columns and cannot be an outcome")
+        raise RequestError(f"{outcome.name} has several columns and cannot be an outcome")
     formula = Formula(outcome, time, tuple(terms), intercept, tuple(offsets), tuple(strata))
     formula.pooled_orders()  # visits every expression, and so refuses any that is outside the language
     for code in formula.codes:
         if any(syntax.function_of(node) in syntax.PRESENCE for node in syntax.walk(syntax.tree(code))):
-            raise InputError(f"{code} belongs in --where: in a formula, a missing input drops the row")
+            raise RequestError(f"{code} belongs in --where: in a formula, a missing input drops the row")
     return formula
 
 
@@ -156,7 +160,7 @@ def _check_size(text: str, dot: int) -> None:
         if token in ("**", "^") and following.isdecimal():
             sizes.append(names ** min(int(following), 30) // 50)
     if max(sizes) > MAX_TERMS:
-        raise InputError(f"the formula expands to more terms than the limit of {MAX_TERMS:,}")
+        raise RequestError(f"the formula expands to more terms than the limit of {MAX_TERMS:,}")
 
 
 def _code(factor: formulaic.parser.types.Factor) -> str:
@@ -171,7 +175,7 @@ def _arguments(code: str, form: str, count: int | None = None) -> list[str]:
     call = syntax.tree(code)
     assert isinstance(call, ast.Call)
     if call.keywords or not call.args or count not in (None, len(call.args)):
-        raise InputError(f"{code} is not of the form {form}")
+        raise RequestError(f"{code} is not of the form {form}")
     return [ast.unparse(argument) for argument in call.args]
 
 
@@ -186,7 +190,7 @@ def _factor(name: str, code: str) -> Factor:
     given = dict(_category_options(call, name))
     levels = given.get("levels", ())
     if not isinstance(levels, list | tuple) or not call.args:
-        raise InputError(f"{name} is not of the form C(column, levels=[…])")
+        raise RequestError(f"{name} is not of the form C(column, levels=[…])")
     reference = tidy(given["reference"]) if given.get("reference") is not None else None
     return Factor(name, ast.unparse(call.args[0]), True, None, reference, tuple(map(tidy, levels)))  # type: ignore[arg-type]
 
@@ -200,7 +204,7 @@ def _category_options(call: ast.Call, name: str) -> Iterator[tuple[str, object]]
         if keyword in ("levels", "reference"):
             yield keyword, syntax.literal(node)
         elif keyword != "contrasts" or coding not in ("Treatment", "contr.treatment"):
-            raise InputError(f"{name}: levels are coded against a reference, as in C(x, Treatment('a'))")
+            raise RequestError(f"{name}: levels are coded against a reference, as in C(x, Treatment('a'))")
         elif isinstance(node, ast.Call):
             for value in [*node.args, *(word.value for word in node.keywords)]:
                 yield "reference", syntax.literal(value)

@@ -58,6 +58,9 @@ class Node:
         return held[key]
 
     def _sheet(self, asked: Reading) -> Sheet:
+        if self.guard is not None:
+            # Another header line would send a row as names, and new names would uncover hidden columns.
+            asked = Reading(asked.columns if self.allowed is None else (), decimal=asked.decimal)
         # What the holder of a file says about it outranks what the analyst supposes.
         reading = Reading(
             **vars(asked) | {name: value for name, value in vars(self.reading).items() if value}
@@ -117,9 +120,16 @@ def open_sites(data: Any, site: str | None = None, study: Study | None = None) -
     """A federation in this process, of one path or DataFrame per site, or of tables that have a `site` column."""
     from fedkeel.engines.federation import Federation, LocalFederation
 
-    if isinstance(data, Federation):
-        return data
     study = study or Study()
+    federation = data if isinstance(data, Federation) else LocalFederation(_open_tables(data, site, study))
+    known = set(map(key_of, [*federation.names, *federation.excluded]))
+    for name in (*study.exclude_sites, *(rule.site for rule in study.rules if rule.site)):
+        if key_of(name) not in known:
+            raise InputError(f"there is no site {name}; the sites are {listing(federation.names, 12)}")
+    return federation
+
+
+def _open_tables(data: Any, site: str | None, study: Study) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for name, table in name_tables(data).items():
         found = Node(table, name, site, study.reading).sources(study)
@@ -129,11 +139,7 @@ def open_sites(data: Any, site: str | None = None, study: Study | None = None) -
                 "A site's rows must be in one table; without --site each table is a site"
             )
         sources |= found
-    known = set(map(key_of, sources))
-    for name in (*study.exclude_sites, *(rule.site for rule in study.rules if rule.site)):
-        if key_of(name) not in known:
-            raise InputError(f"there is no site {name}; the sites are {listing(list(sources), 12)}")
-    return LocalFederation(sources)
+    return sources
 
 
 def name_tables(data: Any) -> dict[str, Data]:

@@ -45,7 +45,7 @@ class Spikes:
         return cls(at, Moments.of(rest), tuple(bands.tolist()), bool(rounded.all()), variety)
 
 
-def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study) -> None:
+def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, counted: bool = True) -> None:
     """Refuse the column if it has a spike that the analyst has neither declared nor accepted."""
     parts = list(by_node.values())
     counts = {float(code): sum(part.at.get(code, 0) for part in parts) for part in parts for code in part.at}
@@ -69,8 +69,11 @@ def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study) -> No
         where = listing(
             [f"{part.at[label]:,} in {node}" for node, part in by_node.items() if label in part.at]
         )
+        many = (
+            f"{counts[code]:,} rows" + (f" ({where})" if len(by_node) > 1 else "") if counted else "some rows"
+        )
         raise InputError(
-            f"column {column} is {label} in {counts[code]:,} rows ({where}), far from its other values "
+            f"column {column} is {label} in {many}, far from its other values "
             f"(mean {rest.mean:.4g}, standard deviation {rest.deviation():.3g}). If {label} stands for missing, "
             f"add --missing {column}={label}; if it is a real value, add --accept {column}={label}"
         )

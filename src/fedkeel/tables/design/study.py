@@ -90,13 +90,13 @@ class Study(Record):
             else "".join(filters) or None,
             rules=(*_missing_rules(missing), *_recode_rules(recode)),
             rename=tuple(_pairs(rename, "--rename OLD=NEW")),
-            accept=_names(accept),
+            accept=names_of(accept),
             weights=weights,
             event=None if event is None else tidy(event),
             site_intercepts=site_intercepts,
             exclude_sites=tuple(map(tidy, _listed(exclude_sites))),
             common_with=tuple(_listed(common_with)),
-            case_sensitive=_names(case_sensitive),
+            case_sensitive=names_of(case_sensitive),
             reading=reading_of(**reading),
         )
 
@@ -119,7 +119,7 @@ def reading_of(
 ) -> Reading:
     """Reading options from users' own forms."""
     return Reading(
-        columns=_names(columns),
+        columns=names_of(columns),
         sheet=None if sheet is None else str(sheet),
         separator="\t" if separator in ("tab", "\\t") else separator,
         decimal=decimal,
@@ -134,7 +134,7 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _names(value: Any) -> tuple[str, ...]:
+def names_of(value: Any) -> tuple[str, ...]:
     """Names from a list, or from one text with commas between them."""
     items = _listed(value)
     return tuple(map(tidy, str(items[0]).split(",") if len(items) == 1 else items))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.errors import InputError
+from fedkeel.tables.files import RequestError
 
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     **{
@@ -60,7 +60,7 @@ def tree(code: str) -> ast.expr:
         ast.unparse(node)  # fails here, and not later, on an expression that is nested too deeply
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         hint = "Compare with ==, put text in 'quotes', and put a name with spaces in `backticks`"
-        raise InputError(f"{code[:200]} is not an expression. {hint}") from None
+        raise RequestError(f"{code[:200]} is not an expression. {hint}") from None
     return node
 
 
@@ -95,7 +95,7 @@ def literal(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
-        raise InputError(
+        raise RequestError(
             f"{ast.unparse(node)} must be written out as a number, a text or a list of them"
         ) from None
 
@@ -105,7 +105,7 @@ def options(call: ast.Call, names: tuple[str, ...]) -> dict[str, Any]:
     given = dict(zip(names, call.args[1:], strict=False)) | {word.arg: word.value for word in call.keywords}
     if not call.args or len(call.args) > len(names) + 1 or not given.keys() <= set(names):
         form = ", ".join(["x", *(f"{name}=" for name in names)])
-        raise InputError(f"{ast.unparse(call)} is not of the form {function_of(call)}({form})")
+        raise RequestError(f"{ast.unparse(call)} is not of the form {function_of(call)}({form})")
     return {str(name): literal(value) for name, value in given.items()}
 
 
@@ -134,7 +134,7 @@ def parts(node: ast.expr) -> list[ast.expr]:
             return [argument]
         case ast.Call(args=arguments, keywords=[]) if function in FUNCTIONS:
             if len(arguments) != FUNCTIONS[function][1]:
-                raise InputError(
+                raise RequestError(
                     f"in {ast.unparse(node)}, {function} takes {FUNCTIONS[function][1]} argument(s)"
                 )
             return arguments
@@ -142,9 +142,9 @@ def parts(node: ast.expr) -> list[ast.expr]:
             if not all(
                 isinstance(value, int | float) for value in options(node, SCALINGS[function]).values()
             ):
-                raise InputError(f"the options in {ast.unparse(node)} must be numbers, True or False")
+                raise RequestError(f"the options in {ast.unparse(node)} must be numbers, True or False")
             return node.args[:1]
-    raise InputError(
+    raise RequestError(
         f"{ast.unparse(node)[:200]} is not allowed here: a formula or filter cannot run code. It may use columns, "
         f"arithmetic, comparisons, and, or, not, in [...], and {', '.join(['I', *FUNCTIONS, *SCALINGS, *PRESENCE])}. "
         "C, poly, bs, cr, cc, offset and strata each stand as a factor of their own"

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedkeel.errors import InputError
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.columns import Column, Levels, apply_rules, in_order, key_of, parse, settle
 from fedkeel.tables.design.evaluate import Rows
 from fedkeel.tables.design.flow import Flow
 from fedkeel.tables.design.formula import Formula, parse_formula
 from fedkeel.tables.design.study import EVERY_COLUMN, Rule, Study
-from fedkeel.tables.files import Sheet, SiteError
+from fedkeel.tables.files import RequestError, Sheet, SiteError
 from fedkeel.tables.files.cells import name_key
 
 SITE = "__site__"  # each row's site, whatever the table's own columns are called
@@ -136,10 +135,10 @@ class Table:
         if self.study.where is None or not len(self.eligible):
             return self.eligible
         if syntax.scaled_in(self.study.where):
-            raise InputError("--where cannot use scale or center, which depend on the rows that it chooses")
+            raise RequestError("--where cannot use scale or center, which depend on the rows that it chooses")
         test = self.eligible.value(self.study.where)
         if isinstance(test, Levels) or not np.isin(test.values[~test.missing()], (0, 1)).all():
-            raise InputError(f'--where "{self.study.where}" is not a condition, such as "age >= 18"')
+            raise RequestError(f'--where "{self.study.where}" is not a condition, such as "age >= 18"')
         return Rows(self, self.eligible.positions[test.values == 1])
 
     @functools.cached_property

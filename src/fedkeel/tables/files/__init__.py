@@ -2,6 +2,6 @@
 
 from fedkeel.tables.files.formats import read_table
 from fedkeel.tables.files.libsvm import read_libsvm
-from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
+from fedkeel.tables.files.sheet import Reading, RequestError, Sheet, SiteError
 
-__all__ = ["Reading", "Sheet", "SiteError", "read_libsvm", "read_table"]
+__all__ = ["Reading", "RequestError", "Sheet", "SiteError", "read_libsvm", "read_table"]

@@ -19,6 +19,13 @@ class SiteError(InputError):
         self.public = public
 
 
+class RequestError(SiteError):
+    """A fault in the analyst's own words. It quotes nothing else, so a site may send it whole."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, message)
+
+
 @dataclass(frozen=True)
 class Reading:
     """How to read a file. Whatever is left as None is worked out from the file itself."""

@@ -1,0 +1,59 @@
+"""`fedkeel describe`."""
+
+import json as jsonlib
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from fedkeel.cli.deploy_options import DeployOptions
+from fedkeel.cli.table_options import TableOptions
+from fedkeel.errors import InputError
+
+
+def describe(
+    files: Annotated[tuple[Path, ...], Parameter(negative="", show_default=False)] = (),
+    /,
+    *,
+    by: str | None = None,
+    variables: str | None = None,
+    suppress_below: int = 5,
+    out: Path | None = None,
+    json: Annotated[bool, Parameter(negative="")] = False,
+    table: TableOptions = TableOptions(),  # noqa: B008
+    deploy: DeployOptions = DeployOptions(),  # noqa: B008
+) -> None:
+    """Print a baseline table, with missing counts and with small cells suppressed.
+
+    Parameters
+    ----------
+    files
+        One table per site, or tables with a --site column.
+    by
+        The column whose values make the groups. By default the groups are the sites.
+    variables
+        The columns to describe, with commas between them. By default, all.
+    suppress_below
+        Hide counts smaller than this, and means of so few rows.
+    out
+        Also write the table to this CSV file.
+    json
+        Print one JSON object with the table's numbers.
+    """
+    from fedkeel.tables.describe import describe_study
+
+    study = table.study()
+    if deploy.dry_run:
+        raise InputError("--dry-run checks a formula, so it belongs to fedkeel fit")
+    if out is not None and out.exists() and any(file.exists() and out.samefile(file) for file in files):
+        raise InputError(f"--out {out} is one of the sites' tables; choose another file")
+    with deploy.open(files, table, study) as federation:
+        baseline = describe_study(federation, study, by, variables, suppress_below)
+    if out is not None:
+        baseline.to_csv(out)
+    print(
+        jsonlib.dumps(baseline.to_dict())
+        if json
+        else baseline.text(shutil.get_terminal_size((120, 0)).columns)
+    )

@@ -1,0 +1,208 @@
+"""The nodes' tallies as one baseline table."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedkeel.errors import InputError
+from fedkeel.tables.describe.baseline import Baseline, Line
+from fedkeel.tables.describe.suppression import HIDDEN, add, suppress
+from fedkeel.tables.describe.tally import MAX_CODES, MAX_LEVELS, NO_VALUE, AskTally, Tally, Variable
+from fedkeel.tables.design import Study, open_sites
+from fedkeel.tables.design.agreement import records
+from fedkeel.tables.design.columns import in_order, key_of
+from fedkeel.tables.design.flow import check_losses, listing
+from fedkeel.tables.design.moments import Moments
+from fedkeel.tables.design.spikes import Spikes, check_spikes
+from fedkeel.tables.design.study import names_of
+from fedkeel.tables.files.cells import matching, to_number
+from fedkeel.values import check_count
+
+if TYPE_CHECKING:
+    from fedkeel.engines.federation import Federation
+
+
+def describe(
+    data: Any,
+    by: str | None = None,
+    variables: str | Iterable[str] | None = None,
+    *,
+    site: str | None = None,
+    suppress_below: int = 5,
+    **preparation: Any,
+) -> Baseline:
+    """A baseline table by site, or `by` a column, in one exchange.
+
+    `data`, `site` and the keywords that prepare rows, such as `where` and `missing`, are those of `fk.fit`.
+    Counts under `suppress_below` are hidden, as are means of so few rows.
+    """
+    study = Study.of(**preparation)
+    return describe_study(open_sites(data, site, study), study, by, variables, suppress_below)
+
+
+def describe_study(
+    federation: "Federation", study: Study, by: str | None, variables: Any, suppress_below: int
+) -> Baseline:
+    check_count("suppress_below", suppress_below, least=0)
+    if study.weights or study.event or study.site_intercepts:
+        raise InputError(
+            "a baseline table counts rows as they are: weights, event and site intercepts belong to a fit"
+        )
+    wanted = names_of(variables)
+    tallies = records(federation, AskTally(study.json, by, wanted, suppress_below).client, Tally)
+    flows = tuple(flow for tally in tallies for flow in tally.flows)
+    check_losses(flows, study)
+    pool = Pool([tally for tally in tallies if tally.sizes[-1]], study, by, suppress_below)
+    if unknown := [name for name in wanted if name not in pool.names]:
+        raise InputError(f"no site has a column {listing(unknown)}")
+    lines = [Line("Rows", "", "rows", pool.shown.tolist())]
+    lines += [line for name in wanted or pool.names for line in pool.lines(name)]
+    return Baseline(tuple(pool.groups), tuple(lines), suppress_below, tuple(pool.notes), flows)
+
+
+class Pool:
+    """Every tuple here has an item for each group, and a last for all rows."""
+
+    def __init__(self, tallies: Sequence[Tally], study: Study, by: str | None, least: int) -> None:
+        self.tallies, self.study, self.least = tallies, study, least
+        self.notes: list[str] = []
+        exact = study.keeps_case(by or "")
+        labels = _spellings((group for tally in tallies for group in tally.groups), exact)
+        self.groups = (
+            in_order([g for g in labels if g != NO_VALUE]) + [NO_VALUE] * (NO_VALUE in labels)
+            if by
+            else labels
+        )
+        own = [{key_of(group, exact): index for index, group in enumerate(tally.groups)} for tally in tallies]
+        self.places = [[*(index.get(key_of(group, exact)) for group in self.groups), -1] for index in own]
+        self.sizes = self._add([tally.sizes for tally in tallies])
+        self.shown = suppress(self.sizes[None], least)[0]
+        self.names: list[str] = []
+        for tally in tallies:
+            self.names += [name for name in tally.variables if not matching(name, self.names)]
+
+    def _spread(
+        self, items: Sequence[Sequence[Any]], nothing: Any, unknown: Any
+    ) -> Iterator[tuple[Any, ...]]:
+        """For each group, every node's item."""
+        nodes = zip(self.tallies, self.places, items, strict=True)
+        spread = [
+            [own[place] if place is not None else unknown if tally.unnamed else nothing for place in places]
+            for tally, places, own in nodes
+        ]
+        return zip(*spread, strict=True)
+
+    def _add(self, counts: Sequence[Sequence[int]]) -> np.ndarray:
+        return np.array([add(list(parts)) for parts in self._spread(counts, 0, HIDDEN)])
+
+    def lines(self, name: str) -> list[Line]:
+        found = [matching(name, tally.variables) for tally in self.tallies]
+        # A node without the column has no value of it in any row.
+        parts = [
+            t.variables[own[0]] if own else Variable(t.sizes)
+            for t, own in zip(self.tallies, found, strict=True)
+        ]
+        if lacking := [tally.node for tally, own in zip(self.tallies, found, strict=True) if not own]:
+            self.notes.append(f"{name} is not a column at {listing(lacking)}, and counts as missing there.")
+        labels = _spellings(
+            (level for part in parts for level in part.levels or ()), self.study.keeps_case(name)
+        )
+        numeric = not np.isnan(list(map(to_number, labels))).any()
+        measured = any(part.moments for part in parts)
+        fault = next((part.fault for part in parts if part.fault), "")
+        if (measured and not numeric) or len(labels) > MAX_LEVELS:
+            fault = (
+                "it holds numbers at some sites and text at others" if measured else "it has too many levels"
+            )
+        if fault:
+            self.notes.append(f"{name} is left out: {fault}.")
+            return []
+        missing = self._add([part.missing for part in parts])
+        known = np.where((self.shown < 0) | (missing < 0), HIDDEN, self.sizes - missing)
+        if measured or (numeric and len(labels) > MAX_CODES and not any(part.ordered for part in parts)):
+            lines = [self._mean(name, parts)]
+        else:
+            lines = self._levels(
+                name, labels if all(part.ordered for part in parts) else in_order(labels), parts, known
+            )
+        if missing.any():
+            lines.append(Line(name, "missing", "missing", np.where(self.shown < 0, HIDDEN, missing).tolist()))
+        return lines
+
+    def _levels(self, name: str, labels: list[str], parts: list[Variable], known: np.ndarray) -> list[Line]:
+        exact = self.study.keeps_case(name)
+        keyed = [{key_of(level, exact): counts for level, counts in (p.levels or {}).items()} for p in parts]
+        absent = [(HIDDEN if part.unnamed else 0,) * len(part.missing) for part in parts]
+        rows = [
+            [own.get(key_of(label, exact), none) for own, none in zip(keyed, absent, strict=True)]
+            for label in labels
+        ]
+        if any(part.unnamed for part in parts):
+            labels, rows = [*labels, "(rare levels)"], [*rows, absent]
+        if not rows:
+            return []
+        counts = suppress(np.array([self._add(row) for row in rows]), self.least, closed=self.shown < 0)
+        shares = np.where((counts >= 0) & (known > 0), 100 * counts / np.maximum(known, 1), np.nan)
+        return [
+            Line(name, label, "level", n.tolist(), percent=p.tolist())
+            for label, n, p in zip(labels, counts, shares, strict=True)
+        ]
+
+    def _mean(self, name: str, parts: list[Variable]) -> Line:
+        groups = self._spread(list(map(_moments, parts)), Moments(0, 0.0, (0.0,)), None)
+        pooled = [Moments.pool(group) if all(group) else None for group in groups]
+        counts = np.array([[moments.count if moments else HIDDEN for moments in pooled]])
+        counts = suppress(counts, self.least, closed=self.shown < 0)[0]
+        shown = [moments if count > 0 else None for moments, count in zip(pooled, counts, strict=True)]
+        try:
+            spikes = {
+                tally.node: part.spikes
+                for tally, part in zip(self.tallies, parts, strict=True)
+                if part.spikes
+            }
+            spikes |= {
+                t.node: _only_codes(p)
+                for t, p in zip(self.tallies, parts, strict=True)
+                if p.levels and spikes
+            }
+            if spikes:
+                check_spikes(name, spikes, self.study, counted=False)
+        except InputError as spike:
+            self.notes.append(f"{str(spike)[0].upper()}{str(spike)[1:]}.")
+        means = [moments.mean if moments else np.nan for moments in shown]
+        deviations = [moments.deviation() if moments and moments.count > 1 else np.nan for moments in shown]
+        return Line(name, "", "mean", counts.tolist(), mean=means, sd=deviations)
+
+
+def _spellings(labels: Iterable[str], exact: bool) -> list[str]:
+    """The first spelling of each different level."""
+    first: dict[str, str] = {}
+    for label in labels:
+        first.setdefault(key_of(label, exact), label)
+    return list(first.values())
+
+
+def _moments(part: Variable) -> Sequence[Moments | None]:
+    """A node's moments by group, even where it had so few different numbers that it counted them."""
+    if part.moments:
+        return part.moments
+    levels = {to_number(level): counts for level, counts in (part.levels or {}).items()}
+    groups = [
+        {value: counts[group] for value, counts in levels.items()} for group in range(len(part.missing))
+    ]
+    return [
+        None
+        if part.unnamed or min(counts.values(), default=0) < 0
+        else Moments.pool(
+            [Moments(0, 0.0, (0.0,)), *(Moments(n, value, (0.0,)) for value, n in counts.items())]
+        )
+        for counts in groups
+    ]
+
+
+def _only_codes(part: Variable) -> Spikes:
+    levels = part.levels or {}
+    return Spikes.of(
+        np.repeat(list(map(to_number, levels)), [max(counts[-1], 0) for counts in levels.values()])
+    )

@@ -1,0 +1,161 @@
+"""A node's half of a baseline table: counts and moments by group, with its small cells already hidden."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedkeel.exchange import Task
+from fedkeel.tables.describe.suppression import HIDDEN, suppress
+from fedkeel.tables.design import Disclosure, Flow, SiteError, Source, Study, syntax
+from fedkeel.tables.design.agreement import Said
+from fedkeel.tables.design.columns import Levels, Numbers
+from fedkeel.tables.design.disclosure import selection
+from fedkeel.tables.design.evaluate import Rows
+from fedkeel.tables.design.moments import Moments
+from fedkeel.tables.design.record import Record
+from fedkeel.tables.design.spikes import Spikes
+from fedkeel.tables.design.table import SITE, Table
+from fedkeel.tables.files.cells import tidy
+
+MAX_LEVELS = 40
+MAX_GROUPS = 1_000
+MAX_CODES = 6  # whole numbers from −1 to 9 are counted as levels, if there are no more than these
+NO_VALUE = "(missing)"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Each tuple has an item for every group of the node, and a last for all its rows."""
+
+    missing: tuple[int, ...] = ()
+    levels: dict[str, tuple[int, ...]] | None = None
+    moments: tuple[Moments | None, ...] | None = None
+    unnamed: bool = False  # some level is too rare here for its name to be sent
+    ordered: bool = False
+    spikes: Spikes | None = None
+    fault: str = ""  # why it cannot be summarised
+
+
+@dataclass(frozen=True)
+class Tally(Record):
+    node: str
+    flows: tuple[Flow, ...]
+    groups: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = (0,)
+    unnamed: bool = False  # some group is too small here for its name to be sent
+    variables: dict[str, Variable] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AskTally(Task):
+    study: str
+    by: str | None
+    variables: tuple[str, ...]
+    least: int
+
+    def client(self, source: Source) -> Said:
+        if not source.speaks:
+            return Said("")
+        node = source.node
+        table = node.table(Study.from_json(self.study))
+        tally = Grouping(table, self.by, self.least, guarded=node.guard is not None).tally(self.variables)
+        node.check(lambda: _disclosure(table, self.by, tally))
+        return Said(tally.json)
+
+
+class Grouping:
+    """A table's chosen rows in groups, counted with every cell under `least` hidden."""
+
+    def __init__(self, table: Table, by: str | None, least: int, guarded: bool) -> None:
+        # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
+        least *= guarded
+        self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
+        groups = self.rows.value(syntax.quoted(by or SITE)).as_levels()
+        labels, self.codes = np.unique(groups.codes, return_inverse=True)
+        self.groups = [NO_VALUE if code < 0 else tidy(groups.labels[code]) for code in labels]
+        if by and len(labels) > MAX_GROUPS:
+            raise table.sheet.fault(f"--by {by} makes more than {MAX_GROUPS:,} groups, which is the limit")
+        self.sizes = self._count(np.zeros_like(self.codes), 1)[0]
+        self.shown = suppress(self.sizes[None], least)[0]
+        self.closed = (self.sizes > 0) & (self.sizes < least)
+        self.sent = np.flatnonzero(np.append(~self.closed[:-1] | (by is None), True))
+
+    def _count(self, codes: np.ndarray, levels: int) -> np.ndarray:
+        """Rows by level and group, with a last column of totals."""
+        present, width = codes >= 0, len(self.groups)
+        cells = np.bincount(codes[present] * width + self.codes[present], minlength=levels * width)
+        cells = cells.reshape(levels, width)
+        return np.column_stack([cells, cells.sum(axis=1)])
+
+    def _sent(self, counts: np.ndarray) -> tuple[int, ...]:
+        return tuple(counts[self.sent].tolist())
+
+    def tally(self, wanted: tuple[str, ...]) -> Tally:
+        table = self.table
+        if not len(self.rows):
+            return Tally(table.name, table.flows())
+        others = (name for name in table.available if name != table.spelling(self.by))
+        variables = {}
+        for name in filter(table.has, wanted or others):
+            try:
+                variables[name] = self._variable(name)
+            except SiteError as error:
+                if wanted:
+                    raise
+                variables[name] = Variable(fault=error.public if self.guarded else str(error))
+        groups = tuple(self.groups[index] for index in self.sent[:-1])
+        return Tally(
+            table.name,
+            table.flows(),
+            groups,
+            self._sent(self.shown),
+            len(groups) < len(self.groups),
+            variables,
+        )
+
+    def _variable(self, name: str) -> Variable:
+        code = syntax.quoted(name)
+        column = self.rows.value(code)
+        absent = column.missing()
+        known = Rows(self.table, self.rows.positions[~absent])
+        missing = self._sent(np.where(self.closed, HIDDEN, self._count(absent - 1, 1)[0]))
+        if not len(known):
+            return Variable(missing)
+        if isinstance(column, Numbers) or (not column.declared and Rows.mostly_numbers(column)):
+            values = known.numbers(code)
+            if not np.isin(values, range(-1, 10)).all() or len(np.unique(values)) > MAX_CODES:
+                spikes = None if self.guarded else Spikes.of(values)
+                return Variable(missing, moments=self._moments(values, absent), spikes=spikes)
+        levels = column.as_levels()
+        count = np.count_nonzero(levels.counts())
+        if count > MAX_LEVELS or count == len(known) > 8:
+            raise self.table.sheet.fault(f"column {name} has too many different texts to list")
+        return self._levels(levels, missing)
+
+    def _levels(self, column: Levels, missing: tuple[int, ...]) -> Variable:
+        present = np.flatnonzero(column.counts())
+        counts = self._count(column.codes, len(column.labels))[present]
+        shown = suppress(counts, self.least, closed=self.shown < 0)
+        named = np.flatnonzero(counts[:, -1] >= self.least)
+        levels = {tidy(column.labels[present[row]]): self._sent(shown[row]) for row in named}
+        return Variable(missing, levels, unnamed=len(named) < len(present), ordered=column.declared)
+
+    def _moments(self, values: np.ndarray, absent: np.ndarray) -> tuple[Moments | None, ...]:
+        counts = self._count(-absent.astype(np.intp), 1)
+        shown = suppress(counts, self.least, closed=self.shown < 0)[0]
+        groups = np.split(values[np.argsort(self.codes[~absent], kind="stable")], np.cumsum(counts[0, :-2]))
+        return tuple(
+            Moments.of([*groups, values][index]) if shown[index] >= 0 else None for index in self.sent
+        )
+
+
+def _disclosure(table: Table, by: str | None, tally: Tally) -> Disclosure:
+    """The guard judges the cells that would really be sent, so asking for a lower threshold gains nothing."""
+    cells = {by or "site": [*tally.sizes]}
+    for name, variable in tally.variables.items():
+        cells[name] = [count for counts in (variable.levels or {}).values() for count in counts]
+        cells[name] += [moments.count for moments in variable.moments or () if moments]
+    sizes = {name: tuple(sorted(count for count in counts if count > 0)) for name, counts in cells.items()}
+    where = table.study.where
+    columns = tuple(dict.fromkeys([*tally.variables, *filter(None, [by]), *syntax.columns_in(where or "0")]))
+    return Disclosure("describe", columns, where, (), len(table.chosen), 0, sizes, selection(table))

@@ -1,0 +1,146 @@
+import numpy as np
+import pandas as pd
+import pytest
+from cyclopts import App
+from hypothesis import given
+from hypothesis import strategies as st
+from intake.pooling import agreed, patients, split, stacked
+
+from fedkeel.cli.table_options import TableOptions
+from fedkeel.errors import InputError
+from fedkeel.tables.design import Flow, Study
+
+
+def test_each_sites_flow_of_rows_is_counted():
+    pooled = patients().assign(age=np.arange(120.0))
+    pooled.loc[[5, 15, 16, 70], "bmi"] = [np.nan, np.nan, 999, 999]
+    _, design = agreed(
+        "y ~ bmi", split(pooled, 50, 100), where="age >= 10", missing={"bmi": 999}, exclude_sites="s2"
+    )
+    assert design.sites == (
+        Flow("s0", 50, 10, 2, 38, {"bmi": 2}),
+        Flow("s1", 50, 0, 1, 49, {"bmi": 1}),
+        Flow("s2", 20, 0, 0, 0, {}, "it was excluded by name"),
+    )
+    assert (design.rows, design.rows_dropped) == (87, 33)
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "age > 50 & arm == 'drug'",
+        "40 <= age < 60 or stage in [1, 4]",
+        "not (arm in ['drug', 'usual care']) and bmi / age < 0.6",
+        "`town` != 'Zürich' | age % 2 == 0",
+    ],
+)
+def test_a_filter_keeps_the_rows_that_pandas_keeps(where):
+    pooled = patients()
+    np.testing.assert_array_equal(stacked("y ~ 1", split(pooled, 50), where=where)[2], pooled.query(where).y)
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("x != 1", [30]),
+        ("not x == 1", [30]),
+        ("x == 1 or y == 20", [10, 20]),
+        ("isna(x) or day >= '2024-03-01'", [20, 30]),
+    ],
+)
+def test_a_filter_keeps_a_row_only_where_it_is_known_to_hold(where, kept):
+    days = pd.to_datetime(["2024-01-31", "2024-02-01", "2024-03-01"])
+    table = pd.DataFrame({"x": [1, None, 2], "y": [10, 20, 30], "day": days})
+    assert stacked("y ~ 1", table, where=where, family="gaussian")[2].tolist() == kept
+
+
+def test_renaming_and_recoding_give_the_table_edited_by_hand():
+    pooled = patients()
+    sites = split(pooled, 50)
+    sites["s1"] = sites["s1"].rename(columns={"age": "alter"}).assign(stage=lambda frame: 5 - frame.stage)
+    rules = ["stage@s1:1=4,2=3,3=2,4=1", "arm:placebo=control,usual care=control"]
+    design, X, _ = stacked("y ~ age + arm + stage", sites, rename="alter=age", recode=rules)
+    edited = pooled.assign(arm=pooled.arm.where(pooled.arm == "drug", "control"))
+    pd.testing.assert_frame_equal(X, stacked("y ~ age + arm + stage", edited)[1])
+    new = design.new_rows(pd.DataFrame({"alter": [50], "arm": ["Placebo"], "stage": [2]}))
+    np.testing.assert_allclose(new.X * design.scales + design.centres, [[1, 50, 0, 2]], atol=1e-12)
+
+
+def test_flags_and_keywords_make_the_same_study():
+    app = App(result_action="return_value")
+
+    @app.default
+    def command(files: list[str], *, table: TableOptions = TableOptions(), json: bool = False):  # noqa: B008
+        return files, json, table.study("y ~ x")
+
+    flags = [
+        "--missing",
+        "chol=0,999",
+        "a.csv",
+        "--recode",
+        "sex:M=male",
+        "--missing",
+        "-99",
+        "--json",
+        "--rename",
+        "a=b",
+    ]
+    keywords = Study.of(
+        "y ~ x", missing={"chol": [0, 999.0], "*": -99}, recode={"sex": {"M": "male"}}, rename={"a": "b"}
+    )
+    assert app(flags, exit_on_error=False) == (["a.csv"], True, keywords)
+
+
+@given(st.lists(st.sampled_from("abcd"), min_size=120, max_size=120))
+def test_a_site_column_gives_the_design_of_separate_tables(wards):
+    pooled = patients().assign(ward=wards)
+    _, together, _ = stacked("y ~ . + scale(age)", pooled, "ward")
+    _, apart, _ = stacked(
+        "y ~ . + scale(age)", {name: rows.drop(columns="ward") for name, rows in pooled.groupby("ward")}
+    )
+    pd.testing.assert_frame_equal(together, apart, atol=1e-10)
+
+
+def test_site_intercepts_set_aside_a_site_with_one_outcome():
+    pooled = patients().assign(dead=[0] * 10 + [0, 1] * 55)
+    federation, design = agreed("dead ~ age", split(pooled, 10, 60), site_intercepts=True)
+    assert design.columns == ("Intercept", "age", "C(site)[T.s2]")
+    assert "same in all its rows" in design.sites[0].set_aside
+    assert [len(design.arrays(source).y) for source in federation.sources.values()] == [0, 50, 60]
+    assert design.centres[1] == pytest.approx(pooled.age[10:].mean())
+
+
+def test_a_declared_order_of_levels_is_kept():
+    pooled = patients()
+    pooled["arm"] = pd.Categorical(pooled.arm, ["usual care", "unused", "placebo", "drug"])
+    assert agreed("y ~ arm", split(pooled, 2))[1].columns[1:] == ("arm[T.placebo]", "arm[T.drug]")
+
+
+def test_levels_that_look_like_numbers_at_one_site_are_still_levels():
+    a = pd.DataFrame({"motor": ["1/2", "3", "5/6", "5/6"] * 5, "y": np.arange(20.0)})
+    b = pd.DataFrame({"motor": [3, 4] * 5, "y": np.arange(10.0)})
+    assert agreed("y ~ motor", [a, b])[1].columns[1:] == ("motor[T.3]", "motor[T.4]", "motor[T.5/6]")
+
+
+def test_genotypes_are_not_merged_by_case():
+    pooled = patients().assign(gene=["AA", "Aa", "aa"] * 40)
+    with pytest.raises(InputError, match="--case-sensitive"):
+        agreed("y ~ gene", pooled)
+    _, X, _ = stacked("y ~ gene", split(pooled, 50), case_sensitive="gene")
+    np.testing.assert_allclose(X[["gene[T.Aa]", "gene[T.aa]"]].sum(), 40)
+
+
+def test_rows_in_common_with_another_formula_lack_none_of_its_columns():
+    pooled = patients()
+    pooled.loc[:4, "bmi"] = np.nan
+    assert agreed("y ~ age", pooled, common_with="y ~ age + log(bmi)")[1].rows == 115
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    paths = [tmp_path / folder / "export.csv" for folder in ("bern", "graz")]
+    for path in paths:
+        path.parent.mkdir()
+        patients().to_csv(path)
+    assert agreed("y ~ age", paths)[0].names == ["bern", "graz"]
+    with pytest.raises(InputError, match="given twice"):
+        agreed("y ~ age", [*paths, paths[0]])
