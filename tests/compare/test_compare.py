@@ -92,7 +92,7 @@ def test_centralised_descent_is_tuned_around_the_pooled_curvature(example):
 def test_each_site_alone_reaches_its_own_minimiser(two_clients):
     alone = fk.compare(two_clients, [fk.FedAvg(step=1 / 9, local_steps=9)], rounds=40, start=ONE).alone
     assert alone.rows.tolist() == [1, 1]
-    # The best fixed step is centralised descent's 0.2, under which the first site's error falls by 0.8 a step.
+    # The best fixed step is centralised descent's 0.2, which shrinks both sites' errors by 0.8.
     ends = np.array([-10 + 11 * 0.8**40, 10 / 9 - 0.8**40 / 9])
     assert alone.loss.tolist() == pytest.approx(2.5 * ends**2)
 

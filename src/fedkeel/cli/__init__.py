@@ -11,7 +11,9 @@ from fedkeel.errors import InputError
 # Each returns its exit status, or None for 0.
 COMMANDS = {
     "fit": ("fedkeel.cli.fit:fit", "Fit the pooled model to the sites' tables without pooling them."),
+    "compare": ("fedkeel.cli.compare:compare", "Tune methods and compare them at equal budgets."),
     "predict": ("fedkeel.cli.predict:predict", "Add a saved model's predictions to the rows of a file."),
+    "stability": ("fedkeel.cli.stability:stability", "Say whether a method's settings are stable."),
     "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),
     "describe": ("fedkeel.cli.describe:describe", "Print a baseline table by site or by any column."),
     "federation": ("fedkeel.cli.federation:federation", "Create and start a federation of real sites."),

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.analysis.krylov import extremes
 from fedkeel.engines.choice import connect
 from fedkeel.engines.looks import Look
 from fedkeel.errors import NonFiniteReply
@@ -18,12 +19,11 @@ from fedkeel.exchange import EACH, MEAN, Task
 from fedkeel.methods.base import Method
 from fedkeel.methods.gradient_descent import GradientDescent
 from fedkeel.methods.site import Site
-from fedkeel.problems.arrays import nudged
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, as_float, where
 
 STEP_FACTORS = (0.25, 0.5, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
-POWER_STEPS = 8
+PRODUCTS = 8
 MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
 MOST_VALUES = 2**24  # of the sites' models that are held at once
 
@@ -38,17 +38,25 @@ class Bend(Task):
         return Product(site.hessian_product(x, direction)), memory
 
 
-def centralised(problem: Problem, start: Any) -> list[Method]:
-    """Gradient descent, with steps around the inverse of the pooled loss's curvature at the start."""
+def pooled_curvature(problem: Problem, start: Any) -> float:
+    """A rough value of the pooled loss's largest curvature at the start, to scale steps by; 1 if it has none."""
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
         engine = connect(problem, Method())
         x = engine.problem.model(start)
-        direction = nudged(x) - x
-        for _ in range(POWER_STEPS):
-            direction = engine.look(Bend().client, x, direction / direction.norm()).product
-        curvature = as_float(direction.norm())
-    step = 1 / curvature if 0 < curvature < math.inf else 1.0
-    return [GradientDescent(step=float(f"{factor * step:.3g}")) for factor in STEP_FACTORS]
+
+        def product(direction: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(
+                engine.look(Bend().client, x, x.like(direction)).product.flat().astype(float)
+            )
+
+        highest = extremes(product, x.size, 0.01, min(PRODUCTS, x.size)).highest
+    return highest if highest > 0 else 1.0
+
+
+def centralised(problem: Problem, start: Any) -> list[Method]:
+    """Gradient descent, with steps around the inverse of that curvature."""
+    curvature = pooled_curvature(problem, start)
+    return [GradientDescent(step=float(f"{factor / curvature:.3g}")) for factor in STEP_FACTORS]
 
 
 class Trained(NamedTuple):

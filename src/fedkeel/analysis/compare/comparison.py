@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -38,7 +38,9 @@ class Comparison:
 
     alone: pd.DataFrame | None = None
 
-    def __init__(self, trials: list[Trial], runs: list[Finished], goal: Goal, precision: float, reused: int):
+    def __init__(
+        self, trials: list[Trial], runs: list[Finished], goal: Goal, precision: float, reused: int
+    ) -> None:
         self.goal, self.precision, self.reused = goal, precision, reused
         self.methods = {(trial.name, trial.setting): trial.method for trial in trials}
         who = pd.DataFrame([(t.name, t.setting, t.seed) for t in trials], columns=[*SETTING, "seed"])
@@ -163,6 +165,18 @@ class Comparison:
         ending = f"{diverged} of {runs} federated runs diverged" if diverged else "No federated run diverged"
         return f"By {self.goal.tuned_on.replace('_', ' ')}, {'; '.join(leads)}. {ending}."
 
+    @property
+    def notes(self) -> list[str]:
+        """What a reader needs beside the tables."""
+        notes = []
+        if users := list(self.table["method"][self.table["hessian_evaluations"] > 0].unique()):
+            notes.append(f"Hessians, which {_listed(users)} computed, are not counted among the gradients.")
+        if CENTRALISED in self.best:
+            notes.append(
+                f"{CENTRALISED} takes exact gradients of all rows, and is billed one exchange a step."
+            )
+        return notes
+
     def plot(self) -> Figure:
         """Each method's best setting against exchanges, gradient evaluations and bytes."""
         from fedkeel import report
@@ -185,7 +199,7 @@ class Comparison:
         ]
         for (measure, amount), rows in self.summary.groupby(["equal", "budget"], sort=False):
             lines += ["", f"At {amount:,} {measure.replace('_', ' ')}:", rows[columns].to_string(index=False)]
-        return "\n".join(lines)
+        return "\n".join([*lines, "", *self.notes]).rstrip()
 
 
 def _settings(methods: list[Method]) -> pd.DataFrame:

@@ -1,0 +1,129 @@
+"""The page of a fit."""
+
+from __future__ import annotations
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from fedkeel.report.pages.page import Page, cell, worded
+from fedkeel.report.pages.run import add_run, bill
+from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_survival, plot_validation
+from fedkeel.report.plots.forest import MOST_PANELS, plot_forest
+from fedkeel.report.plots.style import MOST_NAMED
+from fedkeel.tables.summary import TITLES, frames, p_value
+
+if TYPE_CHECKING:
+    from fedkeel.tables.result import Fit
+
+HEADER = {"p value": "p", "i squared": "I²", "tau squared": "τ²", "q": "Cochran's Q", "chi square": "χ²"}
+HEADER |= {"auc": "AUC", "c index": "C-index", "brier": "Brier", "rmse": "RMSE", "std error": "std. error"}
+
+
+def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
+    """Write the page of a fit. One that did not reach the pooled answer shows the cause, and no estimate."""
+    sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
+    reached = f"This is the fit of all {fit.rows:,} rows at {sites}, reached in {fit.exchanges:,} exchanges."
+    verdict = reached if fit.reached else f"No fit. {fit.message}"
+    page = Page(TITLES[fit.family].partition(" (")[0], fit.formula, verdict, "good" if fit.reached else "bad")
+    measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
+    counts = {"Sites": len(fit.sites), "Rows used": fit.rows, "Rows left out": fit.rows_dropped}
+    page.facts({**counts, **(measures if fit.reached else {}), "Method": fit.method, **bill(fit.ledger)})
+    page.notes(fit.description)
+    if fit.reached:
+        _coefficients(page, fit)
+        _sites(page, fit)
+        _survival(page, fit)
+        _validation(page, fit)
+    if fit.run is not None:
+        add_run(page, fit.run, diagnostics=not (fit.reached and fit.run.method.adaptive))
+    _flow(page, fit)
+    return page.write(path)
+
+
+def _table(page: Page, frame: pd.DataFrame, caption: str = "", folded: bool = False) -> None:
+    frame = frame.assign(p_value=frame["p_value"].map(p_value)) if "p_value" in frame else frame
+    frame = frame.drop(columns="note") if "note" in frame and not frame["note"].any() else frame
+    page.table(worded(frame).rename(columns=HEADER), caption, folded)
+
+
+def _coefficients(page: Page, fit: Fit) -> None:
+    table, ratio = fit.table(), fit.ratio_name
+    page.heading("Coefficients", "On the scale of the columns as they were given.")
+    shown = table.filter(["estimate", "std_error", "statistic", "p_value", "ratio"])
+    if "lower" in table:
+        ends = table[["ratio_lower", "ratio_upper"] if ratio else ["lower", "upper"]].to_numpy()
+        shown["95% interval"] = [f"{cell(lower)} to {cell(upper)}" for lower, upper in ends]
+    _table(
+        page,
+        shown.rename(columns={"statistic": "z" if fit.df is None else "t", "ratio": ratio}).reset_index(),
+    )
+    if count := len(effects(fit)):
+        which = "Estimates" if count <= MOST_TERMS else f"The first {MOST_TERMS} of {count:,} estimates"
+        page.figure(
+            plot_coefficients(fit), f"{which}{' with 95% intervals' * ('lower' in table)}, intercepts aside."
+        )
+    page.notes([] if fit.comparison is None else [str(fit.comparison)])
+
+
+def _sites(page: Page, fit: Fit) -> None:
+    if fit.by_site is None or fit.heterogeneity is None or fit.by_site.empty:
+        return
+    page.heading("Each site's own estimate", "Fitted at the site, on its rows alone.")
+    if fit.by_site["estimate"].notna().any():
+        caption = "Sites in blue with 95% intervals, which are cut off where they are very wide; the pooled fit in red. "
+        if len(fit.sites) > MOST_NAMED:
+            caption += (
+                "The sites that can estimate a term are ranked by their estimate; the table below names all. "
+            )
+        if len(fit.heterogeneity) > MOST_PANELS:
+            caption += f"These are the first {MOST_PANELS} of {len(fit.heterogeneity):,} terms. "
+        page.figure(plot_forest(fit), caption + "I² is the share of the sites' spread that is beyond chance.")
+        shares = fit.heterogeneity["i_squared"].map("{:.0%}".format, na_action="ignore")
+        _table(
+            page, fit.heterogeneity.assign(i_squared=shares).reset_index(), "Heterogeneity between the sites."
+        )
+    # A line a site, not a line a site and term, so that hundreds of sites fit.
+    own = fit.by_site[fit.by_site["term"].isin(fit.heterogeneity.index[:MOST_PANELS])]
+    values = [
+        row.note or f"{cell(row.estimate, 3)}\xa0({cell(row.std_error, 2)})" for row in own.itertuples()
+    ]
+    wide = own.assign(value=values).pivot(index="site", columns="term", values="value")
+    wide = wide.loc[own["site"].unique(), own["term"].unique()].reset_index(allow_duplicates=True)
+    page.table(wide, "Each site's coefficient and standard error, or why it has none", folded=True)
+
+
+def _survival(page: Page, fit: Fit) -> None:
+    if fit.curves is not None:
+        page.heading("Survival", "Kaplan–Meier estimates over all sites, from counts between agreed times.")
+        page.figure(
+            plot_survival(fit), "Survival is known at the agreed times, and is drawn flat between them."
+        )
+        _table(page, fit.curves, "The curves, with the numbers at risk", folded=True)
+    if fit.hazards_test is not None:
+        page.heading("Proportional hazards", "A small p speaks for a coefficient that changes with time.")
+        _table(page, fit.hazards_test.reset_index())
+
+
+def _validation(page: Page, fit: Fit) -> None:
+    if (validation := fit.validation) is None:
+        return
+    page.heading("Validation", "Each site is predicted by a fit without it, and sends back sums.")
+    if validation.overall["rows"]:
+        page.figure(
+            plot_validation(fit), "A dot is a site, or in the calibration a tenth of the range of risk."
+        )
+    overall = validation.overall.to_frame("All sites").T.astype({"rows": int}).assign(note="")
+    _table(page, pd.concat([overall, validation.by_site]).rename_axis("site").reset_index())
+
+
+def _flow(page: Page, fit: Fit) -> None:
+    flow = frames(fit)["flow"]
+    assert flow is not None
+    total = flow.sum(numeric_only=True).to_frame().T.assign(site="All sites", left_out="")
+    flow = pd.concat([total, flow])[flow.columns]
+    page.heading("Rows", "What each site read, and what became of it.")
+    header = {"filtered": "filtered out", "missing": "incomplete", "left_out": "note"}
+    _table(page, flow.rename(columns=header))

@@ -1,0 +1,96 @@
+"""The page of one run, and the sections on a run that other pages share."""
+
+from __future__ import annotations
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fedkeel.report.pages.page import Page, cell, worded
+from fedkeel.report.plots.run import SETS, plot_convergence, plot_diagnostics, plot_scores, score_names
+
+if TYPE_CHECKING:
+    from fedkeel.driver.result import Result
+    from fedkeel.engines.ledger import Ledger
+
+
+def size(count: float) -> str:
+    """A number of bytes in words."""
+    units = ["B", "kB", "MB", "GB", "TB"]
+    power = min((len(f"{count:.0f}") - 1) // 3, len(units) - 1)
+    return f"{count / 1000**power:.4g} {units[power]}"
+
+
+def bill(ledger: Ledger) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "Exchanges": ledger.exchanges,
+        "Gradient evaluations": ledger.gradient_evaluations,
+    }
+    if ledger.hessian_evaluations:
+        facts["Hessian evaluations"] = ledger.hessian_evaluations
+    return facts | {"Sent by the sites": size(ledger.bytes_up), "Sent to the sites": size(ledger.bytes_down)}
+
+
+def add_run(page: Page, result: Result, lowest: float | None = None, diagnostics: bool = True) -> None:
+    """Convergence and diagnostics, if the run took a round."""
+    if not result.rounds:
+        return
+    page.heading("Convergence", f"{result.method.label}. {result.message}")
+    caption = "The same run against communication and against computation, counted in single rows' gradients."
+    page.figure(plot_convergence(result, lowest), caption)
+    if diagnostics:
+        page.heading("Diagnostics")
+        caption = (
+            "Measured in each round. A cosine near −1 means that the server undoes its last move. "
+            "A secant is what one move showed of a curvature, and never a bound."
+        )
+        page.figure(plot_diagnostics(result), caption)
+
+
+def run_report(result: Result, path: str | PathLike[str]) -> Path:
+    """Write the page of a run: its held-out scores, convergence, diagnostics and sites."""
+    problem, history = result.problem, result.history
+    last, names = history.iloc[-1], score_names(history)
+    rows = [rows for rows in SETS if f"{rows}_loss" in history]
+    verdict = result.message
+    if rows and result.status != "diverged":
+        scores = ", ".join(f"{name} {cell(last[f'{rows[-1]}_{name}'])}" for name in names[::-1])
+        verdict = f"After {result.ledger.exchanges:,} exchanges: {rows[-1]} {scores}. {verdict}"
+    page = Page(
+        "Training run", result.method.label, verdict, "bad" if result.status == "diverged" else "neutral"
+    )
+    sizes = {"Sites": len(problem), "Rows": int(problem.rows.sum()), "Parameters": problem.start.size}
+    page.facts({**sizes, "Rounds": result.rounds, "Pooled loss": last["loss"], **bill(result.ledger)})
+
+    sites = pd.DataFrame({"rows": problem.rows}, pd.Index(problem.names, name="site"))
+    if names:
+        page.heading("Held-out scores")
+        columns = [name for name in history if name.partition("_")[0] in SETS]
+        page.figure(
+            plot_scores(result), "Solid lines are over all held-out rows, and dotted ones the worst client's."
+        )
+        by_client: dict[str, dict[str, float]] = {}
+        for name in (name for name in columns if name.endswith("]")):
+            score, _, client = name[:-1].partition("[")
+            by_client.setdefault(score, {})[client] = last[name]
+        sites = (
+            pd.concat([sites, pd.DataFrame(by_client)], axis=1).rename_axis("site").astype({"rows": "Int64"})
+        )
+        lines = [
+            {
+                "rows": part,
+                "score": name,
+                "all clients": last[column],
+                "worst client": last.get(f"{column}_worst"),
+            }
+            for part in rows
+            for name in names
+            for column in [f"{part}_{name}"]
+        ]
+        page.table(worded(pd.DataFrame(lines)), "At the end of the run.")
+    add_run(page, result)
+    page.heading("Sites")
+    page.table(worded(sites.reset_index()))
+    return page.write(path)

@@ -1,0 +1,58 @@
+"""The page of a stability verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedkeel.report.pages.page import Page, worded
+from fedkeel.report.pages.run import add_run
+from fedkeel.report.plots.stability import MOST_BARS, plot_contraction, plot_modes, plot_stability_map
+
+if TYPE_CHECKING:
+    from fedkeel.analysis.stability_map import StabilityMap
+    from fedkeel.analysis.verdict import Verdict
+    from fedkeel.driver.result import Result
+
+
+def stability_report(
+    verdict: Verdict,
+    path: str | PathLike[str],
+    map: StabilityMap | None = None,
+    run: Result | None = None,
+    notes: Iterable[str] = (),
+) -> Path:
+    """Write the page of a verdict, with a map and a run of the same method where they are given."""
+    stable = verdict.stable
+    page = Page(
+        "Stability",
+        verdict.method,
+        verdict.sentence,
+        "neutral" if stable is None else "good" if stable else "bad",
+    )
+    page.statements(verdict.statements)
+    page.facts(verdict.figures)
+    page.notes([*verdict.notes, *notes])
+    if (run := run or verdict.run) is not None:
+        add_run(page, run)
+    if map is not None:
+        page.heading("Stability map", "The same method with other steps and other numbers of local steps.")
+        mark = (verdict.step, verdict.local_steps) if verdict.step and verdict.local_steps else None
+        caption = "Stability is local to the model at which it was taken. "
+        if map.guaranteed_steps is not None:
+            caption += "The guarantee rests on global bounds: it is sufficient, and not necessary."
+        page.figure(plot_stability_map(map, mark), caption)
+    if len(verdict.modes):
+        page.heading("Modes")
+        caption = "The leading eigenvalues of one round, memory included. One outside the circle grows."
+        page.figure(plot_modes(verdict), caption)
+    sites = verdict.sites
+    page.heading("Sites", "Every site's own step can contract while the round as a whole does not.")
+    which = "The sites" if len(sites) <= MOST_BARS else f"The first {MOST_BARS} of {len(sites):,} sites"
+    page.figure(
+        plot_contraction(verdict), f"{which}, by their share of the dissimilarity. The values are local."
+    )
+    page.table(worded(sites.reset_index()))
+    return page.write(path)

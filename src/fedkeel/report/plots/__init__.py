@@ -1,0 +1,1 @@
+"""One matplotlib figure for each plot."""

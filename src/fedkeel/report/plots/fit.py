@@ -1,0 +1,123 @@
+"""Plots of a fit: its coefficients, validation and survival curves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from fedkeel.errors import InputError
+from fedkeel.report.plots import style
+from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, panels, plain, styled
+from fedkeel.tables.model import parameter_names
+from fedkeel.tables.recipe import intercepts
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from fedkeel.tables.result import Fit
+
+MOST_TERMS = 40
+LARGEST_LOG = 30
+SCORE_TITLES = {
+    "auc": "AUC",
+    "c_index": "C-index",
+    "brier": "Brier score",
+    "rmse": "RMSE",
+    "accuracy": "Accuracy",
+}
+
+
+def effects(fit: Fit) -> pd.DataFrame:
+    """The fit's table without intercepts, whose scale is another."""
+    columns = [name for name, own in zip(fit.design.columns, intercepts(fit.design), strict=True) if own]
+    return fit.table().drop(parameter_names(fit.design, fit.family, columns), errors="ignore")
+
+
+def as_drawn(fit: Fit, coefficients: Any) -> np.ndarray:
+    """Coefficients on the scale of the plots: as ratios, where the family has them."""
+    values = finite(coefficients)
+    return np.exp(np.clip(values, -LARGEST_LOG, LARGEST_LOG)) if fit.ratio_name else values
+
+
+@styled
+def plot_coefficients(fit: Fit) -> Figure:
+    """The first 40 estimates with their 95% intervals, intercepts aside."""
+    table = effects(fit).head(MOST_TERMS)
+    if table.empty:
+        raise InputError("the model has only intercepts, so there is nothing to plot")
+    figure, [axes] = panels(1, height=0.75 + 0.25 * len(table))
+    places = np.arange(len(table))
+    axes.axvline(as_drawn(fit, 0), color=GREY, linewidth=0.9, linestyle="--")
+    if "lower" in table:
+        axes.hlines(places, as_drawn(fit, table["lower"]), as_drawn(fit, table["upper"]), color=BLUE)
+    axes.plot(as_drawn(fit, table["estimate"]), places, "s", color=BLUE, ms=5)
+    axes.set_yticks(places, [plain(term, 44) for term in table.index])
+    axes.set(ylim=(len(table) - 0.4, -0.6), xlabel=fit.ratio_name or "coefficient")
+    if fit.ratio_name:
+        style.log_scale(axes, "x")
+    return figure
+
+
+@styled
+def plot_validation(fit: Fit) -> Figure:
+    """Each site's scores under the fit that left it out, and the calibration of those predictions."""
+    if (validation := fit.validation) is None:
+        raise InputError("this fit was not validated; give fk.fit validate=True")
+    sites, calibration = validation.by_site, validation.calibration
+    scores = [name for name in SCORE_TITLES if name in sites]
+    named = len(sites) <= MOST_NAMED
+    height = max(3.0, 0.9 + 0.19 * len(sites) * named)
+    figure, axes = panels(len(scores) + (calibration is not None), 3, height)
+    for panel, name in zip(axes, scores, strict=False):
+        values, overall = finite(sites[name]), finite(validation.overall[name])
+        look = {"color": INK, "linewidth": 1, "linestyle": "--"}
+        panel.set_title(f"{SCORE_TITLES[name]}: {overall:.3g} over all sites")
+        if named:
+            panel.axvline(overall, **look)
+            panel.plot(values, np.arange(len(sites)), "o", color=BLUE, ms=5)
+            labels = [plain(site, 20) for site in sites.index] if panel is axes[0] else []
+            panel.set_yticks(np.arange(len(sites)), labels)
+            panel.set_ylim(len(sites) - 0.5, -0.5)
+        else:
+            panel.axhline(overall, **look)
+            panel.scatter(sites["rows"], values, s=12, color=BLUE, alpha=0.55, linewidth=0)
+            panel.set_xlabel("rows at the site")
+    if calibration is not None:
+        axes[-1].plot([0, 1], [0, 1], color=GREY, linewidth=0.9, linestyle="--")
+        areas = 12 + 90 * calibration["rows"] / calibration["rows"].max()
+        axes[-1].scatter(
+            calibration["predicted"], calibration["observed"], s=areas, color=BLUE, zorder=3, lw=0
+        )
+        axes[-1].set(
+            title="Calibration", xlabel="predicted risk", ylabel="observed share", aspect=1, anchor="N"
+        )
+    return figure
+
+
+@styled
+def plot_survival(fit: Fit | pd.DataFrame) -> Figure:
+    """The Kaplan–Meier curves of a fit, or those from `fk.kaplan_meier`, with their 95% intervals."""
+    curves = fit if isinstance(fit, pd.DataFrame) else fit.curves
+    if curves is None:
+        raise InputError("this fit has no survival curves; give fk.fit their times, as curves=[90, 180, 365]")
+    figure, [axes] = panels(1, height=3.9)
+    groups, entries = curves.groupby("group", sort=False), []
+    few = len(groups) <= len(COLOURS)
+    for number, (group, curve) in enumerate(groups):
+        time = np.r_[0, curve["time"]]
+        survival, lower, upper = (np.r_[1, curve[name]] for name in ("survival", "lower", "upper"))
+        look: dict[str, Any] = (
+            {"color": COLOURS[number]} if few else {"color": BLUE, "alpha": 0.35, "linewidth": 0.9}
+        )
+        dots = {"marker": "o", "markersize": 3} if few and len(time) <= 30 else {}
+        entries.append((axes.step(time, survival, where="post", **look, **dots)[0], plain(group)))
+        if few:
+            axes.fill_between(time, lower, upper, step="post", alpha=0.13, linewidth=0, **look)
+    axes.set(xlabel="time", ylabel="survival", ylim=(0, 1.03), xlim=(0, None))
+    if not few:
+        axes.set_title(f"{len(groups):,} groups, too many to name or to show with intervals")
+    elif len(groups) > 1:
+        style.legend_below(figure, entries)
+    return figure

@@ -1,0 +1,110 @@
+"""Plots of a verdict and of a stability map."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib import colors, patches, ticker
+
+from fedkeel.report.plots import style
+from fedkeel.report.plots.style import BLUE, GREY, INK, RED, finite, panels, plain, styled
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from fedkeel.analysis.stability_map import StabilityMap
+    from fedkeel.analysis.verdict import Verdict
+
+UNSTABLE = "#f6d5c0"
+MOST_MODES = 400
+MOST_BARS = 15
+
+
+def _edges(centres: np.ndarray) -> np.ndarray:
+    """The borders of cells on a logarithmic axis."""
+    logs = np.log(centres)
+    first, last = (logs[1] - logs[0], logs[-1] - logs[-2]) if len(logs) > 1 else (0.7, 0.7)
+    return np.exp([logs[0] - first / 2, *(logs[1:] + logs[:-1]) / 2, logs[-1] + last / 2])
+
+
+@styled
+def plot_stability_map(map: StabilityMap, mark: tuple[float, int] | None = None) -> Figure:
+    """Where the round is stable and how fast, with the guaranteed region inside. `mark` is a pair (η, K)."""
+    figure, [axes] = panels(1, height=4.4)
+    across, up = _edges(map.steps), _edges(map.local_steps)
+    rounds = np.where(map.stable, np.clip(map.rounds_per_tenfold, 0.5, 1e4), np.nan)
+    shades = colors.LinearSegmentedColormap.from_list("", ["#1f78b4", "#8fc1e3", "#eef5fb"])
+    known = rounds[np.isfinite(rounds)] if map.stable.any() else np.ones(1)
+    scale = colors.LogNorm(known.min(), max(known.max(), 2 * known.min()))
+    mesh = axes.pcolormesh(
+        across, up, rounds, cmap=shades.with_extremes(bad=UNSTABLE), norm=scale, antialiased=False
+    )
+    bar = figure.colorbar(mesh, ax=axes, label="rounds per tenfold gain", aspect=28, pad=0.015)
+    style.log_scale(bar.ax)
+    bar.outline.set_visible(False)
+
+    entries: list[tuple[object, str]] = [
+        (patches.Patch(color="#8fc1e3"), "stable"),
+        (patches.Patch(color=UNSTABLE), "unstable"),
+    ]
+    if map.guaranteed_steps is not None:
+        limits = np.repeat(np.clip(map.guaranteed_steps, across[0], across[-1]), 2)
+        look = {"facecolor": "none", "edgecolor": INK, "hatch": "//", "linewidth": 0.9}
+        entries.append((axes.fill_betweenx(np.repeat(up, 2)[1:-1], across[0], limits, **look), "guaranteed"))
+    if (best := map.best()) is not None:
+        [star] = axes.plot(best.step, best.local_steps, "*", color="white", mec=INK, ms=14)
+        entries.append((star, "cheapest, if an exchange costs 100 gradients"))
+    if mark is not None:
+        entries.append((axes.plot(*mark, "o", color=RED, mec="white", ms=9)[0], "this setting"))
+    axes.set(xlabel="step η", ylabel="local steps K", title=plain(map.method, 80))
+    axes.grid(False)
+    axes.use_sticky_edges = True
+    for which in "xy":
+        style.log_scale(axes, which)
+    axes.yaxis.set_major_locator(ticker.FixedLocator(map.local_steps.tolist(), nbins=12))
+    style.legend_below(figure, entries, 5)
+    return figure
+
+
+@styled
+def plot_modes(verdict: Verdict) -> Figure:
+    """The eigenvalues of one round. A mode outside the unit circle grows; one off the positive axis swings."""
+    figure, [axes] = panels(1, height=3.9, width=4.2)
+    modes = verdict.modes[np.abs(verdict.modes) < style.LARGEST][:MOST_MODES]
+    axes.add_patch(patches.Circle((0, 0), 1, facecolor="#eef5fb", edgecolor=GREY, zorder=0))
+    axes.scatter(
+        modes.real, modes.imag, c=[RED if abs(mode) > 1 else BLUE for mode in modes], s=22, lw=0, zorder=3
+    )
+    reach = 1.12 * np.abs(modes).max(initial=1)
+    axes.set(
+        xlim=(-reach, reach), ylim=(-reach, reach), aspect=1, xlabel="real part", ylabel="imaginary part"
+    )
+    axes.set_title("Modes of one round")
+    return figure
+
+
+@styled
+def plot_contraction(verdict: Verdict) -> Figure:
+    """The sites with the largest shares of δ², and by how much a local step contracts at each."""
+    sites = verdict.sites.head(MOST_BARS)
+    columns = {
+        "dissimilarity_share": "Share of δ²",
+        "smoothness": "Curvature L",
+        "contraction": "Contraction of a step",
+    }
+    columns = {name: title for name, title in columns.items() if sites[name].notna().any()}
+    figure, axes = panels(len(columns), 3, 0.9 + 0.22 * len(sites), sharey=True)
+    places = np.arange(len(sites))
+    for panel, (name, title) in zip(axes, columns.items(), strict=True):
+        values = np.nan_to_num(finite(sites[name]))
+        expands = (values > 1 + 1e-9) & (name == "contraction")
+        panel.barh(places, values, 0.62, color=np.where(expands, RED, BLUE))
+        panel.set_title(title)
+        panel.grid(False, axis="y")
+        if name == "contraction":
+            panel.axvline(1, color=INK, linewidth=0.9, linestyle="--")
+    axes[0].xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    axes[0].set_yticks(places, [plain(name) for name in sites.index])
+    axes[0].set_ylim(len(sites) - 0.5, -0.5)
+    return figure
