@@ -203,3 +203,22 @@ X, Y = np.ones((3, 2)), np.ones(3)
 def test_a_bad_argument_is_named_before_any_work(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_convolutions_in_any_layout_give_the_gradient_of_jax_itself():
+    def loss(kernels, batch):
+        first = jax.jit(lambda x, k: jax.lax.conv(x, k, (2, 1), "SAME"))(batch[0], kernels[0])
+        line = jax.nn.relu(first).reshape(len(first), 3, -1)
+        return jnp.mean(jax.checkpoint(lambda x, k: jax.lax.conv(x, k, (1,), "VALID"))(line, kernels[1]) ** 2)
+
+    rng = np.random.default_rng(0)
+    kernels, images = (
+        [rng.normal(size=(3, 2, 3, 2)), rng.normal(size=(4, 3, 2))],
+        rng.normal(size=(9, 2, 7, 5)),
+    )
+    result = fk.run(fk.Problem(loss, [(images[:2],), (images[2:],)], kernels), fk.FedAvg(step=1), rounds=1)
+    with jax.enable_x64():
+        gradient = jax.device_get(jax.grad(loss)(kernels, (images,)))
+    assert result.engine == "compiled"
+    for start, end, slope in zip(kernels, result.params, gradient, strict=True):
+        np.testing.assert_allclose(end, start - slope)

@@ -36,9 +36,7 @@ def demo(*, out: Path = Path("fedkeel-demo")) -> None:
 def _two_clients() -> None:
     print("1. Two stable clients, one unstable server\n")
     print("The losses are x²/2 + 10x and 9x²/2 − 10x, so the pooled minimiser is 0. With a step of 1/9, each")
-    print(
-        "client's own steps contract. This is SCAFFOLD with lagged controls and K local steps, in fractions.\n"
-    )
+    print("client's own steps contract. This is lagged SCAFFOLD with K local steps, run in fractions.\n")
     problem = fk.quadratic([[[1]], [[9]]], [[10], [-10]])
     methods = {k: fk.Scaffold(step=Fraction(1, 9), local_steps=k, controls="lagged") for k in (1, 9)}
     print("round " + "".join(f"{number:>10}" for number in range(ROUNDS + 1)))

@@ -24,9 +24,8 @@ TYPICAL_ADAPTIVE_STEPS = 10
 
 
 @functools.cache
-def _compiled(threaded: bool) -> Callable[..., Replies]:
-    # Where each core already has clients of its own, XLA's splitting of loops across cores only adds waiting.
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if threaded else None
+def _compiled(splits_loops: bool) -> Callable[..., Replies]:
+    options = None if splits_loops else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
 
@@ -74,7 +73,7 @@ class CompiledEngine(Engine):
         return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
 
     def _run(self, request: Request, schedule: Schedule, group: Group) -> Outcome:
-        compiled = _compiled(schedule.threaded)
+        compiled = _compiled(schedule.splits_loops)
         store = self._streamed.holding(self.problem, group.indices) if self.streams else self.store
         memory = self.memory.get(group.indices) if request.remember else None
         arguments = store, group, *split_half(request.half), memory, request.message, request.key

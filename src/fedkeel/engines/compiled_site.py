@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.batches import draw
+from fedkeel.engines.convolutions import channels_last
 from fedkeel.engines.schedule import Shape
 from fedkeel.engines.store import Store
 from fedkeel.methods.descent import Rule, Walker, advance
@@ -92,15 +93,23 @@ class CompiledSite(Site):
 
         return on_batch
 
-    def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
+    def _function(self, quantity: str) -> Callable[..., Any]:
         function = getattr(self.objective, quantity)
+        return (
+            channels_last(function)
+            if self.objective.convolves and jax.default_backend() == "cpu"
+            else function
+        )
+
+    def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
+        function = self._function(quantity)
         return self._on_batches(Batches(1, batch_size))(0, lambda *batch: function(*vectors, *batch))
 
     def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
         on_batch = self._on_batches(batches)
 
         def step(number: Any, walker: Walker) -> Walker:
-            gradient = on_batch(number, lambda *batch: self.objective.gradient(walker.model, *batch))
+            gradient = on_batch(number, lambda *batch: self._function("gradient")(walker.model, *batch))
             return advance(rule, walker, gradient)
 
         return jax.lax.fori_loop(0, batches.steps, step, walker)

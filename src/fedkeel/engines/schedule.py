@@ -18,6 +18,7 @@ ACCELERATOR_VALUES = 2**26
 THREADED_WORK = 3e6  # multiply-adds in an exchange from which threads repay their start
 CHEAP_PADDING = 2**13  # values of padding that cost less than another compiled shape
 LEAST_CHUNK = 256
+KERNEL_USES = 100  # about how often a convolution uses each weight on one row
 
 
 class Shape(NamedTuple):
@@ -55,10 +56,15 @@ class Schedule:
         budget = CPU_VALUES if on_cpu else ACCELERATOR_VALUES
         longest_chunk = max(budget // max(row_values, size // 64), LEAST_CHUNK)
         used = np.minimum(rows, batch_size or rows.max())
-        self.work = float(used.mean()) * per_round * steps * max(size, row_values)
+        convolves = problem.objective.convolves
+        self.work = (
+            float(used.mean()) * per_round * steps * max(size, row_values) * (KERNEL_USES if convolves else 1)
+        )
         self.threaded = on_cpu and CORES > 1 and per_round > 1 and self.work >= THREADED_WORK
+        # Where each core has clients of its own, splitting short loops across cores only adds waiting.
+        self.splits_loops = convolves or not self.threaded
 
-        one_at_a_time = 2 * size > budget // 2
+        one_at_a_time = 2 * size > budget // 2 or (convolves and on_cpu)
         if one_at_a_time or batch_size is not None:
             tops = np.array([rows.max()])
         else:

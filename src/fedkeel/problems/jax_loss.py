@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ EAGER_CHUNK = 128
 class JaxLoss(Objective):
     function: Callable[..., Any]
     convolves: bool = False
+    groups_channels: bool = False
 
     jittable: ClassVar[bool] = True
 
@@ -36,11 +38,12 @@ class JaxLoss(Objective):
                 raise InputError(f"loss(params, batch) fails on the first client: {error}") from error
         if [out.shape for out in program.out_avals] != [()]:
             raise InputError(f"loss must return one number, the mean over the batch, not {program.out_avals}")
-        return cls(function, "conv_general_dilated" in str(program))
+        groups = {int(count) for count in re.findall(r"feature_group_count=(\d+)", str(program))}
+        return cls(function, convolves=bool(groups), groups_channels=max(groups, default=1) > 1)
 
     def engine(self, problem: Any) -> str:
-        # XLA's CPU compiler has fast convolutions only outside its loops.
-        slow = self.convolves and jax.default_backend() == "cpu"
+        # XLA's CPU compiler has fast grouped convolutions only outside its loops.
+        slow = self.groups_channels and jax.default_backend() == "cpu"
         return "eager" if slow or self._couples_rows(problem) else "compiled"
 
     def chunk(self, problem: Any) -> int | None:

@@ -25,6 +25,9 @@ class Objective(Value):
     jittable: ClassVar[bool] = False
     """Whether the eager engine should compile each local step."""
 
+    convolves: bool = False
+    """Whether it has convolutions, whose work its number of parameters does not show."""
+
     has_outputs: ClassVar[bool] = False
     """Whether `outputs` is known, so that a metric can be `metric(output, target)`."""
 
