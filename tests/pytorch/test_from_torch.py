@@ -85,6 +85,18 @@ def test_a_round_equals_torch_optim_at_each_client(layers, engine):
     assert_state(result.module, expected)
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_convolutional_network_with_tied_maxima_equals_torch_optim(memory_format):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 2, 1), nn.MaxPool2d(2), nn.Conv2d(2, 3, (3, 2), (2, 1), (1, 0)), nn.Flatten()
+    module = nn.Sequential(*layers, nn.Linear(12, 3)).double().to(memory_format=memory_format)
+    nn.init.ones_(module[0].weight)  # so that different pixels tie
+    clients = [(torch.randint(2, (n, 2, 7, 6)).double(), torch.arange(n) % 3) for n in (5, 9)]
+    result = fk.run(fk.from_torch(module, F.cross_entropy, clients), fk.FedAvg(step=0.1), rounds=1)
+    assert result.engine == "compiled"
+    assert_state(result.module, fedavg_by_hand(module, F.cross_entropy, clients, 1, lr=0.1))
+
+
 class Peeking(nn.Linear):
     def forward(self, x):
         return super().forward(x) * (2 if x.sum() > 30 else 1)

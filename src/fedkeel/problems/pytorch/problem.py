@@ -13,11 +13,13 @@ import torch
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, nudged
+from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.problems.pytorch.translate import Translated, TranslatedLoss, Untranslatable
+from fedkeel.problems.pytorch.operators import Untranslatable
+from fedkeel.problems.pytorch.translate import Translated, TranslatedLoss
 
 TRIAL_ROWS = 12
 MOST_TRANSLATED_VALUES = 2_000_000  # beyond this both libraries are bound by the same matrix products
@@ -88,16 +90,16 @@ class TorchProblem(Problem):
     def _tolerance(self) -> float:
         return 1e-11 if self.double else 2e-5
 
-    def _translated(self, batch: Any) -> TranslatedLoss | None:
+    def _translated(self, batch: Any) -> Objective | None:
         """The same loss for the compiled engine, if it gives PyTorch's own value and gradient."""
         module = self.network.module
         if sum(value.numel() for value in module.state_dict().values()) > MOST_TRANSLATED_VALUES:
             return None
-        objective, x = TranslatedLoss(Translated(self.network)), nudged(self.start)
+        x = nudged(self.start)
         shares = np.full(data.count_rows(batch), 1 / data.count_rows(batch), x.leaves[0].dtype)
         try:
             with jax.enable_x64(self.double):
-                jax.eval_shape(objective.function, x.tree, batch)
+                objective = TranslatedLoss.checked(Translated(self.network), x, batch)
                 loss, gradient = jax.device_get(objective.loss_and_gradient(x, batch, shares))
         except (Untranslatable, TypeError, ValueError, RuntimeError, KeyError, IndexError):
             return None

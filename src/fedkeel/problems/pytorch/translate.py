@@ -1,17 +1,15 @@
 """A module of plain layers as a JAX function, so that the compiled engine can run it.
 
-PyTorch's dispatcher reports each operator that the loss runs. Anything outside the table below, such as
+PyTorch's dispatcher reports each operator that the loss runs. Anything outside `OPERATORS`, such as
 a random draw, a branch on a value or a write to a buffer, leaves the module to PyTorch itself.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
@@ -21,78 +19,7 @@ from fedkeel.problems.jax_loss import JaxLoss
 from fedkeel.problems.pytorch.data import as_array
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
-
-MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
-IGNORED_CLASS = -100
-
-
-class Untranslatable(Exception):
-    pass
-
-
-def _reduced(losses: Any, reduction: int) -> Any:
-    return losses.mean() if reduction == MEAN else losses.sum() if reduction == SUM else losses
-
-
-def _log_loss(logs: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, None]:
-    if weight is not None or ignored != IGNORED_CLASS:
-        raise Untranslatable("a weighted or masked loss is not a mean over rows")
-    chosen = jnp.where(jnp.arange(logs.shape[-1]) == target[..., None], logs, 0)
-    return _reduced(-chosen.sum(axis=-1), reduction), None
-
-
-def _logit_loss(
-    logits: Any, target: Any, weight: Any = None, positive: Any = None, reduction: int = MEAN
-) -> Any:
-    factor = 1 if positive is None else 1 + (positive - 1) * target
-    losses = (1 - target) * logits + factor * jax.nn.softplus(-logits)
-    return _reduced(losses if weight is None else weight * losses, reduction)
-
-
-def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, None, None]:
-    axes = tuple(range(-len(shape), 0))
-    scaled = (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
-    return scaled * (1 if weight is None else weight) + (0 if bias is None else bias), None, None
-
-
-def _squeeze(x: Any, dim: Any = None) -> Any:
-    return jnp.squeeze(x, dim) if dim is None or x.shape[dim] == 1 else x
-
-
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "addmm": lambda bias, a, b: a @ b + bias,
-    "mm": jnp.matmul,
-    "mv": jnp.matmul,
-    "t": jnp.transpose,
-    "view": jnp.reshape,
-    "_unsafe_view": jnp.reshape,
-    "squeeze": _squeeze,
-    "unsqueeze": jnp.expand_dims,
-    "select": lambda x, dim, index: jax.lax.index_in_dim(x, index, dim, keepdims=False),
-    "cat": lambda parts, dim=0: jnp.concatenate(parts, dim),
-    "detach": jax.lax.stop_gradient,
-    "add": lambda a, b, alpha=1: a + alpha * b,
-    "sub": lambda a, b, alpha=1: a - alpha * b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a / b,
-    "neg": jnp.negative,
-    "pow": lambda a, b: a**b,
-    "exp": jnp.exp,
-    "mean": lambda x, dim=None, keepdim=False: x.mean(tuple(dim) if dim else None, keepdims=keepdim),
-    "sum": lambda x, dim=None, keepdim=False: x.sum(tuple(dim) if dim else None, keepdims=keepdim),
-    "relu": jax.nn.relu,
-    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
-    "silu": jax.nn.silu,
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "native_layer_norm": _layer_norm,
-    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
-    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
-    "nll_loss_forward": _log_loss,
-    "binary_cross_entropy_with_logits": _logit_loss,
-    "mse_loss": lambda output, target, reduction=MEAN: _reduced((output - target) ** 2, reduction),
-}
+from fedkeel.problems.pytorch.operators import OPERATORS, Untranslatable
 
 
 class Slot(NamedTuple):

@@ -1,0 +1,119 @@
+"""PyTorch's plain operators in JAX, by their ATen names and with their ATen arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
+IGNORED_CLASS = -100
+
+
+class Untranslatable(Exception):
+    pass
+
+
+def _reduced(losses: Any, reduction: int) -> Any:
+    return losses.mean() if reduction == MEAN else losses.sum() if reduction == SUM else losses
+
+
+def _log_loss(logs: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, None]:
+    if weight is not None or ignored != IGNORED_CLASS:
+        raise Untranslatable("a weighted or masked loss is not a mean over rows")
+    chosen = jnp.where(jnp.arange(logs.shape[-1]) == target[..., None], logs, 0)
+    return _reduced(-chosen.sum(axis=-1), reduction), None
+
+
+def _logit_loss(
+    logits: Any, target: Any, weight: Any = None, positive: Any = None, reduction: int = MEAN
+) -> Any:
+    factor = 1 if positive is None else 1 + (positive - 1) * target
+    losses = (1 - target) * logits + factor * jax.nn.softplus(-logits)
+    return _reduced(losses if weight is None else weight * losses, reduction)
+
+
+def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, None, None]:
+    axes = tuple(range(-len(shape), 0))
+    scaled = (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
+    return scaled * (1 if weight is None else weight) + (0 if bias is None else bias), None, None
+
+
+def _squeeze(x: Any, dim: Any = None) -> Any:
+    return jnp.squeeze(x, dim) if dim is None or x.shape[dim] == 1 else x
+
+
+def _convolution(x: Any, kernel: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Any:
+    transposed, _, groups = rest
+    if transposed or groups > 1 or x.ndim != 4:
+        raise Untranslatable("only plain convolutions of images are quicker in JAX")
+    pads, layout = [(pad, pad) for pad in padding], ("NHWC", "OIHW", "NHWC")
+    y = jax.lax.conv_general_dilated(jnp.moveaxis(x, 1, -1), kernel, stride, pads, None, dilation, layout)
+    return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def _max_pool(x: Any, window: Any, stride: Any = (), *rest: Any) -> tuple[Any, None]:
+    if rest or list(stride or window) != list(window) or x.ndim != 4:
+        raise Untranslatable("only windows that tile the image are translated")
+    (n, channels, height, width), (tall, wide) = x.shape, (window[0], window[-1])
+    x = jnp.moveaxis(x, 1, -1)[:, : height // tall * tall, : width // wide * wide]
+    return jnp.moveaxis(
+        _first_largest(x.reshape(n, height // tall, tall, width // wide, wide, channels)), -1, 1
+    ), None
+
+
+@jax.custom_jvp
+def _first_largest(tiles: Any) -> Any:
+    return tiles.max(axis=(2, 4))
+
+
+@_first_largest.defjvp
+def _first_largest_slope(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """As in PyTorch, the first of a tile's equal values takes all the gradient."""
+    tiles, wide = primals[0], primals[0].shape[4]
+    largest, chosen = tiles[:, :, 0, :, 0], jnp.zeros((), tiles.dtype)
+    for place in range(1, tiles.shape[2] * wide):
+        value = tiles[:, :, place // wide, :, place % wide]
+        largest, chosen = jnp.maximum(largest, value), jnp.where(value > largest, place, chosen)
+    places = jnp.arange(tiles.shape[2] * wide, dtype=tiles.dtype).reshape(-1, 1, wide, 1)
+    chosen = jnp.broadcast_to(chosen, largest.shape)[:, :, None, :, None]
+    return largest, jnp.where(chosen == places, tangents[0], 0).sum(axis=(2, 4))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "addmm": lambda bias, a, b: a @ b + bias,
+    "mm": jnp.matmul,
+    "mv": jnp.matmul,
+    "convolution": _convolution,
+    "max_pool2d_with_indices": _max_pool,
+    "clone": lambda x, memory_format=None: x,
+    "t": jnp.transpose,
+    "view": jnp.reshape,
+    "_unsafe_view": jnp.reshape,
+    "squeeze": _squeeze,
+    "unsqueeze": jnp.expand_dims,
+    "select": lambda x, dim, index: jax.lax.index_in_dim(x, index, dim, keepdims=False),
+    "cat": lambda parts, dim=0: jnp.concatenate(parts, dim),
+    "detach": jax.lax.stop_gradient,
+    "add": lambda a, b, alpha=1: a + alpha * b,
+    "sub": lambda a, b, alpha=1: a - alpha * b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "neg": jnp.negative,
+    "pow": lambda a, b: a**b,
+    "exp": jnp.exp,
+    "mean": lambda x, dim=None, keepdim=False: x.mean(tuple(dim) if dim else None, keepdims=keepdim),
+    "sum": lambda x, dim=None, keepdim=False: x.sum(tuple(dim) if dim else None, keepdims=keepdim),
+    "relu": jax.nn.relu,
+    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "native_layer_norm": _layer_norm,
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "nll_loss_forward": _log_loss,
+    "binary_cross_entropy_with_logits": _logit_loss,
+    "mse_loss": lambda output, target, reduction=MEAN: _reduced((output - target) ** 2, reduction),
+}
