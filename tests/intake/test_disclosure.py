@@ -89,6 +89,12 @@ def test_a_column_that_is_not_allowed_cannot_be_reached():
             agree(federation, study)
 
 
+def test_renaming_cannot_make_sites_of_another_columns_values():
+    federation = LocalFederation(open_node(patients(), "node", "town"))
+    design = agree(federation, Study.of("y ~ 1", rename="town=x,age=town"))
+    assert [flow.site for flow in design.sites] == ["Genève", "Zürich"]
+
+
 def test_the_analyst_cannot_move_a_guarded_nodes_header(tmp_path):
     patients().to_csv(path := tmp_path / "a.csv", index=False)
     federation = LocalFederation(open_node(path, guard=lambda _: None))

@@ -22,7 +22,8 @@ def csv(frame=CLEAN, **options):
 
 def assert_clean(sites, **options):
     _, expected, outcome = stacked(FORMULA, CLEAN)
-    _, X, y = stacked(FORMULA, sites, **options)
+    design, X, y = stacked(FORMULA, sites, **options)
+    assert design.rows_dropped == 2
     pd.testing.assert_frame_equal(X, expected)
     np.testing.assert_allclose(y, outcome)
 
@@ -38,6 +39,9 @@ TEXTS = {
     "a padded title": "Study export,,,,,\n,,,,,\n" + csv(),
     "empty rows": csv().replace("\n", "\n\n,,,,,\n  \n", 5),
     "a footnote": csv() + "\nSource: the registry\n",
+    "units": csv().replace("\n", "\nyears,kg/m2,,,,mmHg\n", 1),
+    "a code fence": "```csv\n" + csv() + "```\n",
+    "padding with NUL": csv().replace("drug", "drug\0\0"),
     "totals": csv() + f"{CLEAN.age.sum()},,Total,,,\n",
     "old mac line ends": csv(lineterminator="\r"),
     "windows line ends": csv(lineterminator="\r\n"),
@@ -77,6 +81,10 @@ def write_spss(path):
     pytest.importorskip("pyreadstat").write_sav(CLEAN, str(path))
 
 
+def write_stata(path):
+    CLEAN.astype({"arm": "category"}).to_stata(path, write_index=False, version=118)
+
+
 def write_sas(path):
     pytest.importorskip("pyreadstat").write_xport(CLEAN, str(path))
 
@@ -85,7 +93,7 @@ WRITERS = {
     **{f"a.csv.{kind}": lambda path: CLEAN.to_csv(path, index=False) for kind in ("gz", "bz2", "xz", "zip")},
     "a.xlsx": lambda path: CLEAN.to_excel(path, index=False, startrow=2, startcol=1),
     "a.parquet": CLEAN.to_parquet,
-    "a.dta": lambda path: CLEAN.to_stata(path, write_index=False, version=118),
+    "a.dta": write_stata,
     "a.sav": write_spss,
     "a.xpt": write_sas,
 }

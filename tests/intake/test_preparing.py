@@ -136,6 +136,14 @@ def test_rows_in_common_with_another_formula_lack_none_of_its_columns():
     assert agreed("y ~ age", pooled, common_with="y ~ age + log(bmi)")[1].rows == 115
 
 
+def test_a_rule_or_filter_that_does_nothing_is_noted():
+    _, design = agreed("y ~ arm", patients(), recode="arm:plcebo=drug", where="town != 'Zurich'")
+    assert design.notes == (
+        "--recode arm:plcebo=drug matches no row.",
+        """--where "town != 'Zurich'" holds in every row.""",
+    )
+
+
 def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
     paths = [tmp_path / folder / "export.csv" for folder in ("bern", "graz")]
     for path in paths:

@@ -45,6 +45,10 @@ def test_survival_status_has_its_usual_codings(status):
     assert stacked("Surv(x, y) ~ 1", sites)[2].tolist() == [0, 0, 0, 1, 0, 1, 1, 1] + [0] * 8
 
 
+def test_yes_is_the_event_however_it_sorts():
+    assert agreed("y ~ x", exposure_site("no", "Yes"))[1].outcome.event == "Yes"
+
+
 def test_the_event_may_be_chosen():
     assert stacked("y ~ x", exposure_site("control", "case"), event="case")[2].tolist() == [
         0,

@@ -40,7 +40,7 @@ class Baseline:
 
     @property
     def table(self) -> pd.DataFrame:
-        """The table as a paper would print it: mean (SD) for numbers, and count (% of the known) for levels."""
+        """As a paper would print it: mean (SD) for numbers, and count (% of the known) for levels."""
         index = [(line.variable, "mean (SD)" if line.kind == "mean" else line.level) for line in self.lines]
         cells = [[self._cell(line, group) for group in range(len(line.count))] for line in self.lines]
         names = pd.MultiIndex.from_tuples(index, names=["variable", "level"])
@@ -48,7 +48,7 @@ class Baseline:
 
     @property
     def numbers(self) -> pd.DataFrame:
-        """One row per cell: variable, level, kind, group, count, percent, mean and sd. Suppressed ones are NaN."""
+        """One row per cell: variable, level, kind, group, count, percent, mean and sd; NaN if suppressed."""
         return pd.DataFrame(self.to_dict()["cells"]).astype(
             dict.fromkeys(["count", "percent", "mean", "sd"], float)
         )

@@ -78,8 +78,8 @@ class Pool:
         self.places = [[*(index.get(key_of(group, exact)) for group in self.groups), -1] for index in own]
         self.sizes = self._add([tally.sizes for tally in tallies])
         self.shown = suppress(self.sizes[None], least)[0]
-        self.names: list[str] = []
-        for tally in tallies:
+        self.names = list(tallies[0].variables)
+        for tally in tallies[1:]:
             self.names += [name for name in tally.variables if not matching(name, self.names)]
 
     def _spread(

@@ -10,7 +10,7 @@ HIDDEN = -2
 def suppress(counts: np.ndarray, least: int, *, closed: np.ndarray | None = None) -> np.ndarray:
     """Hide counts from 1 to `least` − 1 in a table of levels by groups, whose last column is the total.
 
-    Each column's sum is taken to be known, unless there is only one row. Columns in `closed` are hidden whole.
+    Each column's sum is taken to be known, unless there is one row. Columns in `closed` are hidden whole.
     """
     small = (counts > 0) & (counts < least)
     hidden = small | (counts < 0) | (False if closed is None else closed)

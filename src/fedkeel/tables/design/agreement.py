@@ -114,8 +114,8 @@ def _formula(study: Study, surveys: Sequence[Survey]) -> Formula:
         for has, lacks in ((first, other), (other, first)) if set(first.dot) != set(other.dot) else ():
             if extra := [name for name in has.dot if not matching(name, lacks.dot)]:
                 raise InputError(
-                    f"the . in the formula stands for {listing(extra)} at {has.node}, but {lacks.node} has no such "
-                    f"column. Use --rename, or leave it out with - {extra[0]}"
+                    f"the . in the formula stands for {listing(extra)} at {has.node}, but {lacks.node} "
+                    f"has no such column. Use --rename, or leave it out with - {extra[0]}"
                 )
     return parse_formula(study.formula, first.dot)
 
@@ -182,6 +182,7 @@ def _draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
         for f in factors
         if len(f.levels) == 1
     ]
+    notes += _idle(study, surveys)
     unplaced = sum(survey.unplaced for survey in surveys)
     notes += [f"{unplaced:,} row(s) with no {site_column} belong to no site and were left out"] * bool(
         unplaced
@@ -210,16 +211,22 @@ def _draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
     )
 
 
+def _idle(study: Study, surveys: Sequence[Survey]) -> list[str]:
+    """A rule or filter that does nothing is often a slip in its spelling."""
+    rules = dict.fromkeys(rule for survey in surveys for rule in survey.applied)
+    idle = [f"{rule} matches no row" for rule in rules if not any(s.applied.get(rule) for s in surveys)]
+    if study.where and not any(flow.filtered for survey in surveys for flow in survey.flows):
+        idle.append(f'--where "{study.where}" holds in every row')
+    return idle
+
+
 def _set_aside(
     flows: Sequence[Flow], surveys: Sequence[Survey], outcome: Outcome, study: Study
 ) -> list[Flow]:
     """A site whose own intercept would be infinite says nothing about the other coefficients."""
-    uniform = {site: zero for survey in surveys for site, zero in survey.uniform.items()}
-    aside = [
-        site
-        for site, zero in uniform.items()
-        if outcome.kind != "number" or (zero and study.family == "poisson")
-    ]
+    if outcome.kind == "number" and study.family != "poisson":
+        return list(flows)
+    aside = {site for survey in surveys for site in survey.uniform}
     reason = f"{outcome.name} is the same in all its rows, so its own intercept would be infinite"
     flows = [replace(flow, used=0, set_aside=reason) if flow.site in aside else flow for flow in flows]
     if not any(flow.used for flow in flows):

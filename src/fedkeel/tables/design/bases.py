@@ -57,9 +57,9 @@ class Basis:
     def _check_spline(self) -> None:
         if "df" in self.options or not {"lower_bound", "upper_bound"} <= self.options.keys():
             raise RequestError(
-                f"{self.code} would take its knots or bounds from quantiles and extremes, which are patients' own "
-                f"values and do not leave a site. State them: {self.function}({self.argument}, knots=[…], "
-                "lower_bound=…, upper_bound=…)"
+                f"{self.code} would take its knots or bounds from quantiles and extremes, which are "
+                "patients' own values and do not leave a site. State them: "
+                f"{self.function}({self.argument}, knots=[…], lower_bound=…, upper_bound=…)"
             )
         try:
             self.options["knots"] = sorted(self.options.get("knots", ()))
@@ -96,7 +96,7 @@ class Basis:
         return list(np.asarray(transforms.poly(values, _state=state, **self.options)).T)
 
     def _spline(self, values: np.ndarray) -> Any:
-        return transforms.TRANSFORMS[self.function](values, _state={}, **self.options)  # type: ignore[operator]
+        return transforms.TRANSFORMS[self.function](values, _state={}, **self.options)
 
     def recurrence(self, pooled: Moments) -> dict[str, list[float]]:
         """The three-term recurrence of the polynomials that are orthogonal over the pooled rows."""

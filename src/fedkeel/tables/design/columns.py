@@ -19,6 +19,9 @@ from fedkeel.tables.files.cells import (
     to_number,
 )
 
+# Ends a label that is not a number with its own file's decimal mark. `tidy` takes it off again.
+DOUBTFUL = "\u200b"
+
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
@@ -104,13 +107,10 @@ def _label(value: Any, decimal: str | None) -> str:
     return text if text.isdigit() and len(text) > 15 else number_label(number)
 
 
-DOUBTFUL = "\u200b"
-
-
 def apply_rules(
     column: Column, rules: Sequence[tuple[str, str | None, Any]]
 ) -> tuple[Column, list[np.ndarray]]:
-    """Apply (old, new, rows) rules all at once, so that 1=2 and 2=1 swap. Also gives the rows each changed."""
+    """Apply (old, new, rows) rules at once, so that 1=2 and 2=1 swap. Also gives the rows each changed."""
     if isinstance(column, Numbers) and all(
         new is None or not math.isnan(to_number(new)) for _, new, _ in rules
     ):
@@ -142,7 +142,7 @@ def settle(column: Column) -> Column:
         if words <= TRUTH.keys() and np.isin(column.numbers[spelled], (0, 1)).all():
             return Numbers(column.per_row([to_number(key_of(label)) for label in column.labels]), truth=True)
     groups: dict[str, list[int]] = {}
-    for index in np.flatnonzero(present):
+    for index in np.flatnonzero(present).tolist():
         groups.setdefault(key_of(column.labels[index], column.exact), []).append(index)
     target = np.full(len(column.labels), -1)
     for code, members in enumerate(groups.values()):

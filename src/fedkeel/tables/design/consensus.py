@@ -34,9 +34,10 @@ def undecided(name: str, facts: ByNode) -> bool | None:
         worded = {node: part.levels or {} for node, part in facts.items() if part.texts}
         numeric = [node for node in facts if node not in worded]
         codes = {value for node in numeric if (coding := facts[node].coding) for value in coding.values}
+        words = sorted({level for levels in worded.values() for level in levels})
         raise InputError(
             f"column {name} holds numbers{f' ({listing(in_order(list(codes)))})' if codes else ''} at "
-            f"{listing(numeric)} but text ({listing(sorted({level for part in worded.values() for level in part}))}) "
+            f"{listing(numeric)} but text ({listing(words)}) "
             f"at {listing(list(worded))}. Give both the same values with --recode {name}:OLD=NEW"
         )
     return True
@@ -97,7 +98,7 @@ def _coded(facts: ByNode) -> str:
 def check_coding(
     factor: Factor, facts: ByNode, sizes: Mapping[str, int], study: Study, notes: list[str]
 ) -> None:
-    """Refuse a two-valued predictor that sites code in different ways, such as 0/1 and 1/2, or M/F and male/female."""
+    """Refuse a predictor that sites code in two ways, such as 0/1 and 1/2, or M/F and male/female."""
     name = factor.column
     pairs = [
         pair
@@ -148,14 +149,19 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     if len(values) == 1:
         raise InputError(f"the outcome {name} is {values[0]} in every row, so there is nothing to fit")
     if len(values) == 2:
-        event = values[1] if study.event is None else find_level(study.event, values, "--event")
+        event = (
+            _usual_event(values, factor)
+            if study.event is None
+            else find_level(study.event, values, "--event")
+        )
         other = values[0] if event == values[1] else values[1]
         return Outcome("survival" if formula.time else "binary", name, (other, event), event)
 
     two_valued = bool(formula.time) or family == "binomial"
     if len(_pairs(facts)) > 1 or (_pairs(facts) and len(values) > 2 and (two_valued or not categorical)):
         raise InputError(
-            f"the outcome {name} has the values {listing(values)}: it is coded {_coded(facts)}{_lone(facts)}. "
+            f"the outcome {name} has the values {listing(values)}: "
+            f"it is coded {_coded(facts)}{_lone(facts)}. "
             f"Give every site the same two values with --recode {name}@SITE:OLD=NEW,OLD=NEW"
             + ("" if two_valued else ", or name the --family if it really has more than two")
         )
@@ -165,7 +171,8 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         ]
         raise InputError(
             f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
-            f"{f' (see {listing(wide)})' if wide else ''}. Use --recode, --missing, or a condition such as I({name} > 0)"
+            f"{f' (see {listing(wide)})' if wide else ''}. "
+            f"Use --recode, --missing, or a condition such as I({name} > 0)"
         )
     if not categorical:
         if study.event is not None:
@@ -177,10 +184,16 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     )
     if rare := [value for value in values if totals[key_of(value)] < 3]:
         raise InputError(
-            f"the outcome {name} has the values {listing(values)}, of which {listing(rare)} in fewer than 3 rows. "
+            f"the outcome {name} has the values {listing(values)}, "
+            f"and fewer than 3 rows have {listing(rare)}. "
             "Correct a slip with --recode or --missing, or ask for --family multinomial"
         )
     return Outcome("levels", name, values)
+
+
+def _usual_event(values: tuple[str, ...], factor: Factor) -> str:
+    """The second level, as in R, unless the first says yes and was not made the reference."""
+    return values[0] if key_of(values[0]) in ("yes", "y") and factor.reference is None else values[1]
 
 
 def _lone(facts: ByNode) -> str:

@@ -43,7 +43,7 @@ def disclose(
     terms = [(formula.outcome,), *formula.terms, *([formula.strata] if formula.strata else [])]
     codes = [*formula.codes, *([syntax.quoted(study.weights)] if study.weights else [])]
     if design is not None:
-        # The design comes from the server, so it is judged by what it computes and not by its study's formula.
+        # The design comes from the server, so it is judged by what it computes and not by its formula.
         blocks = (tuple(design.factors[index] for index in block.factors) for block in design.blocks)
         terms += [term for term in (*blocks, design.strata_factors) if term]
         codes += [factor.code for term in terms for factor in term]
@@ -65,9 +65,9 @@ def disclose(
             if grouped := [group for factor in term if (group := groups[factor]) is not None]:
                 cells[":".join(factor.name for factor in term)] = cell_sizes(grouped)
         apart |= _set_apart(rows, codes)
-        for term, at, _, values in entries(design, rows) if design is not None else ():
-            if isinstance(at, slice) and term not in (*columns, "Intercept"):
-                apart[term] = min(filter(None, [apart.get(term), _outstanding(values)]), default=0)
+        for name, at, _, values in entries(design, rows) if design is not None else ():
+            if isinstance(at, slice) and name not in (*columns, "Intercept"):
+                apart[name] = min(filter(None, [apart.get(name), _outstanding(values)]), default=0)
     classes = len(design.outcome.levels) - 1 if design is not None and design.outcome.kind == "levels" else 1
     least = len(formula.terms) + (formula.intercept and not formula.time)
     parameters = least if design is None else len(design.columns) * classes
@@ -76,7 +76,7 @@ def disclose(
 
 
 def selection(table: Table) -> dict[str, int]:
-    """The rows that each way of choosing rows sets apart: two requests that differ in it would reveal them."""
+    """The rows that each choice of rows sets apart, which two requests that differ in it would reveal."""
     study, apart = table.study, {}
     eligible, chosen = len(table.eligible), len(table.chosen)
     if study.where:

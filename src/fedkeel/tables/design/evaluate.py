@@ -114,7 +114,7 @@ class Rows:
         wrong = np.isnan(values) & ~column.missing()
         if wrong.any():
             label = column.labels[column.codes[wrong.argmax()]]
-            fault = "is not a number. Correct it, declare it with --missing, or use the column as a category, C(…)"
+            fault = "is not a number. Correct it, declare it --missing, or make it a category with C(…)"
             if label.endswith(DOUBTFUL) and is_ambiguous(tidy(label)):
                 fault = "could have a decimal mark or a thousands mark. Give the decimal mark with --decimal"
             raise self.refusal(int(wrong.argmax()), ast.unparse(node), fault)

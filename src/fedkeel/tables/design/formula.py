@@ -15,7 +15,7 @@ from fedkeel.tables.design.bases import BASES, Basis
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.files.cells import matching, tidy
 
-MAX_TERMS = 5_000
+MAX_TERMS = 20_000
 MAX_ORDER = 6
 
 
@@ -83,7 +83,8 @@ def parse_formula(text: str, available: tuple[str, ...] = ()) -> Formula:
     spelled = {match: name for name in mentioned(text) for match in matching(name, available)}
     dot = tuple(spelled.get(name, name) for name in available if name not in taken)
     formula = _parse(text, dot)
-    return replace(formula, dot=tuple(name for name in dot if name in set(formula.columns)))
+    used = set(formula.columns)
+    return replace(formula, dot=tuple(name for name in dot if name in used))
 
 
 def has_dot(text: str) -> bool:
@@ -192,7 +193,7 @@ def _factor(name: str, code: str) -> Factor:
     if not isinstance(levels, list | tuple) or not call.args:
         raise RequestError(f"{name} is not of the form C(column, levels=[…])")
     reference = tidy(given["reference"]) if given.get("reference") is not None else None
-    return Factor(name, ast.unparse(call.args[0]), True, None, reference, tuple(map(tidy, levels)))  # type: ignore[arg-type]
+    return Factor(name, ast.unparse(call.args[0]), True, None, reference, tuple(map(tidy, levels)))
 
 
 def _category_options(call: ast.Call, name: str) -> Iterator[tuple[str, object]]:

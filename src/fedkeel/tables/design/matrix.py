@@ -64,7 +64,7 @@ def entries(design: "Design", rows: Rows) -> Iterator[Entries]:
                 codes = level_codes(rows, factor.code, factor.levels)
                 reference = factor.levels.index(str(factor.reference)) if reduced else len(factor.levels)
                 present = (codes != reference) & (True if present is None else present)
-                column = column + stride * (codes - (codes > reference))  # type: ignore[assignment]
+                column = column + stride * (codes - (codes > reference))
                 stride *= len(factor.levels) - reduced
             else:
                 numeric.append(

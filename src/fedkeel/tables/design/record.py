@@ -37,7 +37,7 @@ def _parse(kind: type, text: str) -> Any:
     return _rebuild(kind, json.loads(text))
 
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 def _rebuild(kind: Any, value: Any) -> Any:

@@ -26,7 +26,7 @@ Kept = TypeVar("Kept")
 
 
 class Node:
-    """One table and what has been computed from it. Work is done once for all its sites, not once for each."""
+    """One table and what has been computed from it. Work is done once for all its sites together."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Node:
         self._kept: dict[str, OrderedDict[Hashable, Any]] = {}
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], Kept], most: int = 2) -> Kept:
-        """Compute something once. Only the latest few of each kind are held, so a long-lived site stays small."""
+        """Compute something once. Only the latest few of a kind are held, so a long-lived site stays small."""
         held = self._kept.setdefault(kind, OrderedDict())
         if key not in held:
             while len(held) >= most:
@@ -110,14 +110,15 @@ def open_node(
 ) -> dict[str, Source]:
     """The sites of one table: itself, or one for each value of its column `site`.
 
-    `guard` sees each request before anything is sent, and refuses by raising. `allowed` hides all other columns.
+    `guard` sees each request before anything is sent, and refuses by raising.
+    `allowed` hides all other columns.
     """
     name = name or ("data" if isinstance(data, pd.DataFrame) else table_name(data))
     return Node(data, name, site, reading_of(**reading), guard, allowed).sources(Study())
 
 
 def open_sites(data: Any, site: str | None = None, study: Study | None = None) -> "Federation":
-    """A federation in this process, of one path or DataFrame per site, or of tables that have a `site` column."""
+    """A federation in this process: one path or DataFrame per site, or tables that have a `site` column."""
     from fedkeel.engines.federation import Federation, LocalFederation
 
     study = study or Study()

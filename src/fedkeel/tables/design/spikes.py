@@ -1,4 +1,4 @@
-"""Missing values that were written as numbers: a spike at a usual code, far outside the rest of its column."""
+"""Missing values written as numbers: a spike at a usual code, far outside the rest of its column."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from fedkeel.tables.design.study import Study
 
 _LARGE = (9, 77, 88, 98, 99, 777, 888, 998, 999, 8888, 9998, 9999, 99999, 999999)
 CODES = np.array(sorted([0, -1, -7, -8, *_LARGE, *(-code for code in _LARGE)]), float)
-# Other values are counted in bands round the codes, never sent. Up to 15, whole numbers are a count or a score.
+# Other values are counted in bands round the codes, never sent.
+# Up to 15, whole numbers are a count or a score.
 BANDS = np.array(
     [-np.inf, -5e4, -5e3, -500, -50, -4, 0, 5.5, 15.5, 50, 150, 500, 1500, 5e3, 15e3, 5e4, np.inf]
 )
@@ -74,8 +75,9 @@ def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, count
         )
         raise InputError(
             f"column {column} is {label} in {many}, far from its other values "
-            f"(mean {rest.mean:.4g}, standard deviation {rest.deviation():.3g}). If {label} stands for missing, "
-            f"add --missing {column}={label}; if it is a real value, add --accept {column}={label}"
+            f"(mean {rest.mean:.4g}, standard deviation {rest.deviation():.3g}). "
+            f"If {label} stands for missing, add --missing {column}={label}; "
+            f"if it is a real value, add --accept {column}={label}"
         )
 
 

@@ -19,7 +19,7 @@ Term = tuple[int, ...]  # indices of factors
 
 @dataclass(frozen=True)
 class Block:
-    """The products of some factors' columns, the first factor's varying fastest. With no factors, the intercept."""
+    """The products of some factors' columns, the first varying fastest. With no factors, the intercept."""
 
     term: str
     factors: tuple[int, ...] = ()
@@ -71,7 +71,8 @@ def column_names(factors: Sequence[Factor], blocks: Sequence[Block]) -> list[lis
     if sum(widths) > MAX_COLUMNS:
         widest = blocks[widths.index(max(widths))].term
         raise InputError(
-            f"the design has {sum(widths):,} columns, and the limit is {MAX_COLUMNS:,}; {widest} makes {max(widths):,}"
+            f"the design has {sum(widths):,} columns, and the limit is {MAX_COLUMNS:,}; "
+            f"{widest} makes {max(widths):,}"
         )
     return [
         [":".join(reversed(names)) or "Intercept" for names in itertools.product(*reversed(part))]

@@ -1,6 +1,5 @@
 """A node's half of the first exchange: its flow of rows, and the type and levels of each variable."""
 
-import math
 import re
 from dataclasses import dataclass, field
 
@@ -58,9 +57,8 @@ class Survey(Record):
     facts: dict[str, Facts] = field(default_factory=dict)  # by the factor's name
     spikes: dict[str, Spikes] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
-    uniform: dict[str, bool] = field(
-        default_factory=dict
-    )  # sites with one outcome value, and whether it is 0
+    uniform: tuple[str, ...] = ()  # the sites whose own intercept would be infinite, unless it is a mean
+    applied: dict[str, bool] = field(default_factory=dict)  # whether each rule changed any row
 
 
 def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
@@ -70,10 +68,11 @@ def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
     lacks = tuple(name for name in optional if not table.has(name) and name != "site")
     about = (table.name, table.site_column, flows)
     unplaced = int((table.site_codes < 0).sum())
+    applied = {str(rule): bool(changed.any()) for rule, changed in table.changed.items()}
     if not len(table.sheet.frame):
         raise table.sheet.fault("the table has no rows")
     if not len(rows):
-        return Survey(*about, unplaced, lacks)
+        return Survey(*about, unplaced, lacks, applied=applied)
 
     formula, notes = table.formula, list(table.sheet.notes)
     categories = {table.spelling(name): category for name, category in decided.items()}
@@ -101,7 +100,8 @@ def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
         facts,
         {name: Spikes.of(rows.numbers(syntax.quoted(name))) for name in numeric},
         {code: Moments.of(rows.numbers(code), order) for code, order in formula.pooled_orders().items()},
-        _uniform(rows, formula.outcome.code) if study.site_intercepts else {},
+        _uniform(rows, formula.outcome.code) if study.site_intercepts else (),
+        applied,
     )
 
 
@@ -112,8 +112,8 @@ def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list
     category = factor.category or category
     column = rows.value(factor.code)
     if category is False or (isinstance(column, Numbers) and not category):
-        numbers = Numbers(rows.numbers(factor.code), isinstance(column, Numbers) and column.truth)
-        return Facts(numbers=len(rows), coding=_number_coding(rows, numbers))
+        checked = Numbers(rows.numbers(factor.code), isinstance(column, Numbers) and column.truth)
+        return Facts(numbers=len(rows), coding=_number_coding(rows, checked))
     if isinstance(column, Numbers):
         rows.numbers(factor.code)
     levels = column.as_levels()
@@ -135,9 +135,9 @@ def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list
         ):
             rows.numbers(factor.code)  # dates, percentages or amounts with units
     _check_count(rows, factor, levels, len(present))
-    notes += [
-        f"in {factor.name}, {' and '.join(group)} were read as one level" for group in levels.merged[:5]
-    ]
+    labels = {levels.labels[index] for index in present}
+    merged = [spellings for spellings in levels.merged if labels.intersection(spellings)]
+    notes += [f"in {factor.name}, {' and '.join(group)} were read as one level" for group in merged[:5]]
     found = {tidy(levels.labels[index]): int(counts[index]) for index in present}
     coding = _coding(rows, levels) if len(present) <= 4 else None
     return Facts(numbers, texts, levels=found, ordered=levels.declared, coding=coding)
@@ -161,7 +161,7 @@ def _check_count(rows: Rows, factor: Factor, levels: Levels, count: int) -> None
         and len(levels.merged[0]) > 2
         and not accepted
     ):
-        fault = "differs from the column's other values only in case. If case matters, use --case-sensitive COLUMN"
+        fault = "differs from the other values only in case. If case matters, use --case-sensitive COLUMN"
         raise rows.refusal(0, factor.code, fault)
 
 
@@ -199,9 +199,11 @@ def _coding(rows: Rows, levels: Levels) -> Coding:
     return Coding(tuple(labels[index] for index in np.flatnonzero(levels.counts())), pairs, wide)
 
 
-def _uniform(rows: Rows, code: str) -> dict[str, bool]:
-    if syntax.scaled_in(code):
-        return {}
+def _uniform(rows: Rows, code: str) -> tuple[str, ...]:
+    """The sites with one outcome value, which for counts must be 0."""
+    family = rows.table.study.family
+    if syntax.scaled_in(code) or family == "gaussian":
+        return ()
     levels, held = _held(rows, rows.value(code))
     single = {site: codes[0] for site, codes in zip(rows.table.sites, held, strict=True) if len(codes) == 1}
-    return {site: math.isclose(levels.numbers[code], 0) for site, code in single.items()}
+    return tuple(site for site, code in single.items() if family != "poisson" or levels.numbers[code] == 0)

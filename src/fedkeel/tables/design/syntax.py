@@ -1,4 +1,4 @@
-"""The expressions that formulas and filters may hold. They are parsed and interpreted, never run as Python."""
+"""The expressions that formulas and filters may hold. They are interpreted, never run as Python."""
 
 import ast
 import functools
@@ -46,7 +46,7 @@ _PIECES = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)""")
 _SPELLINGS = {"&": " and ", "|": " or ", "^": "**", "~": " not ", "!": " not "}
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=32_768)
 def tree(code: str) -> ast.expr:
     """Parse an expression. As in pandas and R, `&` and `|` bind less tightly than a comparison."""
     pieces = _PIECES.split(code)
@@ -145,8 +145,9 @@ def parts(node: ast.expr) -> list[ast.expr]:
                 raise RequestError(f"the options in {ast.unparse(node)} must be numbers, True or False")
             return node.args[:1]
     raise RequestError(
-        f"{ast.unparse(node)[:200]} is not allowed here: a formula or filter cannot run code. It may use columns, "
-        f"arithmetic, comparisons, and, or, not, in [...], and {', '.join(['I', *FUNCTIONS, *SCALINGS, *PRESENCE])}. "
+        f"{ast.unparse(node)[:200]} is not allowed here: a formula or filter cannot run code. "
+        "It may use columns, arithmetic, comparisons, and, or, not, in [...], and the functions "
+        f"{', '.join(['I', *FUNCTIONS, *SCALINGS, *PRESENCE])}. "
         "C, poly, bs, cr, cc, offset and strata each stand as a factor of their own"
     )
 
@@ -158,7 +159,7 @@ def walk(node: ast.expr) -> Iterator[ast.expr]:
         yield from walk(part)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=32_768)
 def columns_in(code: str) -> tuple[str, ...]:
     """The columns that an expression reads."""
     return tuple(dict.fromkeys(name for node in walk(tree(code)) if (name := column_of(node)) is not None))

@@ -35,6 +35,8 @@ class Table:
             shown = {found for name in (*allowed, site_column or "") for found in self._find(name)}
             self.names = [name if position in shown else "" for position, name in enumerate(self.names)]
             self._index = _index(self.names)
+        # The site column is found before renaming, which could otherwise make "sites" of any column's values.
+        divider = self._position(site_column) if site_column and self.has(site_column) else None
         for position, new in [(found, new) for old, new in study.rename for found in self._find(old)]:
             self.names[position] = new
         self._index = _index(self.names)
@@ -42,10 +44,11 @@ class Table:
         self.changed: dict[Rule, np.ndarray] = {}  # the rows that each rule has changed
         self.site_codes, self.sites = np.zeros(len(sheet.frame), np.intp), [name]
         if site_column is not None:
-            self._divide(site_column)
+            self._divide(self._position(site_column) if divider is None else divider)
 
-    def _divide(self, site_column: str) -> None:
-        levels = settle(self._parse(site_column, self._position(site_column))).as_levels()
+    def _divide(self, position: int) -> None:
+        self.site_column = self.names[position]
+        levels = settle(parse(self.sheet.frame.iloc[:, position], self.sheet.decimal, False)).as_levels()
         self.sites = in_order(levels.labels)
         rank = {site: index for index, site in enumerate(self.sites)}
         self.site_codes = levels.per_row(np.array([rank[label] for label in levels.labels], np.intp), -1)
@@ -76,9 +79,6 @@ class Table:
             )
         return found[0]
 
-    def _parse(self, name: str, position: int) -> Column:
-        return parse(self.sheet.frame.iloc[:, position], self.sheet.decimal, self.study.keeps_case(name))
-
     def column(self, name: str) -> Column:
         """A whole column, after the study's missing codes and recodings."""
         if name not in self._columns:
@@ -89,7 +89,7 @@ class Table:
         if name == SITE or (name == "site" and not self.has(name)):
             return Levels(self.site_codes, self.sites, declared=True)
         position = self._position(name)
-        column = self._parse(name, position)
+        column = parse(self.sheet.frame.iloc[:, position], self.sheet.decimal, self.study.keeps_case(name))
         rules = [r for r in self.study.rules if r.column == EVERY_COLUMN or position in self._find(r.column)]
         if rules:
             scoped = [(rule.old, rule.new, rule.site is None or self.at_sites([rule.site])) for rule in rules]

@@ -1,9 +1,10 @@
 """What a cell's text means: a missing mark, a number, a truth value or a level."""
 
+import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # `None` is not here: it is an ordinary level, as in "pupils reacting: None".
 MISSING_MARKS = frozenset(
@@ -14,10 +15,12 @@ MISSING_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", "..", "na", "n/a", "
 TRUTH = {"false": 0.0, "true": 1.0}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
+_PLAIN = str.maketrans("−－．，", "--.,")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {
     mark: re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[ '’{group}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[ '’{group}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][-+]?\d+)?"
     )
     for mark, group in (".,", ",.")
 }
@@ -37,7 +40,7 @@ def number_label(value: float) -> str:
 
 def to_number(text: str, decimal: str | None = ".") -> float:
     """The number that tidy text spells, or NaN. With no known decimal mark, `1,234` spells none."""
-    text = text.replace("−", "-")
+    text = text.translate(_PLAIN)
     if decimal is None and is_ambiguous(text):
         return math.nan
     for mark in decimal or ".,":
@@ -65,15 +68,15 @@ def level_key(label: str) -> str:
     return "".join(label.casefold().split())
 
 
+@functools.lru_cache(maxsize=65_536)
 def name_key(name: str) -> str:
     """What is left of a column's name when case and word separators are ignored."""
     return re.sub(r"[\s_.]", "", tidy(name).casefold())
 
 
-def matching(name: str, names: Iterable[str]) -> list[str]:
+def matching(name: str, names: Collection[str]) -> list[str]:
     """The names that mean `name`: itself if it is there, or else those that differ in case and spacing."""
-    names = list(names)
     if name in names:
-        return [other for other in names if other == name]
+        return [name]
     key = name_key(name)
     return [other for other in names if name_key(other) == key]

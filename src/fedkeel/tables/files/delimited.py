@@ -49,19 +49,19 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
     except pd.errors.ParserError as error:
         raise _malformed(label, str(error)) from None
     frame.index += layout.start + 1
-    return trim(Sheet(frame, label, "line", decimal), layout.names)
+    return trim(Sheet(frame, label, "line", decimal), layout)
 
 
 def _decode(content: bytes, label: str, encoding: str | None) -> str:
     encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
     # The threshold is lifted because a table of codes looks like noise beside prose.
     text = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=100).best()
-    if text is None or "\0" in str(text):
+    if text is None:
         expected = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise SiteError(
             f"{label} is not text in {expected}. Give its --encoding, or the extension of its format"
         )
-    return str(text)
+    return str(text).replace("\0", "")  # fixed-width exports pad with NUL
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
@@ -88,7 +88,7 @@ def _with_row_names(layout: Layout, head: list[list[str]]) -> Layout:
     rows = [row for row in head[layout.start :] if any(row)]
     shifted = all(len(row) == len(layout.names) + 1 for row in rows) and any(row[-1] for row in rows)
     if shifted and len({row[0] for row in rows}) == len(rows) > 1:
-        return Layout(["", *layout.names], layout.start)
+        return layout._replace(names=["", *layout.names])
     return layout
 
 

@@ -8,6 +8,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePath
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.files.delimited import read_delimited
 from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
-Data = str | os.PathLike[str] | pd.DataFrame
+Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {
     ".gz": gzip.decompress,
@@ -24,7 +25,13 @@ DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {
     ".xz": lzma.decompress,
 }
 WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-PYREADSTAT = {".sav": "read_sav", ".zsav": "read_sav", ".sas7bdat": "read_sas7bdat", ".xpt": "read_xport"}
+PYREADSTAT = {
+    ".dta": "read_dta",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+}
 
 
 def read_table(
@@ -84,8 +91,6 @@ def _read_typed(content: bytes, suffix: str) -> pd.DataFrame | None:
     if suffix in (".parquet", ".pq"):
         frame = pd.read_parquet(io.BytesIO(content))
         return frame.reset_index() if all(frame.index.names) else frame
-    if suffix == ".dta":
-        return pd.read_stata(io.BytesIO(content))
     if suffix in PYREADSTAT:
         import pyreadstat
 

@@ -18,7 +18,8 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|insgesamt|totaal|totale
 
 class Layout(NamedTuple):
     names: list[str]  # one per column of the grid, empty where it has none
-    start: int  # index of the first row below the header
+    start: int  # index of the first row of data
+    notes: tuple[str, ...] = ()
 
 
 def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> Layout:
@@ -40,6 +41,8 @@ def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> 
         given = set(map(name_key, reading.columns))
         header = header if given & set(map(name_key, head[header])) else None
     if header is not None:
+        if first_data is not None and _is_units(head[header + 1], head[first_data]):
+            return Layout(list(head[header]), header + 2, ("a line of units below the header was left out",))
         return Layout(list(head[header]), header + 1)
 
     start = next(index for index, count in enumerate(filled) if count > 1 or index == wide[0])
@@ -63,6 +66,14 @@ def _is_number(cell: str) -> bool:
     return not (math.isnan(to_number(cell, ".")) and math.isnan(to_number(cell, ",")))
 
 
+def _is_units(row: Sequence[str], data: Sequence[str]) -> bool:
+    """Whether the row has no number, and has words mostly where a row of data has numbers."""
+    said = [(cell, below) for cell, below in zip(row, data, strict=False) if cell not in MISSING_MARKS]
+    if any(re.match(r"[-+.,]?\d", cell) for cell, _ in said) or sum(map(_is_number, data)) < 2:
+        return False
+    return sum(_is_number(below) for _, below in said) > len(said) / 2
+
+
 def _first_row_of_numbers(head: Sequence[Sequence[str]], wide: list[int]) -> int | None:
     """The first row that has numbers where the rows below have them."""
     below = [head[index] for index in wide[1:][-20:] or wide]
@@ -79,16 +90,15 @@ def _first_row_of_numbers(head: Sequence[Sequence[str]], wide: list[int]) -> int
     return None
 
 
-def trim(sheet: Sheet, names: list[str]) -> Sheet:
+def trim(sheet: Sheet, layout: Layout) -> Sheet:
     """Name the columns of the rows below a header, and remove what is not data."""
-    frame = sheet.frame
+    frame, names, notes = sheet.frame, layout.names, list(layout.notes)
     names = names[: frame.shape[1]] + [""] * (frame.shape[1] - len(names))
     present = frame.notna().to_numpy().copy()
     counts = present.sum(axis=1)
     for position in np.flatnonzero(counts == 1):  # a line of spaces is an empty row
         counts[position] = bool(tidy(frame.iat[position, present[position].argmax()]))
     keep = counts > 0
-    notes = []
     rows = np.flatnonzero(keep)
     end = len(rows) - _footnotes(frame, counts, rows)
     if end > 2 and _is_total(frame.iloc[rows[end - 1]], frame, rows[: end - 1]):
@@ -123,7 +133,7 @@ def _footnotes(frame: pd.DataFrame, counts: np.ndarray, rows: np.ndarray) -> int
         if (
             counts[position] > 1
             or not isinstance(cell, str)
-            or not re.search(r"[^\W\d].*\s|\s.*[^\W\d]|^#", cell)
+            or not re.search(r"[^\W\d].*\s|\s.*[^\W\d]|^#|^\W+$", cell)
         ):
             break
         found += 1

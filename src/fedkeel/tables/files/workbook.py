@@ -16,13 +16,13 @@ def read_workbook(content: bytes, label: str, reading: Reading) -> Sheet:
     name = _choose(book, label, reading.sheet)
     if len(book.sheet_names) > 1:
         label = f"{label}, sheet {name}"
-    rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+    rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
     head = [[tidy(cell) for cell in row] for row in rows[: HEAD + (reading.header_line or 0)]]
     layout = find_layout(head, reading, label)
     body = [[None if cell == "" else cell for cell in row] for row in rows[layout.start :]]
     frame = pd.DataFrame(body, columns=range(len(rows[0])), index=range(layout.start + 1, len(rows) + 1))
     typed = (tidy(cell) for row in body[:HEAD] for cell in row if isinstance(cell, str))
-    return trim(Sheet(frame, label, "row", reading.decimal or decimal_mark(typed)), layout.names)
+    return trim(Sheet(frame, label, "row", reading.decimal or decimal_mark(typed)), layout)
 
 
 def _choose(book: CalamineWorkbook, label: str, wanted: str | None) -> str:
@@ -37,7 +37,9 @@ def _choose(book: CalamineWorkbook, label: str, wanted: str | None) -> str:
             f"the workbook has no sheet {wanted}",
         )
     visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    grids = ((name, book.get_sheet_by_name(name)) for name in visible if len(visible) > 1)
+    grids = (
+        (name, book.get_sheet_by_name(name, load_merged_cells=False)) for name in visible if len(visible) > 1
+    )
     tables = [name for name, grid in grids if grid.height > 1 and grid.width > 1]
     if len(tables) > 1:
         fault = "has several sheets with tables. Choose one with --sheet"
