@@ -71,9 +71,12 @@ class Newton(Method):
         slope = gradient.dot(direction)
         if direction.square() <= rounding**1.5 * x.square():
             return state, {"converged": True}
-        if np.abs(direction.flat()).max() <= self.tolerance:
+        length = np.abs(direction.flat()).max()
+        if length <= self.tolerance:
             return state._replace(model=x + direction), {"converged": True}
         for cuts in range(MOST_CUTS):
+            if length / 4**cuts <= self.tolerance:
+                break
             trial = x + direction / 4**cuts
             try:
                 reply = clients.exchange(self.client, trial)
@@ -85,7 +88,7 @@ class Newton(Method):
                 return State(trial, reply) if better else state, {"step_cuts": cuts, "converged": True}
             if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:
                 return State(trial, reply), {"step_cuts": cuts}
-        return state, {"step_cuts": MOST_CUTS, "converged": True}
+        return state, {"step_cuts": cuts, "converged": True}
 
 
 def solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Kaplan–Meier curves on an agreed grid of times. Sites send counts per interval, and no time of their own."""
+"""Kaplan–Meier curves on an agreed grid of times, from the sites' counts in each interval."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A study as a problem to solve: its family, the columns that it keeps, and the way back to the user's scale."""
+"""A study as a problem to solve: its family, its columns, and the way back to the user's scale."""
 
 from __future__ import annotations
 

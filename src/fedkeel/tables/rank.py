@@ -36,7 +36,7 @@ def entangled(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
 
 
 def flat_directions(hessian: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shares of the `reference` curvature that remain, smallest first, and their directions as columns."""
+    """The shares of the `reference` curvature that remain, smallest first, and their directions."""
     whiten = np.linalg.inv(np.linalg.cholesky(reference))
     shares, vectors = np.linalg.eigh(whiten @ hessian @ whiten.T)
     return shares, whiten.T @ vectors

@@ -118,8 +118,8 @@ class SharedLikelihood(Likelihood):
         pairs = np.array(sorted(federation.ask(ShareRisk(recipe).client_times).events)).reshape(-1, 2)
         if recipe.wide or len(pairs) * recipe.size * (recipe.size + 4) > MOST_NUMBERS:
             raise InputError(
-                f"a shared baseline needs {recipe.size}² sums at each of {len(pairs)} event times, which is too "
-                "large a message; round the times, use fewer terms, or keep a baseline for each site"
+                f"a shared baseline needs {recipe.size}² sums at each of {len(pairs)} event times, "
+                "which is too large a message; round the times, use fewer terms, or keep a baseline per site"
             )
         return cls(federation, recipe, EventTimes(pairs[:, 0].astype(int), pairs[:, 1]))
 

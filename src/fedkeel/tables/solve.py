@@ -10,7 +10,6 @@ import numpy as np
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import run
 from fedkeel.errors import InputError
-from fedkeel.methods import newton
 from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
 from fedkeel.tables import rank
@@ -24,9 +23,10 @@ REACHED = 1e-6
 
 NEWTON_ROUNDS, OTHER_ROUNDS, MOST_PRODUCTS = 50, 1000, 200
 
-FLAT, LOST = 1e-7, 1e-13
+STUCK, FLAT, LOST = 1e-2, 1e-7, 1e-13
 """Shares of the starting curvature. Below FLAT a direction runs to infinity unless Newton's step has
-vanished all the same, as it can beside a far outlier. Below LOST that step is only rounding."""
+vanished all the same, as it can beside a far outlier. Below LOST that step is only rounding. STUCK takes
+FLAT's place where overflow ended the run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,31 +45,22 @@ class Solution:
 
 
 def solve(model: Model, method: Method | None = None, errors: str = "classical", **options: Any) -> Solution:
-    """Run `method`, by default Newton or for a wide model Auto. `options` are those of `fk.run`."""
+    """Run `method`: by default Newton, or Auto for a wide model. `options` are those of `fk.run`."""
     result = _run(model, method, options)
     params = result.params
     appraisal = model.likelihood.appraise(params, errors)
     with np.errstate(all="ignore"):
         loss, gradient, hessian = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)
-    unbounded = np.zeros((len(params), 0))
     if not all(np.isfinite(part).all() for part in (loss, gradient, hessian) if part is not None):
-        return Solution(result, appraisal, "diverged", np.inf, unbounded)
-
-    step = _estimated_step(model, params, gradient) if hessian is None else newton.solve(hessian, gradient)
-    distance = float(np.abs(step).max())
-    reached = distance <= REACHED
-    if model.reference is not None:
-        shares, directions = rank.flat_directions(hessian, model.reference)
-        reached = reached and shares[0] > LOST
-        # Curvature also vanishes where a run has merely shot far past the answer; there the gradient does not.
-        descended = isinstance(result.method, Newton) and result.status != "diverged"
-        if not reached and (descended or np.abs(gradient @ directions).max() < 1e-6):
-            stuck = (
-                descended and result.status == "converged" and shares[0] >= FLAT
-            )  # by overflow, on the way
-            unbounded = directions[:, shares < (FLAT**0.5 if stuck else FLAT)]
-    status = "converged" if reached else "separated" if unbounded.size else _shortfall(result, distance)
-    return Solution(result, appraisal, status, distance, unbounded)
+        return Solution(result, appraisal, "diverged", np.inf, np.zeros((len(params), 0)))
+    if hessian is None:
+        distance, unbounded = _judge_by_products(model, params, gradient)
+    else:
+        distance, unbounded = _judge(model, result, gradient, hessian)
+    if unbounded.size or distance > REACHED:
+        status = "separated" if unbounded.size else _shortfall(result, distance)
+        return Solution(result, appraisal, status, distance, unbounded)
+    return Solution(result, appraisal, "converged", distance, unbounded)
 
 
 def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result:
@@ -80,8 +71,9 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
     if method is None or method == Newton():
         method = Newton(tolerance=REACHED)
     if isinstance(method, Newton):
-        # A few exchanges do not repay compiling.
-        options = {"rounds": NEWTON_ROUNDS, "start": model.start, "engine": "eager", **options}
+        # A few exchanges do not repay compiling, and steps that lower the loss are stable however long.
+        usual = {"rounds": NEWTON_ROUNDS, "start": model.start, "engine": "eager", "stop_early": False}
+        options = usual | options
     elif model.shared_baseline:
         raise InputError("with a shared baseline a site has no loss of its own, so only Newton can fit it")
     if model.shared_baseline and options.get("checkpoint"):
@@ -91,23 +83,48 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
     return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, **options})
 
 
-def _estimated_step(model: Model, params: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """Newton's step by conjugate gradients, at one exchange for each product with the Hessian."""
+def _judge(
+    model: Model, result: Result, gradient: np.ndarray, hessian: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The length of Newton's next step, and the directions in which there is no finite answer."""
+    assert model.reference is not None
+    shares, directions = rank.flat_directions(hessian, model.reference)
+    slopes = gradient @ directions
+    distance = float(np.abs(directions @ (slopes / shares)).max()) if shares[0] > LOST else np.inf
+    # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
+    descended = isinstance(result.method, Newton) and result.status != "diverged"
+    if distance <= REACHED or not (descended or np.abs(slopes).max() < 1e-6):
+        return distance, directions[:, :0]
+    # Overflow can stop a Cox model on its way to infinity, before the curvature has gone.
+    stuck = model.family == "cox" and result.status == "converged" and result.rows[-1].get("step_cuts")
+    return distance, directions[:, shares < (STUCK if stuck else FLAT)]
+
+
+def _judge_by_products(model: Model, params: np.ndarray, gradient: np.ndarray) -> tuple[float, np.ndarray]:
+    """`_judge` by conjugate gradients, at one exchange for each product with the Hessian."""
     from scipy.sparse.linalg import LinearOperator, cg
 
     def product(direction: np.ndarray) -> np.ndarray:
         summed = model.likelihood.hessian_product(params, direction)
         return summed / model.totals.rows + model.recipe.penalty * direction
 
-    hessian = LinearOperator((len(params),) * 2, product, dtype=float)
-    with np.errstate(all="ignore"):
-        step, _ = cg(hessian, gradient, rtol=0.02, maxiter=MOST_PRODUCTS)
-    return np.nan_to_num(step, nan=np.inf)
+    def divided(vector: np.ndarray) -> np.ndarray:
+        hessian = LinearOperator((len(params),) * 2, product, dtype=float)
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(cg(hessian, vector, rtol=0.01, maxiter=MOST_PRODUCTS)[0], nan=1e100)
+
+    distance = float(np.abs(divided(gradient)).max())
+    if distance <= REACHED and not model.recipe.l2 and model.family != "gaussian":
+        # Far along a direction with no finite answer the gradient has all but lost it, and the model has not.
+        flattest = divided(params)
+        if abs(flattest @ params) < FLAT * (flattest @ flattest):
+            return np.inf, flattest[:, None]
+    return distance, np.zeros((len(params), 0))
 
 
 def _shortfall(result: Result, distance: float) -> Status:
     """Why a run that has a finite answer to reach stopped short of it."""
-    if result.status == "diverged":
+    if result.status == "diverged" or result.rows[-1].get("loss", 0) > result.rows[0].get("loss", np.inf):
         return "diverged"
     moves = [row["move"] for row in result.rows[1:]]
     if result.status == "converged" or (moves and moves[-1] <= 1e-12 * moves[0]):

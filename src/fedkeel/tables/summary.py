@@ -22,6 +22,7 @@ TITLES = {
     "multinomial": "Multinomial logistic regression (multinomial)",
     "cox": "Cox proportional hazards (cox)",
 }
+COUNTS = ("time", "at_risk", "events")
 MOST_SITES = 20
 """The sites that a printed table lists; the saved tables and the record have them all."""
 
@@ -61,8 +62,8 @@ def grid(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,
 def number(value: float, decimals: int = 6) -> str:
     if math.isnan(value):
         return "-"
-    plain = value == 0 or 10.0 ** min(3 - decimals, -2) <= abs(value) < 1e7
-    return f"{value:.{decimals}f}" if plain else f"{value:.{decimals - 2}e}"
+    fixed = value == 0 or 1e-3 <= abs(value) < 1e7
+    return f"{value:.{decimals}f}" if fixed else f"{value:.{decimals - 2}e}"
 
 
 def p_value(value: float) -> str:
@@ -72,7 +73,7 @@ def p_value(value: float) -> str:
 def _flow(fit: Fit) -> str:
     flows = fit.design.sites
     sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
-    head = f"{fit.rows:,} of {sum(flow.read for flow in flows):,} rows used, at {sites}."
+    head = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows used, at {sites}."
     if len(flows) > MOST_SITES:
         flows = sorted(
             (flow for flow in flows if flow.used < flow.read), key=lambda flow: flow.used - flow.read
@@ -89,7 +90,7 @@ def _losses(flow: Any) -> str:
     causes = [
         f"{flow.filtered} by the filter" if flow.filtered else "",
         f"{flow.missing} incomplete ({columns})" if flow.missing else "",
-        f"set aside: {flow.set_aside}" if flow.set_aside else "",
+        "set aside" if flow.set_aside else "",
     ]
     return "; ".join(filter(None, causes))
 
@@ -117,7 +118,7 @@ def frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     def cell(name: str, value: Any) -> str:
         if isinstance(value, float):
             return (
-                p_value(value) if name == "p_value" else f"{value:g}" if name == "time" else number(value, 4)
+                p_value(value) if name == "p_value" else f"{value:g}" if name in COUNTS else number(value, 4)
             )
         return str(value)
 
@@ -162,7 +163,7 @@ def frames(fit: Fit) -> dict[str, pd.DataFrame | None]:
         return None if frame is None else frame.reset_index()
 
     flow = [
-        {name: getattr(site, name) for name in ("site", "read", "filtered", "missing", "used")}
+        {name: getattr(site, name) for name in ("site", "read", "filtered", "missing", "used", "set_aside")}
         | {"left_out": _losses(site)}
         for site in fit.design.sites
     ]

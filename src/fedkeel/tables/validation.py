@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedkeel.errors import InputError
+from fedkeel.errors import InputError, Unanswered
 from fedkeel.exchange import EACH, TOTAL, Task
 from fedkeel.tables import scores
 from fedkeel.tables.inference import sites_with_rows
@@ -55,11 +55,19 @@ class Score(Task):
         predicted = predict(design, family, fits[source.name], rows)
         sums = scores.sums(family, predicted, rows, weight)
         if family == "binomial":
-            tenth = np.minimum(predicted * BINS, BINS - 1).astype(int)
+            tenth = _tenths(predicted, getattr(source.node.guard, "min_cell", 1))
             bins += [
                 np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
             ]
         return Scores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
+
+
+def _tenths(risk: np.ndarray, least: int) -> np.ndarray:
+    """Each row's tenth of risk; where that has under `least` rows, the nearest that has enough."""
+    tenth = np.minimum(risk * BINS, BINS - 1).astype(int)
+    counts = np.bincount(tenth, minlength=BINS)
+    enough = np.flatnonzero(counts >= min(least, counts.max()))
+    return enough[np.abs(np.arange(BINS)[:, None] - enough).argmin(axis=1)][tenth]
 
 
 def check_validation(model: Model) -> None:
@@ -96,6 +104,8 @@ def _without(model: Model, site: str, pooled: Solution, runs: list[Solution]) ->
         if model.shared_baseline:  # the site's event times go with it
             likelihood = SharedLikelihood.agreed(likelihood.federation, likelihood.recipe)
         fold = survey(likelihood)
+    except Unanswered:
+        raise
     except InputError:
         return "the other sites cannot fit the model"
     if fold.recipe.dropped != model.recipe.dropped:

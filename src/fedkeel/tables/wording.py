@@ -18,7 +18,7 @@ def listed(names: Sequence[str], most: int = 40) -> str:
 def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
     run = solution.run
     method = type(run.method).__name__
-    away = f"a standardised coefficient is {solution.distance:.2g} from it, where {REACHED:g} is allowed"
+    away = f"a Newton step would move a standardised coefficient by {solution.distance:.2g}, not under {REACHED:g}"
     if solution.status == "converged":
         return f"{method} reached the pooled answer; {exchanges} exchanges in all."
     if solution.status == "separated":
@@ -29,7 +29,11 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
             "ridge penalty with --l2."
         )
     if solution.status == "diverged":
-        cause = run.message if run.status == "diverged" else "Its last model has no finite loss."
+        cause = (
+            run.message
+            if run.status == "diverged"
+            else "It ended further away than it began; take a smaller --step."
+        )
         return f"{method} did not reach the pooled answer. {cause}"
     if model.recipe.wide and not model.recipe.l2:
         cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
@@ -56,19 +60,23 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
             f"The event is {outcome.name} = {outcome.event}, in {_events(model)}. Ties follow Efron."
         )
         sentences.append(
-            "The sites share one baseline hazard. For that each revealed its event times, and its sums over "
-            "the rows at risk at each one, from which single rows can be worked out."
+            "The sites share one baseline hazard. For that each revealed its event times, and its "
+            "sums over the rows at risk at each one, from which single rows can be worked out."
             if model.shared_baseline
-            else "The model is stratified by site: each has its own baseline hazard, and no event time left it."
+            else "The model is stratified by site: each has its own baseline, and no event time left it."
         )
     sentences += design.notes
+    aside = [flow for flow in design.sites if flow.set_aside and flow.site not in excluded]
+    for reason in dict.fromkeys(flow.set_aside for flow in aside):
+        sites = [flow.site for flow in aside if flow.set_aside == reason]
+        sentences.append(f"A site is set aside if {reason}: {listed(sites, 200)}.")
     if excluded:
         sentences.append(f"Left out at the analyst's request: {listed(excluded)}.")
     if collinear:
         sentences.append(f"Dropped as collinear with the other columns: {listed(collinear)}.")
     if recipe.l2:
         sentences.append(
-            f"A ridge penalty of {recipe.l2:g} shrinks the standardised coefficients, but not the intercepts. "
+            f"A ridge penalty of {recipe.l2:g} shrinks the standardised coefficients, but no intercept. "
             "A penalised fit has no standard errors or p-values."
         )
     elif recipe.wide:

@@ -1,0 +1,138 @@
+"""Collinear columns, separation, and methods that stop short."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import linprog
+from tables import oracles
+from tables.oracles import assert_same, patients
+
+import fedkeel as fk
+
+
+@pytest.mark.parametrize("outcome", ["gaussian", "binomial", "stage", "Surv(day, event)"])
+def test_the_later_of_collinear_columns_are_named_and_dropped(outcome):
+    table = patients().assign(total=lambda rows: 0.1 * rows["x"] + 3 * rows["z"], one=7.7)
+    fit = fk.fit(f"{outcome} ~ x + one + z + total + w", table, site="site")
+    assert fit.collinear == ["one", "total"]
+    assert "one, total" in fit.summary()
+    reduced = fk.fit(f"{outcome} ~ x + z + w", table, site="site")
+    assert_same(fit, reduced)
+    np.testing.assert_allclose(fit.predict(table), reduced.predict(table))
+
+
+def test_a_year_and_its_square_are_not_collinear():
+    table = patients().assign(year=lambda rows: 2000 + rows["z"] // 4)
+    raw = fk.fit("binomial ~ year + I(year**2)", table, site="site")
+    centred = oracles.glm("binomial ~ I(year - 2012) + I((year - 2012)**2)", table, "binomial")
+    assert (raw.params.iloc[2], raw.bse.iloc[2]) == pytest.approx(
+        (centred.params.iloc[2], centred.bse.iloc[2])
+    )
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_group_with_no_events_has_no_hazard_ratio(shared):
+    """Scenario T3."""
+    table = pd.DataFrame({"time": [1, 2, 3, 4], "event": [1, 1, 0, 0], "group": [0, 0, 1, 1]})
+    fit = fk.fit("Surv(time, event) ~ group", [table[::2], table[1::2]], shared_baseline=shared)
+    assert (fit.status, fit.unbounded, fit.reached) == ("separated", ["group"], False)
+    for estimate in (lambda: fit.params, lambda: fit.pvalues, lambda: fit.llf, lambda: fit.predict(table)):
+        with pytest.raises(fk.NoFit, match="No finite estimate exists for group"):
+            estimate()
+    assert fit.to_dict()["p_values"] == fit.to_dict()["coefficients"] == {}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "family", "value", "names"),
+    [
+        ("binomial", None, 0, ["group[T.c]"]),
+        ("binomial", None, 1, ["group[T.c]"]),
+        ("poisson", "poisson", 0, ["group[T.c]"]),
+        ("stage", None, "II", ["II: group[T.c]", "III: group[T.c]"]),
+    ],
+)
+@pytest.mark.parametrize("method", [None, "lbfgs", "auto"])
+def test_a_level_with_one_outcome_is_the_only_term_named(outcome, family, value, names, method):
+    """Scenario T3."""
+    table = patients()
+    table.loc[table["group"] == "c", outcome] = value
+    fit = fk.fit(f"{outcome} ~ x + z + group", table, family, "site", method)
+    assert (fit.status, fit.unbounded) == ("separated", names)
+    assert fk.fit(f"{outcome} ~ x + z + group", table, family, "site", method, l2=0.01).reached
+
+
+@pytest.mark.parametrize("formula", ["I(x > 0.5) ~ x + z", "Surv(exp(-x), event) ~ x"])
+def test_a_number_that_decides_the_outcome_is_named(formula):
+    fit = fk.fit(formula, patients(), site="site")
+    assert fit.status == "separated"
+    assert "x" in fit.unbounded
+
+
+@pytest.mark.parametrize("far", [1e3, 1e5, 1e7])
+def test_a_far_outlier_that_fits_is_not_separation(far):
+    table = patients()
+    table.loc[0, ["x", "binomial"]] = far, 1
+    fit = fk.fit("binomial ~ x + z", table, site="site", accept="x")
+    assert_same(fit, oracles.glm("binomial ~ x + z", table[1:], "binomial"), 1e-6)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.integers(8, 40), st.integers(1, 5))
+def test_separation_is_found_exactly_where_a_linear_programme_finds_it(seed, rows, width):
+    random = np.random.default_rng(seed)
+    columns = np.where(
+        random.random(width) < 0.5, random.normal(size=(rows, width)), random.random((rows, width)) < 0.2
+    )
+    y = (columns @ random.normal(size=width) > random.logistic(size=rows)).astype(int)
+    y[:2] = 0, 1
+    signed = np.column_stack([np.ones(rows), columns]) * (2 * y - 1)[:, None]
+    separated = linprog(-signed.sum(axis=0), -signed, np.zeros(rows), bounds=(-1, 1)).fun < -1e-7
+    table = pd.DataFrame(columns).add_prefix("x").assign(y=y)
+    assert fk.fit("y ~ .", [table[:3], table[3:]]).status == ("separated" if separated else "converged")
+
+
+@pytest.mark.parametrize(
+    ("method", "rounds", "status"),
+    [
+        (fk.FedAvg(step=1, local_steps=10), 60, "drifted"),
+        (fk.GradientDescent(step=0.01), 60, "budget"),
+        (fk.GradientDescent(step=1000), 60, "diverged"),
+        (fk.Newton(), 1, "budget"),
+    ],
+)
+def test_a_method_that_stops_short_gives_its_cause_and_no_estimates(method, rounds, status):
+    fit = fk.fit("binomial ~ x + z", patients(), site="site", method=method, rounds=rounds)
+    assert fit.status == status
+    assert "pooled answer" in fit.message
+    assert "estimate" not in fit.summary()
+    with pytest.raises(fk.NoFit):
+        fit.table()
+
+
+def wide(levels=1100):
+    table = patients(6 * levels)
+    return table.assign(
+        ward=[f"w{number % levels:04}" for number in np.random.default_rng(0).permutation(len(table))]
+    )
+
+
+def test_a_wide_model_is_fitted_by_auto_on_sparse_rows_without_a_hessian():
+    table = wide()
+    fit = fk.fit("binomial ~ x + ward", table, site="site", l2=0.01, accept="ward")
+    assert (fit.status, fit.method, fit.design.sparse, fit.bse.empty) == ("converged", "auto", True, True)
+    assert fit.ledger.bytes_up / fit.exchanges < 4 * 8 * 1101 * 10
+    columns = oracles.design("x + ward", table)
+    slopes = (fit.predict(table) - table["binomial"]) @ columns / len(
+        table
+    ) + 0.01 * fit.params * columns.var(ddof=0)
+    np.testing.assert_allclose(slopes, 0, atol=1e-8)
+
+
+def test_a_wide_model_with_no_finite_answer_is_not_shown_as_a_fit():
+    table = wide()
+    table["poisson"] = (table["poisson"] + 1) * (table["ward"] != "w0005")
+    fit = fk.fit("poisson ~ x + ward", table, "poisson", "site", accept="ward")
+    assert fit.status == "separated"
+    assert fit.unbounded == ["ward[T.w0005]"]
