@@ -249,3 +249,19 @@ def test_a_method_that_compares_pooled_losses_refuses_sampling(method):
 def test_a_bad_setting_is_refused_by_name(method, settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         method(**settings)
+
+
+def test_the_noise_of_dropout_is_not_mistaken_for_convergence():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    inputs = torch.randn(200, 4)
+    labels = (inputs[:, 0] * inputs[:, 1] > 0).long()
+    module = torch.nn.Sequential(
+        torch.nn.Linear(4, 16), torch.nn.Dropout(0.3), torch.nn.ReLU(), torch.nn.Linear(16, 2)
+    )
+    clients = [(inputs[:100], labels[:100]), (inputs[100:], labels[100:])]
+    result = fk.run(
+        fk.from_torch(module, torch.nn.CrossEntropyLoss(), clients), fk.Auto(local_steps=4), rounds=50
+    )
+    assert result.status == "budget"
+    assert result.history.loss.iloc[-1] < result.history.loss[0] * 0.75

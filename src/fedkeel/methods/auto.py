@@ -80,10 +80,12 @@ class Auto(Method):
     def resolve(self, *, size: int, sampled: bool) -> Method:
         if self.batch_size is None and not sampled:
             return self
+        return self.for_random_loss().resolve(size=size, sampled=sampled)
+
+    def for_random_loss(self) -> Method:
         from fedkeel.methods.auto_stochastic import StochasticAuto
 
-        stochastic = StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
-        return stochastic.resolve(size=size, sampled=sampled)
+        return StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
 
     def client_open(self, site: Site, memory: None, x: Vector) -> tuple[Opening, None]:
         loss, gradient = site.loss_and_gradient(x)
@@ -120,6 +122,8 @@ class Auto(Method):
             search, verdict = tried.judge(Point(tried.trial, float(reply.loss), flatten(reply.gradient)))
         except NonFiniteReply:
             reply, (search, verdict) = None, tried.judge(None)
+        if not verdict.accepted:
+            clients.discard()  # the trial's running statistics go with it
 
         curvature, probes, prox = search.curvature, state.probes, state.prox
         if reply is not None and verdict.secant is not None:

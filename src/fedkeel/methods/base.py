@@ -70,6 +70,10 @@ class Method(Task):
         """The method to run for a model of `size` parameters. Raises `InputError` where it cannot run."""
         return self
 
+    def for_random_loss(self) -> Method:
+        """The method to run where the loss may draw random numbers, as dropout does."""
+        return self
+
     def memory(self, model: Vector) -> Any:
         """What each client remembers at first: a pytree whose shapes then stay the same."""
         return None

@@ -14,6 +14,7 @@ from fedkeel.vector import Vector
 SUFFICIENT_DECREASE = 1e-4
 GROWTH = 4
 LEAST_PATIENCE = 6
+RESTART_MARGIN = 256  # a restart must dare a step this far above the tiny ones, or it only stirs rounding
 
 
 def rounding_of(model: Vector) -> float:
@@ -118,31 +119,35 @@ class Search(NamedTuple):
 
     def aim(self, model: Vector, curvature: Curvature) -> Search:
         """Choose the next trial by `curvature`, or find that there is none worth an exchange."""
-        good, progress = self.good, self.progress
-        search = self._replace(curvature=curvature)
+        search, good = self._replace(curvature=curvature), self.good
         step = -curvature.solve(good.gradient)
-        length = float(np.linalg.norm(step))
-        size = max(float(np.linalg.norm(good.x)), self.rounding**0.5 * self.start_norm)
-        least = self.rounding**0.75 * size
-        # Near a minimiser at zero, only the start gives a length by which to call a rejected step tiny.
-        cornered = self.radius <= max(least, GROWTH * self.rounding * self.start_norm)
-        if progress.stalled or cornered or not length > least:
+        # Near a minimiser at zero, only the start gives a length beside which a rejected step is tiny.
+        floor = max(self._tiny, GROWTH * self.rounding * self.start_norm)
+        if self.progress.stalled or self.radius <= floor or self._negligible(step):
             # Stale pairs can stall a search too, so it ends only if it gets no further without them.
-            if not good.loss < self.restarted_at - self.rounding**0.5 * abs(good.loss):
-                return search._replace(converged=True)
             step = -curvature.scale * good.gradient
-            if not (length := float(np.linalg.norm(step))) > self.rounding**0.75 * 256 * max(
-                size, self.start_norm * cornered
-            ):
+            gained = good.loss < self.restarted_at - self.rounding**0.5 * abs(good.loss)
+            if not (gained and np.linalg.norm(step) > RESTART_MARGIN * floor):
                 return search._replace(converged=True)
             search = search._replace(
                 curvature=curvature.part(slice(0)),
-                radius=length,
-                progress=progress._replace(idle=0),
+                radius=float(np.linalg.norm(step)),
+                progress=self.progress._replace(idle=0),
                 restarted_at=good.loss,
             )
-        step = step * min(1, search.radius / length)
+        step = step * min(1, search.radius / np.linalg.norm(step))
         return search._replace(trial=flatten(model.like(good.x + step)))  # as the model's type will round it
+
+    @property
+    def _tiny(self) -> float:
+        """A length that leaves three quarters of the model's digits as they are."""
+        size = max(float(np.linalg.norm(self.good.x)), self.rounding**0.5 * self.start_norm)
+        return self.rounding**0.75 * size
+
+    def _negligible(self, step: np.ndarray) -> bool:
+        """Whether `step` is tiny and the loss could not show it, or is lost in the model's last bits."""
+        unseen = -self.good.gradient @ step <= self.rounding * abs(self.good.loss)
+        return not np.linalg.norm(step) > self._tiny * (1 if unseen else GROWTH * self.rounding**0.25)
 
     @property
     def promise(self) -> float:

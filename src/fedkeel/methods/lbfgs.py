@@ -64,6 +64,8 @@ class LBFGS(Method):
             search, verdict = tried.judge(self._ask(clients, model.like(tried.trial)))
         except NonFiniteReply:
             search, verdict = tried.judge(None)
+        if not verdict.accepted:
+            clients.discard()  # the trial's running statistics go with it
         curvature = search.curvature
         if verdict.secant is not None:
             curvature = curvature.learn([verdict.secant], self.pairs)
