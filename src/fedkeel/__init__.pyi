@@ -1,8 +1,14 @@
+from .analysis.advice import max_local_steps as max_local_steps
+from .analysis.advice import step_rule as step_rule
 from .analysis.compare.compare import compare as compare
 from .analysis.compare.comparison import Comparison as Comparison
-from .driver.metrics import Metric as Metric
+from .analysis.stability import stability as stability
+from .analysis.stability_map import StabilityMap as StabilityMap
+from .analysis.stability_map import stability_map as stability_map
+from .analysis.verdict import Verdict as Verdict
 from .deploy.connection import connect as connect
 from .deploy.rehearsal import rehearse as rehearse
+from .driver.metrics import Metric as Metric
 from .driver.result import Result as Result
 from .driver.run import run as run
 from .errors import InputError as InputError
@@ -20,6 +26,11 @@ from .methods.base import State as State
 from .methods.base import grid as grid
 from .methods.fedavg import FedAvg as FedAvg
 from .methods.fedavg import FedProx as FedProx
+from .methods.fednova import FedNova as FedNova
+from .methods.fedopt import FedAdagrad as FedAdagrad
+from .methods.fedopt import FedAdam as FedAdam
+from .methods.fedopt import FedAvgM as FedAvgM
+from .methods.fedopt import FedYogi as FedYogi
 from .methods.gradient_descent import GradientDescent as GradientDescent
 from .methods.gradient_descent import MinibatchSGD as MinibatchSGD
 from .methods.lbfgs import LBFGS as LBFGS
@@ -35,9 +46,9 @@ from .problems.problem import Problem as Problem
 from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
 from .problems.synthetic import synthetic as synthetic
+from .tables.curves import kaplan_meier as kaplan_meier
 from .tables.describe import describe as describe
 from .tables.files import read_libsvm as read_libsvm
-from .tables.curves import kaplan_meier as kaplan_meier
 from .tables.fit import fit as fit
 from .tables.result import Fit as Fit
 from .tables.result import NoFit as NoFit
@@ -46,9 +57,3 @@ from .vector import Vector as Vector
 from .vector import where as where
 
 __version__: str
-from .analysis.advice import max_local_steps as max_local_steps
-from .analysis.advice import step_rule as step_rule
-from .analysis.stability import stability as stability
-from .analysis.stability_map import StabilityMap as StabilityMap
-from .analysis.stability_map import stability_map as stability_map
-from .analysis.verdict import Verdict as Verdict

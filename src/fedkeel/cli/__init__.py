@@ -12,6 +12,7 @@ from fedkeel.errors import InputError
 COMMANDS = {
     "fit": ("fedkeel.cli.fit:fit", "Fit the pooled model to the sites' tables without pooling them."),
     "compare": ("fedkeel.cli.compare:compare", "Tune methods and compare them at equal budgets."),
+    "train": ("fedkeel.cli.train:train", "Train a PyTorch or JAX model across clients."),
     "predict": ("fedkeel.cli.predict:predict", "Add a saved model's predictions to the rows of a file."),
     "stability": ("fedkeel.cli.stability:stability", "Say whether a method's settings are stable."),
     "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),

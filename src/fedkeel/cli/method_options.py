@@ -52,6 +52,14 @@ class MethodOptions:
     """The weight of the proximal term."""
     server_step: float | None = None
     """The factor on the sites' mean change."""
+    server_momentum: float | None = None
+    """The server's momentum in fedavgm; 0.9 by default."""
+    beta1: Annotated[float | None, Parameter(name="--beta1")] = None
+    """The decay of the first moment in fedadam, fedyogi and fedadagrad; 0.9 by default."""
+    beta2: Annotated[float | None, Parameter(name="--beta2")] = None
+    """The decay of the second moment in fedadam and fedyogi; 0.99 by default."""
+    tau: float | None = None
+    """What those three add to the root of the second moment; 0.001 by default."""
     momentum: float | None = None
     """Local momentum."""
     weight_decay: float | None = None

@@ -57,7 +57,7 @@ def correct(output: Any, target: Any, threshold: float | None) -> np.ndarray | N
 
 
 def named_metrics(metrics: Any) -> dict[str, Metric]:
-    """The `metrics` of `fk.run` by name: "accuracy", a function, a list of those, or a name → function dict."""
+    """`fk.run`'s metrics by name: "accuracy", a function, a list of those, or a name → function dict."""
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping):

@@ -82,7 +82,7 @@ class EagerSite(Site):
 
         if rows is not None:
             return compute(objective.take(self.data, rows), None)
-        chunk = objective.chunk(self.problem)
+        chunk = (objective.loss_chunk if quantity == "loss" else objective.chunk)(self.problem)
         if chunk is None or chunk == self.rows:
             return compute(self.data, None)
         dtype = self.problem.start.leaves[0].dtype

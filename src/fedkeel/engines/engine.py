@@ -39,9 +39,10 @@ class Buffers(NamedTuple):
         )
 
     def like(self, template: Any) -> Any:
-        pairs = zip(self.statistics, self.counters, strict=True)
+        parts = zip(self.statistics, self.counters, jax.tree.leaves(template), strict=True)
         leaves = [
-            np.asarray(counter if mean is None else mean / float(self.share)) for mean, counter in pairs
+            np.asarray(counter if mean is None else mean / float(self.share), old.dtype)
+            for mean, counter, old in parts
         ]
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
 

@@ -26,9 +26,10 @@ from fedkeel.vector import Vector, maximum
 
 LOCAL_STEPS = 40
 STEPS_PER_PROBE = 40  # a probe takes three batches, so probing adds 7.5% to the local work
-STEP = 1.4  # over the curvature; 2 is the edge of stability
+STEP = 1.3  # over the curvature; 2 is the edge of stability
 REACH = 0.05  # the longest local step as a share of the model's length, for losses with no curvature
 MOMENTUM = 0.7
+MOMENTUM_ROUNDS = 5  # the first changes are mostly drift, which momentum would repeat
 AVERAGE_POWER = 8  # round t weighs about t⁸ in the reported model
 DECAY_ROUNDS = 100
 RISE = 0.5
@@ -134,11 +135,16 @@ class StochasticAuto(Method):
         reply, own = self.client(site, own._replace(scale=scale), x, *message)
         return reply._replace(loss=loss, scale=scale), own
 
+    def _schedule(self, rounds: int) -> float:
+        """Half steps at first, as a new network's curvature soon rises; later, a decay against noise."""
+        if not rounds:
+            return 0.5
+        return 1.0 if self.batch_size is None else (1 + rounds / DECAY_ROUNDS) ** -0.5
+
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         guard, buffers = state.guard, jax.tree.leaves(clients.buffers)
         probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
-        noise_decay = 1 if self.batch_size is None else (1 + state.rounds / DECAY_ROUNDS) ** -0.5
-        message = state.point, state.control, state.scale, guard.gain * noise_decay
+        message = state.point, state.control, state.scale, guard.gain * self._schedule(state.rounds)
         try:
             reply = clients.exchange(self.client_probe if probing else self.client, *message)
         except NonFiniteReply:
@@ -159,7 +165,8 @@ class StochasticAuto(Method):
 
 
 def _advance(clients: Clients, state: State, reply: Reply, buffers: list[Any]) -> State:
-    velocity = MOMENTUM * state.velocity + reply.change
+    momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, 1)
+    velocity = momentum * state.velocity + reply.change
     keep = state.rounds / (state.rounds + AVERAGE_POWER + 1)
 
     # Running statistics belong to the clients' endpoints, so those are what is averaged, and both alike.
@@ -169,7 +176,7 @@ def _advance(clients: Clients, state: State, reply: Reply, buffers: list[Any]) -
     _put_buffers(clients, list(map(blend, buffers, jax.tree.leaves(clients.buffers))))
     return state._replace(
         model=state.model.map(blend, state.point + reply.change),
-        point=state.point + whiten(MOMENTUM * velocity + reply.change),
+        point=state.point + whiten(momentum * velocity + reply.change),
         velocity=velocity,
         control=state.control + reply.control_change,
         rounds=state.rounds + 1,

@@ -1,8 +1,10 @@
 """What the methods with local steps share: their settings, the server's step and the clients' spread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import jax
 
 from fedkeel.errors import InputError
 from fedkeel.methods.base import SERVER_ONLY, Clients, Method, Observed
@@ -78,14 +80,28 @@ class LocalMethod(Method):
             **more,
         )
 
+    @property
+    def optimizer(self) -> Any:
+        """The server's optimiser, given or built in, or None. It can serve as another method's too."""
+        return self.server_optimizer
+
+    def without_optimizer(self) -> "LocalMethod":
+        """The method with the same local steps and a plain server. Both rest at the same models."""
+        return replace(self, server_optimizer=None)
+
     def start_server(self, model: Vector) -> Any:
         """The first state of the server's optimiser."""
-        return None if self.server_optimizer is None else on_host(self.server_optimizer.init(model.tree))
+        return None if self.optimizer is None else on_host(self.optimizer.init(model.tree))
 
     def move_server(self, model: Vector, change: Vector, optimizer: Any) -> tuple[Vector, Any]:
         """The next model and optimiser state, given the clients' mean change."""
-        if self.server_optimizer is not None:
-            update, optimizer = on_host(self.server_optimizer.update((-change).tree, optimizer, model.tree))
+        if self.optimizer is not None:
+            rule = self.optimizer.update
+            if type(self.optimizer).__module__.startswith(
+                "optax"
+            ):  # one call, not one per operation and leaf
+                rule = jax.jit(rule)
+            update, optimizer = on_host(rule((-change).tree, optimizer, model.tree))
             change = Vector.of(update)
         return model + self.server_step * change, optimizer
 

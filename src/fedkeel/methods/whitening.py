@@ -4,7 +4,7 @@ import numpy as np
 
 from fedkeel.vector import Vector
 
-MOST_GAIN = 50
+MOST_GAIN = 200
 BLOCK = 512
 """The side of the largest matrix that is decomposed, which keeps the cost linear in the model's size."""
 

@@ -23,11 +23,15 @@ class JaxLoss(Objective):
     function: Callable[..., Any]
     convolves: bool = False
     groups_channels: bool = False
+    couples_rows: bool = False
+    """Whether the user says that it is not a mean over rows."""
 
     jittable: ClassVar[bool] = True
 
     @classmethod
-    def checked(cls, function: Callable[..., Any], start: Vector, client: Any) -> JaxLoss:
+    def checked(
+        cls, function: Callable[..., Any], start: Vector, client: Any, couples_rows: bool = False
+    ) -> JaxLoss:
         """Trace `function` once, so that a mismatch of shapes is named before any work."""
         if not callable(function):
             raise InputError(f"loss must be a function loss(params, batch), not {type(function).__name__}")
@@ -39,7 +43,7 @@ class JaxLoss(Objective):
         if [out.shape for out in program.out_avals] != [()]:
             raise InputError(f"loss must return one number, the mean over the batch, not {program.out_avals}")
         groups = {int(count) for count in re.findall(r"feature_group_count=(\d+)", str(program))}
-        return cls(function, convolves=bool(groups), groups_channels=max(groups, default=1) > 1)
+        return cls(function, bool(groups), max(groups, default=1) > 1, bool(couples_rows))
 
     def engine(self, problem: Any) -> str:
         # XLA's CPU compiler has fast grouped convolutions only outside its loops.
@@ -53,7 +57,9 @@ class JaxLoss(Objective):
         return self.convolves or problem.start.size > 20_000
 
     def _couples_rows(self, problem: Any) -> bool:
-        """Whether the loss is seen not to be a mean over rows, so that padding or chunks would change it."""
+        """Whether the loss is said or seen not to be a mean over rows, so that padding would change it."""
+        if self.couples_rows:
+            return True
         if "couples rows" not in problem.cache:
             client = problem.clients[problem.rows.argmax()]
             rows = np.linspace(0, problem.rows.max() - 1, min(problem.rows.max(), 16)).astype(int)
@@ -66,13 +72,16 @@ class JaxLoss(Objective):
 
     @jax.jit
     def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
-        return self.function(x.tree, batch), self._by_row(x, batch).mean()
+        return self._mean(x, batch), self._by_row(x, batch).mean()
+
+    def _mean(self, x: Vector, batch: Any) -> Any:
+        return self.function(x.tree, batch)
 
     def _by_row(self, x: Vector, batch: Any) -> Any:
-        return jax.vmap(lambda row: self.function(x.tree, jax.tree.map(lambda v: v[None], row)))(batch)
+        return jax.vmap(lambda row: self._mean(x, jax.tree.map(lambda v: v[None], row)))(batch)
 
     def _value(self, x: Vector, batch: Any, weights: Any) -> Any:
-        return self.function(x.tree, batch) if weights is None else self._by_row(x, batch) @ weights
+        return self._mean(x, batch) if weights is None else self._by_row(x, batch) @ weights
 
     @jax.jit
     def loss(self, x: Vector, batch: Any, weights: Any) -> Any:

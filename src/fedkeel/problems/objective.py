@@ -44,6 +44,10 @@ class Objective(Value):
         """The rows that the eager engine passes at a time, padded to that count. None is all, unpadded."""
         return None
 
+    def loss_chunk(self, problem: Any) -> int | None:
+        """`chunk` for the loss alone, which evaluation mode may free from the other rows of its batch."""
+        return self.chunk(problem)
+
     def threaded(self, problem: Any) -> bool:
         """Whether the eager engine gains from running clients on a thread per core."""
         return False

@@ -88,7 +88,7 @@ def _by_owner(rows: np.ndarray, owners: np.ndarray, clients: int) -> list[np.nda
 
 
 def _none_empty(parts: list[np.ndarray]) -> list[np.ndarray]:
-    """Each empty client takes a row from one of the largest. Drawing again might never end at a small alpha."""
+    """Each empty client takes a row from one of the largest. At a small alpha, redrawing may never end."""
     donors = sorted(range(len(parts)), key=lambda client: len(parts[client]))
     for client, part in enumerate(parts):
         if not len(part):

@@ -14,6 +14,8 @@ import numpy as np
 from fedkeel.errors import InputError
 from fedkeel.problems import arrays
 from fedkeel.problems.jax_loss import JaxLoss
+from fedkeel.problems.jax_state import StatefulLoss, checked_buffers
+from fedkeel.problems.keywords import wanted
 from fedkeel.problems.objective import Objective
 from fedkeel.vector import Vector
 
@@ -22,10 +24,15 @@ class Problem:
     """Minimise Σ p_i f_i, where f_i is `loss` on client i's rows.
 
     Args:
-        loss: `loss(params, batch)`, written in JAX: the mean of per-row losses over `batch`.
+        loss: `loss(params, batch)`, written in JAX: the mean of per-row losses over `batch`. It also
+            receives those of `key`, `training` and `buffers` that it has as further arguments.
         clients: a list, or a name → value dict. A client is a tuple of arrays with rows on the first axis.
         params: the starting pytree. Its floating type, float32 or float64, is that of the whole run.
         weights: one positive number per client, as a list or by name. By default, its rows.
+        buffers: a pytree of state that is not trained, such as BatchNorm's statistics. In training the loss
+            then returns `(loss, new_buffers)`.
+        couples_rows: True if the loss is not a mean over rows, as a contrastive one is not. Batches are then
+            never padded or split.
     """
 
     buffers: Any = None
@@ -40,12 +47,19 @@ class Problem:
         clients: Sequence[Any] | Mapping[Any, Any],
         params: Any,
         weights: Sequence[Any] | Mapping[Any, Any] | None = None,
+        *,
+        buffers: Any = None,
+        couples_rows: bool = False,
     ) -> None:
         self.names, self.clients = named(clients)
         self.start = arrays.model(params, "params")
         if not isinstance(loss, Objective):
             self.clients = arrays.checked_clients(self.names, self.clients)
-            loss = JaxLoss.checked(loss, self.start, self.clients[0])
+            if buffers is not None or (callable(loss) and wanted(loss)):
+                self.buffers = checked_buffers(buffers)
+                loss = StatefulLoss.tried(loss, self.start, self.clients[0], self.buffers, couples_rows)
+            else:
+                loss = JaxLoss.checked(loss, self.start, self.clients[0], couples_rows)
         self.objective = loss
         self.rows = np.array([loss.count_rows(*pair) for pair in zip(self.names, self.clients, strict=True)])
         if not self.rows.all():
@@ -77,6 +91,13 @@ class Problem:
     def double(self) -> bool:
         """Whether JAX needs its 64-bit mode."""
         return any(leaf.dtype == np.float64 for leaf in self.start.leaves)
+
+    @property
+    def has_formulas(self) -> bool:
+        """Whether the loss is a built-in one, such as a table's: smooth, in float64, with a Hessian in closed form."""
+        kind = type(self.objective)
+        built_in = not kind.jittable and kind.hessian is not Objective.hessian
+        return built_in or (self.connect is not None and self.double)
 
     def model(self, params: Any, what: str = "start") -> Vector:
         """A user's `params` as a vector of this problem's shapes and types; None is the start."""

@@ -1,0 +1,62 @@
+"""FedNova (Wang et al., 2020): x ← x + τ Σ p_i (y_i − x)/a_i, so that more local steps give no more say."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from fedkeel.errors import InputError
+from fedkeel.exchange import MEAN
+from fedkeel.methods.base import Clients, Observed
+from fedkeel.methods.fedavg import State
+from fedkeel.methods.local import LocalMethod, spread
+from fedkeel.methods.site import Site
+from fedkeel.values import check_number
+from fedkeel.vector import Vector, where
+
+
+class Reply(NamedTuple):
+    change_per_step: Annotated[Vector, MEAN]
+    square: Annotated[Any, MEAN]
+    effective_steps: Annotated[Any, MEAN]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedNova(LocalMethod):
+    """FedAvg with each change divided by the work behind it. That matters with `local_epochs`.
+
+    Args:
+        mu: the weight of a proximal term, as in FedProx.
+    """
+
+    mu: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mu is not None:
+            check_number("mu", self.mu, zero=True)
+            if self.momentum is not None:
+                raise InputError(
+                    "FedNova has a rule for momentum and one for mu, but none for both; give one"
+                )
+
+    def start(self, clients: Clients, model: Vector) -> State:
+        return State(model, self.start_server(model))
+
+    def client(self, site: Site, memory: None, x: Vector, step: Any) -> tuple[Reply, None]:
+        path = self.descend(site, x, step, prox=self.mu)
+        work = steps = path.steps  # a_i: the sum of the factors that the gradients have in y_i − x
+        if self.momentum is not None:
+            rho = self.momentum
+            work = steps = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
+        elif self.mu is not None:
+            pull = self.mu * (self.step if step is None else step)
+            work = where(pull > 0, (1 - (1 - pull) ** steps) / where(pull > 0, pull, 1), steps)
+        change = (path.end - x) / work
+        square = change.square()
+        return Reply(change, square, steps + 0 * square), None  # a mean needs the model's type of number
+
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        reply = clients.exchange(self.client, state.model, self.scheduled_step(clients))
+        steps = reply.effective_steps
+        change = steps * reply.change_per_step
+        model, optimizer = self.move_server(state.model, change, state.optimizer)
+        return State(model, optimizer), spread(change, steps**2 * reply.square)
