@@ -24,7 +24,9 @@ from fedkeel.vector import Vector, on_host
 
 MOST_REMOTE_SIZE = 64  # a derivative takes two exchanges for each number in the state
 MOST_EAGER_STEPS = 400  # in one round, of which a verdict takes some dozens
-REACH = 2e-6  # of a central difference, whose errors from rounding and from curvature are then both near 1e-10
+REACH = (
+    2e-6  # of a central difference, whose errors from rounding and from curvature are then both near 1e-10
+)
 DIFFERENCE_ERROR = 1e-9
 MOST_ROUNDS = 100
 SECANTS = 24
@@ -33,7 +35,9 @@ SECANTS = 24
 def reachable(problem: Problem, method: Method) -> bool:
     """Whether real rounds with exact gradients are to be had."""
     exact = getattr(method, "batch_size", None) is None
-    return problem.connect is None or (exact and problem.has_formulas and problem.start.size <= MOST_REMOTE_SIZE)
+    return problem.connect is None or (
+        exact and problem.has_formulas and problem.start.size <= MOST_REMOTE_SIZE
+    )
 
 
 def _engine(problem: Problem, method: Method) -> Engine:
@@ -62,7 +66,9 @@ class RealDerivative:
         layout = self.layout
         if self.problem.has_formulas:  # smooth and in float64, and it works across real sites too
             reach = self.reach / (np.abs(vector).max() or 1)
-            ends = [self._round(self.engine, layout.shifted(self.base, by * vector)) for by in (reach, -reach)]
+            ends = [
+                self._round(self.engine, layout.shifted(self.base, by * vector)) for by in (reach, -reach)
+            ]
             return (layout.flat(ends[0]) - layout.flat(ends[1])) / (2 * reach)
 
         leaves, structure = jax.tree.flatten(self.base)

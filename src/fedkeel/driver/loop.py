@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fedkeel.driver.checkpoint import Checkpoints
+from fedkeel.driver.cure import cure
 from fedkeel.driver.history import Entries, Row, Trail, first_row
 from fedkeel.driver.identity import identity
 from fedkeel.driver.progress import progress_bar
@@ -30,7 +31,7 @@ Stepper = Callable[[Any, Any], Rounds]
 class Loop:
     def __init__(self, engine: Engine, stepper: Stepper, start: Vector, settings: Settings) -> None:
         self.engine, self.start, self.settings = engine, start, settings
-        self.watch = Watch(engine)
+        self.watch = Watch(engine.problem, engine.method, start, engine.sampled)
         self.look = Look(with_gradient=settings.tol is not None)
         self.ending: Ending | None = None
         self.checkpoints, saved = None, None
@@ -58,6 +59,7 @@ class Loop:
         if self.settings.eval_every:
             self._evaluate(self.rows, flat[None], None)
             self._score(self.rows[0], flat)
+        self.watch.alarm(self.rows[0])
 
     def _resume(self, stepper: Stepper, saved: dict[str, Any]) -> None:
         if saved["round"] > self.settings.rounds:
@@ -71,6 +73,7 @@ class Loop:
         engine.buffers = jax.tree.unflatten(jax.tree.structure(engine.buffers), saved["buffers"])
         self.rounds = stepper(engine, saved["state"])
         self.rows, self.trail, self.iterates = saved["rows"], Trail(**saved["trail"]), saved["iterates"]
+        self.watch.alarm(self.rows[0])
         for row in self.rows[1:]:
             self.ending = self._verdict(row)
 
@@ -152,8 +155,7 @@ class Loop:
     def _blow_up(self, cause: str) -> None:
         self.ending = (
             "diverged",
-            f"Diverged in round {self.done + 1}: {cause}. The model of round {self.done} is kept. "
-            "A smaller step, or fewer local steps, may work.",
+            f"Diverged in round {self.done + 1}: {cause}. The model of round {self.done} is kept.",
         )
 
     def _verdict(self, row: Row) -> Ending | None:
@@ -185,6 +187,11 @@ class Loop:
                 self._evaluate(self.rows[-1:], last[None], average[None])
             self._score(self.rows[-1], last)
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
+        if status == "diverged":
+            # In a bounded cycle the average is near the minimiser, where the curvature may be other than at the start.
+            bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)
+            models = [start, start.like(average)] if bounded else [start]
+            message += " " + cure(self.engine.problem, self.engine.method, self.rows, models)
         return Result(
             params=start.like(last).tree,
             average=start.like(average).tree,

@@ -1,0 +1,143 @@
+"""A method's own round, run on clients whose curvature is held at one model.
+
+Each client's loss is ½ vᵀH_i v in the distance v from that model. A round then rests at zero, memory and
+all, just as it rests at its fixed point on the real losses, and so that point need not be searched for.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedkeel.analysis.curvature import Curvature
+from fedkeel.engines.eager import EagerEngine
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.schedule import Schedule
+from fedkeel.engines.store import Store
+from fedkeel.engines.traced import Federated, Whole, whole_round
+from fedkeel.methods.base import Method
+from fedkeel.methods.site import Batches
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.problem import Problem
+from fedkeel.randomness import seed_key
+from fedkeel.vector import Vector, on_host
+
+ROUND = 3
+"""The round that a verdict is about: late enough to be past what a method does only at its start."""
+
+
+class System(NamedTuple):
+    """Everything that one round hands to the next."""
+
+    model: Vector
+    server: Any
+    """The rest of the server's state."""
+    memory: Any
+    """The clients' memory, with a leading axis over them."""
+
+    @classmethod
+    def of(cls, state: Any, memory: Any) -> System:
+        return cls(state.model, state._replace(model=None), memory)
+
+    @property
+    def state(self) -> Any:
+        return self.server._replace(model=self.model)
+
+
+@dataclass(frozen=True)
+class Frozen(Objective):
+    """A client's data is its Hessian as a single row, or a function that multiplies by it."""
+
+    on_threads: bool = False
+
+    def threaded(self, problem: Any) -> bool:
+        return self.on_threads
+
+    def count_rows(self, name: str, data: Any) -> int:
+        return 1
+
+    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+        return x.like(batch(x.flat()) if callable(batch) else batch[0] @ x.flat())
+
+    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+        return self.gradient(x, batch, weights).dot(x) / 2
+
+    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+        return self.gradient(direction, batch, weights)
+
+
+class ExactSite(EagerSite):
+    """It takes as many steps as its batches would give, each with the exact gradient."""
+
+    def batch_rows(self, batches: Batches) -> list[np.ndarray | None]:
+        return [None] * int(batches.steps)
+
+
+class ExactGradients(EagerEngine):
+    site_type = ExactSite
+
+
+def _frozen(curvature: Curvature, clients: Any, threaded: bool = False) -> Problem:
+    real, origin = curvature.problem, curvature.at.map(lambda leaf: np.zeros(leaf.shape))
+    return Problem(Frozen(threaded), dict(zip(real.names, clients, strict=True)), origin.tree, real.sizes)
+
+
+class EagerRound:
+    """In plain Python, which runs every method."""
+
+    def __init__(self, curvature: Curvature) -> None:
+        real = curvature.problem
+        threaded = curvature.hessians is None and real.objective.threaded(real)
+        self.problem = _frozen(curvature, curvature.products, threaded).replaced(rows=real.rows)
+
+    def start(self, method: Method) -> System:
+        engine = ExactGradients(self.problem, method, 0)
+        return self._system(engine, method.start(engine, self.problem.start))
+
+    def __call__(self, method: Method, system: System, round_: int = ROUND, seed: int = 0) -> System:
+        engine = ExactGradients(self.problem, method, seed)
+        if jax.tree.leaves(system.memory):
+            engine.restore((i, jax.tree.map(lambda v, i=i: v[i], system.memory)) for i in range(engine.count))
+        engine.begin(round_)
+        return self._system(engine, method.round(engine, system.state)[0])
+
+    def bill(self, method: Method) -> tuple[int, float]:
+        """The exchanges of one round, and the passes that it makes over the rows."""
+        engine = ExactGradients(self.problem, method, 0)
+        state = self.start(method).state
+        engine.begin(ROUND)
+        method.round(engine, state)
+        return engine.ledger.exchanges, engine.ledger.gradient_evaluations / int(self.problem.rows.sum())
+
+    def _system(self, engine: ExactGradients, state: Any) -> System:
+        engine.commit()
+        memories = [engine.memory.get(i, engine.first_memory) for i in range(engine.count)]
+        return System.of(on_host(state), jax.tree.map(lambda *leaves: np.array(leaves), *memories))
+
+
+class CompiledRound:
+    """For many small Hessians or many steps. Another step or number of steps compiles nothing."""
+
+    def __init__(self, curvature: Curvature) -> None:
+        assert curvature.hessians is not None
+        problem = _frozen(curvature, curvature.hessians[:, None])
+        groups = Schedule(problem, len(problem), None, 1).groups(np.arange(len(problem)))
+        # Groups are filled up with absent clients, whose memory is no part of the system.
+        places = np.concatenate([np.where(group.present, group.indices, len(problem)) for group in groups])
+        order = np.argsort(places)[: len(problem)]
+        self._run = functools.partial(_round, *jax.device_put((Federated(Store.of(problem), groups), order)))
+
+    def __call__(self, method: Method, system: System, round_: int = ROUND, seed: int = 0) -> System:
+        return on_host(self._run(method, system, seed_key(seed), round_))
+
+
+@jax.jit
+def _round(federated: Federated, order: Any, method: Method, system: System, key: Any, round_: Any) -> System:
+    memory = [jax.tree.map(lambda v, g=group: v[g.indices], system.memory) for group in federated.groups]
+    whole, _ = whole_round(federated, method, Whole(system.state, memory), key, round_)
+    return System.of(whole.state, jax.tree.map(lambda *parts: jnp.concatenate(parts)[order], *whole.memory))

@@ -1,0 +1,70 @@
+"""Choosing the model at which a verdict is taken, and measuring the curvature there."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fedkeel.analysis.curvature import Curvature, arithmetic, curves_down, fits_in_matrices, measure
+from fedkeel.driver.result import Result
+from fedkeel.driver.run import run
+from fedkeel.engines.choice import connect
+from fedkeel.methods.base import Method
+from fedkeel.methods.lbfgs import LBFGS
+from fedkeel.methods.newton import Newton
+from fedkeel.problems.problem import Problem
+from fedkeel.values import check_count
+from fedkeel.vector import Vector
+
+NEWTON_ROUNDS = 60
+LBFGS_ROUNDS = 200
+NETWORK_WORK = 2**26  # rows times parameters, in one product with the pooled Hessian
+FEWEST_ROWS = 32
+
+Place = Literal["the minimiser", "the given model", "the starting model", "the best model found"]
+
+
+class Point(NamedTuple):
+    curvature: Curvature
+    place: Place
+
+
+def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
+    """The curvature at `at`: parameters, a run's result, or None for the minimiser."""
+    check_count("rows", rows, optional=True)
+    if problem.connect is None:
+        problem = connect(problem, Method(), "eager").problem  # with floats for fractions
+    if isinstance(at, Result):
+        problem, at = problem.replaced(buffers=at.buffers), at.params
+    model = problem.model(at, "at")
+    place: Place = "the given model"
+    with arithmetic(problem.double):
+        if not (fits_in_matrices(problem) or problem.has_formulas):
+            affordable = rows or max(NETWORK_WORK // (model.size * len(problem)), FEWEST_ROWS)
+            if curves_down(problem, model, affordable):  # a network: it has no one minimiser to look for
+                place = "the starting model" if at is None else place
+                return Point(measure(problem, model, affordable), place)
+        if at is None:
+            model, found = minimise(problem, model)
+            place = "the minimiser" if found else "the best model found"
+        return Point(measure(problem, model, rows), place)
+
+
+def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
+    """The lowest model found from `start`, and whether the search ended by converging."""
+    dense = fits_in_matrices(problem)
+    result = run(
+        problem,
+        Newton() if dense else LBFGS(pairs=10),
+        NEWTON_ROUNDS if dense else LBFGS_ROUNDS,
+        start.tree,
+        eval_every=0,
+        stop_early=False,
+        engine="eager",
+        progress=False,
+    )
+    # With a separated outcome Newton marches on at an even pace, until rounding hides what is left to gain.
+    moves = [row["move"] for row in result.rows[1:]]
+    marches = dense and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
+    return problem.model(result.params), result.status == "converged" and not marches

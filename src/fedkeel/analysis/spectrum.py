@@ -1,0 +1,158 @@
+"""The modes of a round's derivative, and what they mean."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from fedkeel.analysis.curvature import Curvature
+from fedkeel.analysis.krylov import Projection, probe, projections
+from fedkeel.errors import NonFiniteReply
+
+MOST_DENSE = 150
+SLOW_TURN = 0.1  # radians a round, below which a growing mode leaves in one direction
+Cause = Literal["method", "negative curvature"]
+
+
+class Linear(Protocol):
+    size: int
+    model_size: int
+
+    def __call__(self, vector: np.ndarray) -> np.ndarray: ...
+
+
+class Spectrum(NamedTuple):
+    modes: np.ndarray
+    """The eigenvalues found, the largest first, without those of 1."""
+    marginal: bool
+    """Whether a round leaves some move of the model as it is."""
+    cause: Cause | None
+    """Why the round is not stable."""
+    leading: complex
+    """The mode that decides: the largest, unless a smaller one grows by a fault of the method."""
+    tolerance: float
+
+    @classmethod
+    def overflow(cls) -> Spectrum:
+        return cls(np.array([complex(math.inf)]), False, "method", complex(math.inf), 0.0)
+
+    @property
+    def rate(self) -> float:
+        return float(abs(self.modes[0])) if len(self.modes) else 0.0
+
+    @property
+    def radius(self) -> float:
+        return max(self.rate, float(self.marginal))
+
+    @property
+    def rounds_per_tenfold(self) -> float:
+        if self.cause is not None or self.rate >= 1 or not len(self.modes):
+            return math.inf
+        return -1 / math.log10(self.rate) if self.rate else 0.0
+
+    @property
+    def period(self) -> float | None:
+        """The rounds in one swing of the leading mode, if it swings."""
+        turn = abs(np.angle(self.leading))
+        # Rounding splits a double real eigenvalue into a pair with a slight turn.
+        swings = turn > 1e-6 and 1e-6 < abs(self.leading) < math.inf
+        return 2 * math.pi / float(turn) if swings else None
+
+
+def spectrum(derivative: Linear, curvature: Curvature, tolerance: float, noise: float = 0) -> Spectrum:
+    """`tolerance` is for a state too large to write its Jacobian out. `noise` is the error of a product."""
+    unit = 10 * max(noise, curvature.noise)
+    try:
+        return _spectrum(derivative, curvature, tolerance, unit)
+    except (NonFiniteReply, np.linalg.LinAlgError):  # the local steps overflow
+        return Spectrum.overflow()
+
+
+def _spectrum(derivative: Linear, curvature: Curvature, tolerance: float, unit: float) -> Spectrum:
+    size, count = derivative.size, derivative.model_size
+    softest = np.pad(curvature.softest, (0, size - count))
+    slowest = float(np.linalg.norm((derivative(softest) - softest)[:count]))
+    if size <= MOST_DENSE and curvature.hessians is not None and (size <= 40 or tolerance < 1e-5):
+        identity = np.eye(size)
+        matrix = np.array([derivative(column) for column in identity]).T
+        modes = Modes(Projection(identity, matrix, np.zeros(size), size), unit)
+    else:
+        modes = _search(derivative, curvature, softest, slowest, tolerance, unit)
+    cause, leading = modes.judge(curvature, count)
+    reached = 0.0 if modes.projection.complete else max(tolerance, *modes.residuals[:1].tolist(), 0)
+    return Spectrum(modes.values, slowest <= unit, cause, leading, reached)
+
+
+def _search(
+    derivative: Linear,
+    curvature: Curvature,
+    softest: np.ndarray,
+    slowest: float,
+    tolerance: float,
+    unit: float,
+) -> Modes:
+    """Start where a run can be: with every conserved quantity at the value that it has at rest."""
+    anywhere = probe(derivative.size)
+    start = derivative(anywhere) - anywhere
+    start = start / max(np.linalg.norm(start), 1) + softest
+    start[: derivative.model_size] += probe(derivative.model_size, 1)
+    cheap = curvature.hessians is not None and derivative.size < 50_000
+    for projection in projections(derivative, start, *((100, 1500) if cheap else (30, 120))):
+        modes = Modes(projection, unit)
+        if projection.products < 20 or not len(modes.values):
+            continue
+        value, residual = modes.values[0], modes.residuals[0]
+        # Rounding lets a conserved quantity back in. It looks like a slow mode until it is resolved.
+        doubtful = slowest > 10 * tolerance and abs(value - 1) < 10 * residual
+        swings = np.abs(np.angle(modes.values)) > SLOW_TURN
+        undecided = swings & (np.abs(np.abs(modes.values) - 1) < modes.residuals - tolerance)
+        if residual <= tolerance * max(abs(value), 1) and not doubtful and not undecided.any():
+            break
+    return modes
+
+
+class Modes:
+    """The eigenpairs of a projection, without those of conserved quantities and flat directions."""
+
+    def __init__(self, projection: Projection, unit: float) -> None:
+        inside = _away_from_one(projection.matrix, unit)
+        values, vectors = np.linalg.eig(inside.T @ projection.matrix @ inside)
+        order = np.lexsort((-values.imag, -np.abs(values)))
+        self.projection, self.unit = projection, unit
+        self.values, self.vectors = values[order].astype(complex), inside @ vectors[:, order]
+        self.residuals = np.abs(projection.leak @ self.vectors)
+
+    def judge(self, curvature: Curvature, model_size: int) -> tuple[Cause | None, complex]:
+        cause: Cause | None = None
+        for value, vector, residual in zip(self.values, self.vectors.T, self.residuals, strict=True):
+            swings, excess = abs(np.angle(value)) > SLOW_TURN, abs(value) - 1
+            persists = abs(value.imag) > 1e-6 or value.real < 0
+            if excess <= residual + (-100 if persists else 1) * self.unit:
+                continue
+            if swings or curvature.convex:
+                return "method", value
+            models = self.projection.basis[:, :model_size]
+            parts = [part @ models for part in (vector.real, vector.imag) if part.any()]
+            if sum(part @ curvature.pooled(part) for part in parts) >= 0:
+                return "method", value
+            cause = "negative curvature"
+        return cause, self.values[0] if len(self.values) else 0j
+
+
+def _away_from_one(matrix: np.ndarray, unit: float) -> np.ndarray:
+    """An orthonormal basis of the invariant subspace on which no eigenvalue is 1.
+
+    A quantity that a round conserves, such as c − Σ p_i c_i, is zero on the range of J − I. Taking that range
+    until it stops shrinking also removes Jordan blocks, whose computed eigenvalues would miss 1 by far more
+    than rounding.
+    """
+    basis, shifted = np.eye(len(matrix)), matrix - np.eye(len(matrix))
+    while len(shifted):
+        left, singular, _ = np.linalg.svd(shifted)
+        kept = left[:, singular > unit * max(singular[0], 1)]
+        if kept.shape[1] == len(shifted):
+            break
+        basis, shifted = basis @ kept, kept.T @ shifted @ kept
+    return basis

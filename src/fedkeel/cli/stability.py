@@ -1,0 +1,145 @@
+"""`fedkeel stability`."""
+
+import json as json_text
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from fedkeel.cli.deploy_options import DeployOptions
+from fedkeel.cli.method_options import MethodOptions, RunOptions
+from fedkeel.cli.table_options import TableOptions
+from fedkeel.errors import InputError
+
+if TYPE_CHECKING:
+    from fedkeel.analysis.stability_map import StabilityMap
+    from fedkeel.analysis.verdict import Verdict
+    from fedkeel.methods.base import Method
+    from fedkeel.problems.problem import Problem
+
+Switch = Annotated[bool, Parameter(negative="", show_default=False)]
+
+
+def stability(
+    *files: Path,
+    formula: str,
+    family: Literal["gaussian", "binomial", "poisson", "multinomial", "cox"] | None = None,
+    l2: Annotated[float, Parameter(name="--l2")] = 0.0,
+    advise: Switch = False,
+    exchange_cost: float = 100,
+    out: Path | None = None,
+    json: Switch = False,
+    table: TableOptions = TableOptions(),  # noqa: B008
+    method: MethodOptions = MethodOptions(),  # noqa: B008
+    run: RunOptions = RunOptions(),  # noqa: B008
+    deploy: DeployOptions = DeployOptions(),  # noqa: B008
+) -> int:
+    """Say whether a method's rounds would bring the model closer to the pooled answer or drive it away.
+
+    The method is scaffold unless named. With no method flags at all, its best step and local steps are
+    chosen. With --rounds it is also run. Exits with 0 for any verdict, and 2 for bad input.
+
+    Args:
+        files: One table per site, or one table with --site.
+        formula: As for fit.
+        family: As for fit.
+        l2: A ridge penalty, as for fit.
+        advise: Add the most local steps that this step bears, and the best pair of the two.
+        exchange_cost: For that advice, how many local gradients take as long as one exchange.
+        out: A folder for report.html, verdict.json and map.csv.
+        json: Print one JSON object in place of the text.
+    """
+    from fedkeel.tables.model import specify
+    from fedkeel.values import check_number
+
+    check_number("--exchange-cost", exchange_cost, zero=True)
+    chosen = None if method == MethodOptions() else method.build("scaffold")
+    study = table.study(formula, family=family)
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+    with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
+        if deploy.dry_run:
+            return deploy.report_dry_run(federation, study, json=json)
+        model = specify(federation, study, l2)
+        verdict, chart = _verdict(model.problem(), chosen, exchange_cost, run.keywords())
+
+    if chart is None and (advise or out is not None):
+        chart = verdict.map()
+    advice, sentences = ({}, []) if chart is None else _advice(verdict, chart, exchange_cost)
+    design = model.design
+    about = {
+        "formula": formula,
+        "family": model.family,
+        "rows": design.rows,
+        "rows_dropped": design.rows_dropped,
+    }
+    record = json_text.dumps(verdict.to_dict() | about | advice | {"table_notes": design.notes}, indent=1)
+    heading = [
+        f"{formula} ({model.family}): {design.rows:,} rows at {len(verdict.sites)} sites, "
+        f"{design.rows_dropped:,} dropped. Steps and distances are on standardised columns.",
+        *design.notes,
+    ]
+    blocks = ["\n".join(heading), verdict.summary(), "\n".join(sentences)]
+    print(record if json else "\n\n".join(filter(None, blocks)))
+    if out is not None:
+        from fedkeel import report
+
+        (out / "verdict.json").write_text(record, encoding="utf-8")
+        if chart is not None:
+            chart.frame().to_csv(out / "map.csv", index=False)
+        page = out / "report.html"
+        report.stability_report(verdict, page, map=chart, run=verdict.run, notes=[*heading, *sentences])
+        print(f"Saved in {out}; open {page}", file=sys.stderr)
+    return 0
+
+
+def _verdict(
+    problem: "Problem", method: "Method | None", exchange_cost: float, options: dict[str, Any]
+) -> "tuple[Verdict, StabilityMap | None]":
+    """The verdict, and the map if one was needed to choose the method."""
+    from fedkeel.analysis.minimiser import locate
+    from fedkeel.analysis.stability import judge
+    from fedkeel.analysis.stability_map import chart
+    from fedkeel.driver.run import checked_method, run
+    from fedkeel.methods.scaffold import Scaffold
+
+    cohort = options.get("clients_per_round")
+    if "rounds" not in options and (idle := options.keys() - {"clients_per_round"}):
+        raise InputError(f"--{min(idle).replace('_', '-')} is for a run: add --rounds")
+    checked = checked_method(problem, method or Scaffold(step=1), cohort)
+    point, pairs = locate(problem, None), None
+    if method is None:
+        if point.curvature.hessians is not None:
+            pairs = chart(point.curvature, checked, None, None)
+        if pairs is None or (best := pairs.best(exchange_cost)) is None:
+            raise InputError("no step could be chosen for this model; give --step and --local-steps")
+        checked = Scaffold(step=float(f"{best.step:.4g}"), local_steps=best.local_steps)
+    result = (
+        run(problem, checked, eval_every=int(problem.connect is None), **options)
+        if "rounds" in options
+        else None
+    )
+    return judge(point, checked, (cohort or len(problem)) < len(problem), run=result), pairs
+
+
+def _advice(
+    verdict: "Verdict", chart: "StabilityMap", exchange_cost: float
+) -> tuple[dict[str, Any], list[str]]:
+    from fedkeel.analysis.advice import MOST_LOCAL_STEPS, stable_up_to
+
+    assert verdict.step is not None
+    most, best = (
+        stable_up_to(verdict.point.curvature, verdict.optimiser, verdict.step),
+        chart.best(exchange_cost),
+    )
+    bears = {0: "not even one local step is stable", MOST_LOCAL_STEPS: f"no limit was found up to K = {most}"}
+    sentences = [
+        f"With a step of {verdict.step:.4g}, {bears.get(most, f'rounds are stable up to K = {most}')}."
+    ]
+    if best is not None:
+        sentences.append(
+            f"If an exchange costs {exchange_cost:g} local gradients, the best pair on the map is --step "
+            f"{best.step:.4g} --local-steps {best.local_steps}: {best.rounds_per_tenfold:,.1f} rounds per tenfold gain."
+        )
+    return {"max_local_steps": most, "best": best and best._asdict()}, sentences

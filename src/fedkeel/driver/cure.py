@@ -1,0 +1,77 @@
+"""Why a run diverged, and a setting to try instead."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedkeel.driver.history import Row
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.methods.base import Method
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Vector
+
+POWER_STEPS = 8
+MOST_ROWS = 256
+
+
+def cure(problem: Problem, method: Method, rows: Sequence[Row], models: Sequence[Vector]) -> str:
+    """Sentences for the end of a diverged run's message. L is estimated at `models`."""
+    method = getattr(method, "method", method)
+    step = getattr(method, "step", None)
+    if method.adaptive:
+        return "Check the loss and the rows; a penalty gives a loss a minimum."
+    if step is None or callable(step):
+        return "Try a smaller step or fewer local steps, or Auto, which needs neither."
+    step, local_steps = float(step), getattr(method, "local_steps", None) or 1
+    seen = {name: _largest(rows, name) for name in ("smoothness", "dissimilarity")}
+    smoothness = max(_smoothness(problem, models), seen["smoothness"])
+    safe = min(step, 1 / smoothness) if smoothness else step / 2
+    fewer = local_steps
+    if getattr(method, "controls", "path") != "path":
+        # The lagged term of a round is about Kηδ times the last error, so it cannot grow where that is below 1.
+        fewer = int(min(1 / (safe * seen["dissimilarity"]), local_steps)) if seen["dissimilarity"] else 1
+
+    server = getattr(method, "server_step", 1) > 1 or getattr(method, "server_optimizer", None) is not None
+    if step * smoothness >= 2:
+        cause = f"A site's own steps overshoot (ηL ≈ {step * smoothness:.3g}). "
+    elif server:
+        return "No site's own steps were seen to overshoot. Try a smaller step at the server, or Auto."
+    elif fewer < local_steps:
+        cause = f"The controls grow too stale over {local_steps} local steps. "
+    else:
+        cause, safe, fewer = "", safe / 2, local_steps // 2
+    setting = f"step={_rounded_down(safe, step)}" + (
+        f", local_steps={max(fewer, 1)}" if local_steps > 1 else ""
+    )
+    return f"{cause}Try {setting}; or Auto, which needs no step."
+
+
+def _rounded_down(value: float, unless: float) -> str:
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return f"{value:.4g}" if value == unless else f"{math.floor(value / unit) * unit:.2g}"
+
+
+def _largest(rows: Sequence[Row], column: str) -> float:
+    """The upper quartile of a secant, whose extremes come from rounding or from models that have blown up."""
+    values = [value for row in rows if math.isfinite(value := row.get(column, math.nan))]
+    return float(np.quantile(values, 0.75)) if values else 0.0
+
+
+def _smoothness(problem: Problem, models: Sequence[Vector]) -> float:
+    """The largest curvature that a few power steps find at any client; 0 where the rows are out of reach."""
+    if problem.connect is not None or problem.exact:
+        return 0.0
+    lengths = [0.0]
+    for model in models:
+        first = model.like(np.random.default_rng(0).normal(size=model.size))
+        for index in range(len(problem)):
+            direction = first / first.norm()
+            for _ in range(POWER_STEPS):
+                site = EagerSite(problem, index, np.uint32(0), problem.buffers)  # anew, for the same batch
+                image = site.hessian_product(model, direction, None if problem.has_formulas else MOST_ROWS)
+                if not 0 < (length := float(image.norm())) < math.inf:
+                    break
+                direction = image / length
+                lengths.append(length)
+    return max(lengths)

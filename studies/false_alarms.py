@@ -1,0 +1,123 @@
+"""How often early stopping ends a run that converges, and how often it catches one that does not.
+
+    python -m studies.false_alarms DATA [--settings 80] [--seed 0]
+
+Each random setting is run to the end without early stopping, with exact gradients and again with noise.
+Its history is then read by the rule that `fk.run` uses, with the loss column and without it.
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+
+import fedkeel as fk
+from fedkeel.driver.stopping import Watch
+from studies.real_tables import load
+
+TABLES = ("heart", "burn", "indo", "medpar", "math")
+QUADRATICS = 3
+EXACT_ROUNDS, NOISY_ROUNDS = 1000, 200
+BATCH_SIZES, NOISY_STEPS = (4, 32), (2, 10, 40)  # few, since each pair is compiled
+
+
+def random_quadratic(rng, clients=6, size=5):
+    roots = rng.normal(size=(clients, size, size)) * np.exp(rng.normal(size=(clients, 1, size)) / 2)
+    linear = rng.normal(size=(clients, size)) * 10 ** rng.uniform(-2, 2)
+    return fk.quadratic(roots @ roots.swapaxes(1, 2), linear, rng.uniform(1, 5, clients))
+
+
+def random_method(rng, step, **settings):
+    kind = rng.choice(["lagged", "lagged", "fresh", "path", "fedavg"])
+    if kind == "fedavg":
+        return fk.FedAvg(step=step, **settings)
+    return fk.Scaffold(step=step, controls=str(kind), **settings)
+
+
+def settles(result):
+    """Whether a run with exact gradients came to rest, or its moves are still shrinking at the end."""
+    moves = result.history["move"].to_numpy()[1:]
+    if result.status == "diverged":
+        return False
+    quarter = len(moves) // 4
+    return bool(
+        moves[-20:].max() < 1e-9 or moves[-quarter:].max() < 0.9 * moves[-2 * quarter : -quarter].max()
+    )
+
+
+def noisy_outcome(result, twin, gap, least):
+    """A noisy run converges if its exact twin does and it closes four fifths of the gap from zero."""
+    late = result.history["loss"].to_numpy()[-NOISY_ROUNDS // 4 :].mean()
+    if result.status == "diverged" or late - least > gap:
+        return "fails"
+    return "converges" if settles(twin) and late - twin.history["loss"].iloc[-1] < gap / 5 else "between"
+
+
+def runs(folder, settings, seed):
+    """(kind of run, outcome, result, start, whether clients were sampled)."""
+    rng = np.random.default_rng(seed)
+    problems = [load(folder, name) for name in TABLES] + [random_quadratic(rng) for _ in range(QUADRATICS)]
+    for problem in problems:
+        verdict = fk.stability(problem, fk.Newton())
+        losses = fk.run(problem, fk.Newton(), progress=False).history["loss"]
+        gap, least = losses.iloc[0] - losses.iloc[-1], losses.iloc[-1]
+        for number in range(settings):
+            step = 2 ** rng.uniform(-3, 2.3) / verdict.smoothness
+            # Most start at zero, and the others at the answer, close to it or far off.
+            scale = rng.choice([0, 1e-6, 1e-2, 1]) * rng.normal(size=verdict.at.shape)
+            start = np.zeros_like(verdict.at) if rng.random() < 0.6 else verdict.at + scale
+            options = {"start": start, "stop_early": False, "progress": False}
+            noise = ["", "sampled", "", "minibatch"][number % 4]
+            noise = "" if noise == "minibatch" and problem.rows.max() == 1 else noise
+            local_steps = int(rng.choice(NOISY_STEPS)) if noise else round(2 ** rng.uniform(0, 6.5))
+            method = random_method(rng, step, local_steps=local_steps)
+            exact = fk.run(problem, method, EXACT_ROUNDS, **options)
+            yield "exact", "converges" if settles(exact) else "fails", exact, start, False
+            if noise == "minibatch":
+                method = type(method)(**vars(method) | {"batch_size": int(rng.choice(BATCH_SIZES))})
+            if noise:
+                cohort = max(2, len(problem) // 4) if noise == "sampled" else None
+                result = fk.run(
+                    problem, method, NOISY_ROUNDS, clients_per_round=cohort, seed=number, **options
+                )
+                yield noise, noisy_outcome(result, exact, gap, least), result, start, noise == "sampled"
+
+
+def first_alarm(result, start, sampled, with_loss):
+    watch = Watch(result.problem, result.method, fk.Vector.of(start), sampled)
+    for row in result.rows:
+        if watch.alarm(row if with_loss else {k: v for k, v in row.items() if not k.endswith("loss")}):
+            return row["round"]
+    return result.rounds + 1 if result.status == "diverged" else np.nan
+
+
+def tally(finished):
+    rows = [
+        {"run": kind, "outcome": outcome, "loss": first_alarm(*rest, True), "none": first_alarm(*rest, False)}
+        for kind, outcome, *rest in finished
+    ]
+    groups = pd.DataFrame(rows).groupby(["outcome", "run"])
+    return pd.DataFrame(
+        {
+            "runs": groups.size(),
+            "stopped": groups["loss"].count(),
+            "median round": groups["loss"].median(),
+            "stopped without the loss": groups["none"].count(),
+        }
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", help="the folder of public tables")
+    parser.add_argument("--settings", type=int, default=80, help="for each problem")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    table = tally(runs(options.data, options.settings, options.seed))
+    good = table.loc["converges"].sum()
+    print(table, f"\nfalse alarms: {good['stopped']:.0f} of {good['runs']:.0f} converging runs")
+    return int(good["stopped"] >= good["runs"] / 100)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
