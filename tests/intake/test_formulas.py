@@ -85,6 +85,15 @@ def test_names_may_be_quoted_dotted_or_keywords():
     np.testing.assert_allclose(X["log(b.m.i)"], np.log(pooled["b.m.i"]))
 
 
+def test_a_column_called_1_is_not_taken_for_the_intercept():
+    pooled = patients()[["age", "bmi", "y"]].set_axis([0, 1, "y"], axis=1)
+    for formula in ("y ~ .", "y ~ `0` + `1`"):
+        design, X, _ = stacked(formula, split(pooled, 50))
+        assert design.columns == ("Intercept", "0", "1")
+        np.testing.assert_allclose(X["1"], pooled[1])
+    assert agreed("y ~ . - `1`", pooled)[1].columns == ("Intercept", "0")
+
+
 def test_a_missing_input_makes_an_expression_of_it_missing():
     pooled = patients()
     pooled.loc[:9, "age"] = np.nan
@@ -166,6 +175,8 @@ def test_a_formula_or_filter_cannot_run_code(code, tmp_path):
         ("y ~ age + (1 | arm)", "cannot be parsed|random effects"),
         ("y ~ (age", "cannot be parsed"),
         ("y ~ log(`age)", "cannot be parsed"),
+        ("y ~ 2:age", "write I"),
+        ("y ~ cr(age, lower_bound=0, upper_bound=99)", "State them"),
         ("y ~ 0", "no terms"),
         ("age + bmi", "needs one outcome"),
         ("", "needs one outcome"),

@@ -31,6 +31,7 @@ def test_each_sites_flow_of_rows_is_counted():
         "age > 50 & arm == 'drug'",
         "40 <= age < 60 or stage in [1, 4]",
         "not (arm in ['drug', 'usual care']) and bmi / age < 0.6",
+        "~arm.isin(['drug']) & age.between(40, 60) & bmi.notna()",
         "`town` != 'Zürich' | age % 2 == 0",
     ],
 )

@@ -53,6 +53,10 @@ def describe_study(
     tallies = records(federation, AskTally(study.json, by, wanted, suppress_below).client, Tally)
     flows = tuple(flow for tally in tallies for flow in tally.flows)
     check_losses(flows, study)
+    if sum(flow.used for flow in flows) < suppress_below:
+        raise InputError(
+            f"there are fewer than {suppress_below} rows in all, so every cell would be suppressed"
+        )
     pool = Pool([tally for tally in tallies if tally.sizes[-1]], study, by, suppress_below)
     if unknown := [name for name in wanted if name not in pool.names]:
         raise InputError(f"no site has a column {listing(unknown)}")

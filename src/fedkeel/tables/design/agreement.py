@@ -1,6 +1,7 @@
 """The two exchanges in which sites agree on a design: types and levels first, then centres and scales."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -172,6 +173,8 @@ def _draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
     blocks = lay_out(factors, terms, formula.intercept or survival)[survival:]
     names = column_names(factors, blocks)
     columns = tuple(name for block in names for name in block)
+    if twice := [name for name, count in Counter(columns).items() if count > 1]:
+        raise InputError(f"two columns of the design would be called {twice[0]}; take out one of their terms")
     if not columns and not survival:
         raise InputError(f'the formula "{study.formula}" has no terms')
     strata = tuple(agreed[factor] for factor in formula.strata)
@@ -206,7 +209,7 @@ def _draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
         sites=tuple(flows),
         site_column=site_column,
         unplaced=unplaced,
-        notes=tuple(f"{note[0].upper() + note[1:] if note.startswith('in ') else note}." for note in notes),
+        notes=tuple(f"{note}." for note in notes),
         sparse=len(columns) > 100 and len(columns) > 5 * filled,
     )
 

@@ -55,7 +55,8 @@ class Basis:
             self._check_spline()
 
     def _check_spline(self) -> None:
-        if "df" in self.options or not {"lower_bound", "upper_bound"} <= self.options.keys():
+        stated = self.function == "bs" or self.options.get("knots")
+        if "df" in self.options or not stated or not {"lower_bound", "upper_bound"} <= self.options.keys():
             raise RequestError(
                 f"{self.code} would take its knots or bounds from quantiles and extremes, which are "
                 "patients' own values and do not leave a site. State them: "

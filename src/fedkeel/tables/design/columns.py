@@ -90,6 +90,8 @@ def parse(cells: pd.Series, decimal: str | None, exact: bool) -> Column:
         values = cells.to_numpy() if cells.dtype == np.float64 else cells.to_numpy(float, na_value=np.nan)
         return Numbers(values, truth=cells.dtype.kind == "b")
     declared = isinstance(cells.dtype, pd.CategoricalDtype)
+    if cells.dtype == object and pd.api.types.infer_dtype(cells) == "mixed":  # lists cannot be factorised
+        cells = cells.map(lambda cell: cell if pd.api.types.is_hashable(cell) else str(cell))
     codes, values = (
         (cells.cat.codes.to_numpy(np.intp), cells.cat.categories) if declared else pd.factorize(cells)
     )

@@ -52,7 +52,7 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
             votes.setdefault(key_of(label, exact), Counter())[label] += 1
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
-    notes += [f"in {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
+    notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
     rows = sum(part.numbers + part.texts for part in facts.values())
     if len(spelled) > MAX_LEVELS:
         raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")

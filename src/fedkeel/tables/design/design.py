@@ -122,8 +122,6 @@ class Design(Record):
         whole = Arrays(self._matrix(rows), *self.responses(rows))
         if len(rows.table.sites) == 1:
             return [whole]
-        if not self.sparse:
-            whole = whole._replace(X=np.ascontiguousarray(whole.X))
         ends = itertools.accumulate(rows.table.per_site(rows.positions), initial=0)
         cuts = itertools.starmap(slice, itertools.pairwise(ends))
         return [Arrays(*(None if array is None else array[cut] for array in whole)) for cut in cuts]  # type: ignore[arg-type]

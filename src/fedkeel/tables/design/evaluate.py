@@ -4,6 +4,7 @@ import ast
 import functools
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -67,17 +68,25 @@ class Rows:
 
     @functools.cached_property
     def _selection(self) -> Any:
-        whole = len(self) == len(self.table.sheet.frame) and len(self.table.sites) == 1
+        whole = np.array_equal(self.positions, np.arange(len(self.table.sheet.frame)))
         return slice(None) if whole else self.positions
+
+    @functools.cached_property
+    def _latest(self) -> dict[str, Column]:
+        """The last column that was gathered. Holding them all would double the table's memory."""
+        return {}
 
     def of(self, node: ast.expr) -> Column:
         if (name := syntax.column_of(node)) is not None:
-            return self.table.column(name).take(self._selection)
+            if name not in self._latest:
+                self._latest.clear()
+                self._latest[name] = self.table.column(name).take(self._selection)
+            return self._latest[name]
         match node:
             case ast.Constant(value=str(text)):
                 return Levels(np.zeros(len(self), np.intp), [tidy(text)])
             case ast.Constant() | ast.Name():
-                return Numbers(np.full(len(self), float(syntax.literal(node))))
+                return Numbers(np.full(len(self), min(syntax.literal(node), sys.float_info.max), float))
             case ast.BinOp(left, operator, right):
                 return Numbers(syntax.OPERATORS[type(operator)](self._numbers(left), self._numbers(right)))
             case ast.UnaryOp(ast.Not(), operand):

@@ -17,6 +17,7 @@ from fedkeel.tables.files.cells import matching, tidy
 
 MAX_TERMS = 20_000
 MAX_ORDER = 6
+_ONE = "1\u200b"  # a column called 1, which formulaic would take for the intercept
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def mentioned(text: str) -> list[str]:
 def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     try:
         _check_size(text, len(dot))
-        parsed = formulaic.Formula(text, _context={"__formulaic_variables_available__": list(dot)})
+        available = {"__formulaic_variables_available__": [_ONE if name == "1" else name for name in dot]}
+        parsed = formulaic.Formula(text.replace("`1`", f"`{_ONE}`"), _context=available)
     except RequestError:
         raise
     except (FormulaicError, SyntaxError, ValueError, RecursionError, StopIteration) as error:
@@ -165,7 +167,10 @@ def _check_size(text: str, dot: int) -> None:
 
 
 def _code(factor: formulaic.parser.types.Factor) -> str:
-    return syntax.quoted(factor.expr) if factor.eval_method.value == "lookup" else factor.expr
+    if factor.eval_method.value == "literal" and factor.expr != "1":
+        raise RequestError(f"a term cannot be multiplied by {factor.expr}; write I({factor.expr} * x)")
+    written = factor.expr.replace(_ONE, "1")
+    return syntax.quoted(written) if factor.eval_method.value == "lookup" else written
 
 
 def _shown(code: str) -> str:
@@ -181,7 +186,7 @@ def _arguments(code: str, form: str, count: int | None = None) -> list[str]:
 
 
 def _factor(name: str, code: str) -> Factor:
-    call = syntax.tree(code)
+    name, call = name.replace(_ONE, "1"), syntax.tree(code)
     function = syntax.function_of(call)
     if function in BASES:
         return Factor(name, Basis(code).argument, basis=code)

@@ -120,9 +120,17 @@ def standardised(design: "Design", rows: Rows) -> Any:
         ]
         at, columns, values = map(np.concatenate, zip(*parts, strict=True))
         return sparse.csr_matrix((values / scales[columns], (at, columns)), shape=shape)
-    matrix = np.zeros(shape, order="F")
+    matrix = np.empty(shape, order="F")
+    indicators = np.ones(shape[1], bool)
+    later = []
     for _, at, columns, values in entries(design, rows):
+        if isinstance(at, slice):
+            np.subtract(values, centres[columns], out=matrix[:, columns])
+            matrix[:, columns] /= scales[columns]
+            indicators[columns] = False
+        else:
+            later.append((at, columns, (values - centres[columns]) / scales[columns]))
+    matrix[:, indicators] = (-centres / scales)[indicators]
+    for at, columns, values in later:
         matrix[at, columns] = values
-    matrix -= centres
-    matrix /= scales
     return matrix

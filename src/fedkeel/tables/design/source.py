@@ -48,7 +48,7 @@ class Node:
         self._kept: dict[str, OrderedDict[Hashable, Any]] = {}
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], Kept], most: int = 2) -> Kept:
-        """Compute something once. Only the latest few of a kind are held, so a long-lived site stays small."""
+        """Compute something once. Only the latest few are held, so a long-lived site stays small."""
         held = self._kept.setdefault(kind, OrderedDict())
         if key not in held:
             while len(held) >= most:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.tables.design.flow import listing
@@ -32,18 +33,19 @@ class Spikes:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Spikes":
-        rounded = values == np.rint(values)
-        coded = np.zeros(len(values), bool)
-        coded[rounded] = np.isin(values[rounded], CODES)
-        rest = values[~coded] if coded.any() else values
-        at = {
-            f"{code:.0f}": int(n)
-            for code, n in zip(*np.unique(values[coded] + 0.0, return_counts=True), strict=True)
-        }
-        ordered = np.sort(rest)
-        bands = np.diff(np.searchsorted(ordered, BANDS))
-        variety = min(int(np.count_nonzero(ordered[1:] != ordered[:-1])) + bool(len(rest)), VARIED)
-        return cls(at, Moments.of(rest), tuple(bands.tolist()), bool(rounded.all()), variety)
+        low, high = (values.min(), values.max()) if len(values) else (0, 0)
+        hits = {code: values == code for code in CODES if low <= code <= high}
+        at = {f"{code:.0f}": count for code, hit in hits.items() if (count := int(np.count_nonzero(hit)))}
+        rest = values[~np.any(list(hits.values()), axis=0)] if at else values
+        below = [
+            0 if edge <= low else len(rest) if edge > high else np.count_nonzero(rest < edge)
+            for edge in BANDS
+        ]
+        # The first rows nearly always settle both questions, which saves two passes over a long column.
+        whole = all((part == np.rint(part)).all() for part in (rest[:100], rest))
+        varied = any(len(pd.unique(part)) >= VARIED for part in (rest[:100], rest))
+        variety = VARIED if varied else len(pd.unique(rest))
+        return cls(at, Moments.of(rest), tuple(np.diff(below).tolist()), whole, variety)
 
 
 def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, counted: bool = True) -> None:

@@ -20,6 +20,7 @@ from fedkeel.tables.files.cells import tidy
 MAX_LEVELS = 10_000
 FEW_LEVELS = 20
 USUAL_CODES = (-1, 0, 1, 2)
+_OUTCOME_IS_CATEGORY: dict[str | None, bool] = {"multinomial": True, "gaussian": False, "poisson": False}
 _QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
 
 
@@ -77,19 +78,23 @@ def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
     formula, notes = table.formula, list(table.sheet.notes)
     categories = {table.spelling(name): category for name, category in decided.items()}
 
-    def look(factor: Factor, category: bool | None = None) -> Facts:
-        return survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
+    spikes: dict[str, Spikes] = {}
 
-    outcome = look(
-        formula.outcome, {"multinomial": True, "gaussian": False, "poisson": False}.get(study.family or "")
-    )
+    def look_for_spikes(code: str) -> None:
+        for name in syntax.columns_in(code):
+            if name not in spikes and isinstance(table.column(name), Numbers):
+                spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)))
+
+    def look(factor: Factor, category: bool | None = None) -> Facts:
+        found = survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
+        if not found.levels:
+            look_for_spikes(factor.code)
+        return found
+
+    outcome = look(formula.outcome, _OUTCOME_IS_CATEGORY.get(study.family))
     facts = {factor.name: look(factor) for factor in (*formula.factors, *formula.strata)}
-    as_levels = {factor.code for factor in (*formula.factors, *formula.strata) if facts[factor.name].levels}
-    as_levels |= {formula.outcome.code} if outcome.levels else set()
-    measured = dict.fromkeys(
-        name for code in formula.codes if code not in as_levels for name in syntax.columns_in(code)
-    )
-    numeric = (name for name in measured if isinstance(table.column(name), Numbers))
+    for code in (*formula.offsets, *filter(None, [formula.time])):
+        look_for_spikes(code)
     return Survey(
         *about,
         unplaced,
@@ -98,7 +103,7 @@ def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
         formula.dot,
         outcome,
         facts,
-        {name: Spikes.of(rows.numbers(syntax.quoted(name))) for name in numeric},
+        spikes,
         {code: Moments.of(rows.numbers(code), order) for code, order in formula.pooled_orders().items()},
         _uniform(rows, formula.outcome.code) if study.site_intercepts else (),
         applied,
@@ -137,7 +142,7 @@ def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list
     _check_count(rows, factor, levels, len(present))
     labels = {levels.labels[index] for index in present}
     merged = [spellings for spellings in levels.merged if labels.intersection(spellings)]
-    notes += [f"in {factor.name}, {' and '.join(group)} were read as one level" for group in merged[:5]]
+    notes += [f"In {factor.name}, {' and '.join(group)} were read as one level" for group in merged[:5]]
     found = {tidy(levels.labels[index]): int(counts[index]) for index in present}
     coding = _coding(rows, levels) if len(present) <= 4 else None
     return Facts(numbers, texts, levels=found, ordered=levels.declared, coding=coding)

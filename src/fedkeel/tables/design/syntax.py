@@ -57,11 +57,27 @@ def tree(code: str) -> ast.expr:
             pieces[index] = re.sub(r"&&?|\|\|?|\^|~|!(?!=)", lambda found: _SPELLINGS[found[0][0]], piece)
     try:
         node = ast.parse(f"({''.join(pieces)[: MAX_LENGTH + 1]}\n)", mode="eval").body
+        node = _PandasMethods().visit(node)
         ast.unparse(node)  # fails here, and not later, on an expression that is nested too deeply
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         hint = "Compare with ==, put text in 'quotes', and put a name with spaces in `backticks`"
         raise RequestError(f"{code[:200]} is not an expression. {hint}") from None
     return node
+
+
+class _PandasMethods(ast.NodeTransformer):
+    """Read `x.isin([…])`, `x.between(a, b)`, `x.isna()` and `x.notna()` as the language's own forms."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Attribute(column, "isin"), [listed], []):
+                return ast.Compare(column, [ast.In()], [listed])
+            case ast.Call(ast.Attribute(column, "between"), [low, high], []):
+                return ast.Compare(low, [ast.LtE(), ast.LtE()], [column, high])
+            case ast.Call(ast.Attribute(column, "isna" | "isnull" | "notna" | "notnull" as method), [], []):
+                return ast.Call(ast.Name(method.replace("null", "na"), ast.Load()), [column], [])
+        return node
 
 
 def quoted(column: str) -> str:

@@ -42,7 +42,7 @@ def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> 
         header = header if given & set(map(name_key, head[header])) else None
     if header is not None:
         if first_data is not None and _is_units(head[header + 1], head[first_data]):
-            return Layout(list(head[header]), header + 2, ("a line of units below the header was left out",))
+            return Layout(list(head[header]), header + 2, ("A line of units below the header was left out",))
         return Layout(list(head[header]), header + 1)
 
     start = next(index for index, count in enumerate(filled) if count > 1 or index == wide[0])
