@@ -1,5 +1,6 @@
 """The `fedkeel` command: argument parsing and printing only."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,9 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a console that lacks a letter must not end the command
+            stream.reconfigure(errors="backslashreplace")
     app = App(
         name="fedkeel",
         help="Federated optimisation that knows when it is stable.",

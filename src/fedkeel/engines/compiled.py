@@ -37,7 +37,8 @@ class CompiledEngine(Engine):
     ) -> None:
         super().__init__(problem, method, seed, clients_per_round)
         self.streams = worth_streaming(problem, self.per_round)
-        self.memory = StackedMemory(method.memory(problem.start), self.count)
+        with jax.enable_x64(problem.double):
+            self.memory = StackedMemory(method.memory(problem.start), self.count)
         self.proposed: list[tuple[np.ndarray, Any]] = []
         self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self.streams)
 

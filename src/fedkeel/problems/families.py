@@ -35,7 +35,7 @@ FAMILIES = {
     "gaussian": Family(
         loss=lambda predictor, y: (predictor - y) ** 2 / 2,
         mean=lambda predictor: predictor,
-        variance=lambda predictor: namespace(predictor).ones_like(predictor),
+        variance=lambda predictor: 0 * predictor + 1,  # a Fraction where the predictor is one
         variance_range=(1.0, 1.0),
     ),
     "binomial": Family(

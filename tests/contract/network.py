@@ -1,0 +1,30 @@
+"""An engine that treats clients as a network will."""
+
+from fedkeel.engines import wire
+from fedkeel.engines.eager import EagerEngine, serve
+from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.engine import Request
+from fedkeel.exchange import split_half
+
+
+class NetworkEngine(EagerEngine):
+    """Serialises every message and memory, rebuilds each client for each request, and loses a reply."""
+
+    name = "network"
+
+    def answers(self, request, cohort):
+        model = self.problem.start
+        sent = wire.encode((*split_half(request.half), request.message, request.key), model)
+        self._deliver(sent, int(cohort[0]), request.remember)  # this reply is lost, and asked for again
+        for index in cohort.tolist():
+            yield index, wire.decode(self._deliver(sent, index, request.remember), model)
+
+    def _deliver(self, sent, index, remember):
+        model = self.problem.start
+        task, name, message, key = wire.decode(sent, model)
+        stored = self.memory.get(index, wire.encode(self.first_memory)) if remember else wire.encode(None)
+        site = EagerSite(self.problem.subset([index]), 0, key, None, index, self.problem.weights[index])
+        answer, memory = serve(site, Request(getattr(task, name), message, key), wire.decode(stored, model))
+        if remember:
+            self.proposed[index] = wire.encode(memory)
+        return wire.encode(answer)
