@@ -80,7 +80,7 @@ class Node:
             )
         if reasons:
             entry[f"sent a {kind}"] = "; ".join(reasons)
-            log.warning("request %d: sent a %s: %s", request.number, kind, "; ".join(reasons))
+            log.info("sent a %s: %s", kind, "; ".join(reasons))
         self.journal.write(request, **entry)
         return Envelope(request.session, request.number, kind, body, self.holding.seal, reasons)
 
@@ -92,6 +92,7 @@ class Node:
             raise Declined("its data changed in mid-run")
         match wire.decode(request.body):
             case None:
+                log.info("the analyst began session %s", request.session)
                 self.shelf.drop_abandoned()
                 return list(self.holding.sources), None
             case Ask() as ask:

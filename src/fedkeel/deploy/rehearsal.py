@@ -11,7 +11,7 @@ from fedkeel.deploy.connection import greet
 from fedkeel.deploy.federation import RemoteFederation
 from fedkeel.deploy.guards import Limits
 from fedkeel.deploy.papers import file_name
-from fedkeel.deploy.roll_call import TIMEOUT_SECONDS
+from fedkeel.deploy.roll_call import TIMEOUT_SECONDS, Absent
 from fedkeel.deploy.site import SiteSettings
 from fedkeel.deploy.transport import Transport
 from fedkeel.errors import InputError
@@ -66,13 +66,24 @@ def local_sites(
             name: SiteSettings(data=str(path), folder=str(folder / file_name(name)), **settings)
             for name, path in named.items()
         }
-        if not flower:
-            yield _Direct(sites)
-            return
-        from fedkeel.deploy.flower.loopback import running
+        try:
+            with _started(sites, Path(scratch), flower) as transport:
+                yield transport
+        except Absent as error:
+            if keep is not None:
+                raise
+            advice = "The sites' own logs say more: keep them with --keep-sites DIR."
+            raise Absent(error.causes, f"{error.consequence} {advice}") from None
 
-        with running(sites, Path(scratch)) as transport:
-            yield transport
+
+def _started(
+    sites: Mapping[str, SiteSettings], scratch: Path, flower: bool
+) -> contextlib.AbstractContextManager[Transport]:
+    if not flower:
+        return contextlib.nullcontext(_Direct(sites))
+    from fedkeel.deploy.flower.loopback import running
+
+    return running(sites, scratch)
 
 
 class _Direct:

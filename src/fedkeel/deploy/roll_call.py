@@ -15,8 +15,7 @@ TIMEOUT_SECONDS = 300.0
 FIRST_RESEND_SECONDS = 20.0
 NOTICE_SECONDS = 10.0
 NEEDS_ALL = (
-    "The result needs every site, so there is none. Try again once they can answer (--timeout waits longer), "
-    "or leave a site out with --exclude-site."
+    "The result needs every site, so there is none. Put this right, or leave sites out with --exclude-site."
 )
 
 log = logging.getLogger("fedkeel")
@@ -27,7 +26,7 @@ class Absent(Unanswered):
 
     def __init__(self, causes: Mapping[str, str], consequence: str) -> None:
         super().__init__("".join(f"site {site}: {cause}\n" for site, cause in causes.items()) + consequence)
-        self.causes = dict(causes)
+        self.causes, self.consequence = dict(causes), consequence
 
 
 class Refused(Unanswered):
@@ -144,7 +143,7 @@ class RollCall:
             if self.clock() - began >= timeout or (gone and quorum is not None and len(replies) >= quorum):
                 break
             if not noticed and self.clock() - began >= NOTICE_SECONDS:
-                log.warning("waiting up to %g s for %s", timeout, ", ".join(waiting))
+                log.warning("waiting up to %g s (--timeout) for %s", timeout, ", ".join(waiting))
                 noticed = True
 
         def cause(site: str) -> str:

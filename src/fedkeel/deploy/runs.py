@@ -42,6 +42,9 @@ class Runs:
             self._built = None, {}
             check_held_out(recipe, self.holding.sources, self.limits)
             parts = {name: recipe.build(source) for name, source in self.holding.sources.items()}
+            rows = sum(int(part.rows[0]) for part in parts.values() if part is not None)
+            if rows:
+                self.limits.check_batch(rows)
             self._built = key, {name: _prepared(part) for name, part in parts.items() if part is not None}
         return self._built[1]
 

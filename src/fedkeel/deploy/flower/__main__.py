@@ -1,6 +1,7 @@
 """The child that `deploy.processes` starts: `python -m fedkeel.deploy.flower superlink|supernode`."""
 
 import json
+import logging
 import os
 import queue
 import shutil
@@ -41,6 +42,9 @@ def run_supernode(told: Callable[[], str]) -> int:
     import fedkeel.deploy.node  # noqa: F401  (JAX loads while the SuperLink starts)
     from fedkeel.deploy.flower import supernode
 
+    console = logging.getLogger("fedkeel")
+    console.addHandler(logging.StreamHandler(sys.stdout))
+    console.setLevel(logging.INFO)
     settings = SiteSettings.from_json(told())
     invitation = Invitation.read(Path(settings.invitation))
     node = settings.node(invitation.site)

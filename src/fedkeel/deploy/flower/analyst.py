@@ -1,7 +1,9 @@
 """The analyst's connection: it starts a Flower run and plays that run's ServerApp itself."""
 
+import io
 import ssl
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,7 +11,6 @@ from typing import Any
 import httpx
 from flwr.app import Message, Metadata
 from flwr.app.message import make_message
-from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import run_from_proto
 from flwr.proto import control_pb2, fab_pb2, message_pb2, runtime_pb2
@@ -44,8 +45,8 @@ STALLED_UPLOAD_SECONDS = 30.0
 class FlowerTransport:
     """A `Transport` through a federation's SuperLink. It outlives a break in the network or the SuperLink."""
 
-    def __init__(self, paper: Pass, bundle: Mapping[str, bytes] = BUNDLE) -> None:
-        self._bundle, _ = build_fab_from_files(bundle)
+    def __init__(self, paper: Pass, bundle: bytes | None = None) -> None:
+        self._bundle = bundle or _zipped(BUNDLE)
         self._headers = _Headers(authorization=f"Bearer {paper.token}")
         trust = ssl.create_default_context(cadata=paper.authority)
         url = f"https://{paper.address}"
@@ -182,6 +183,14 @@ class _Headers(dict[str, str]):
     def intercept(self, context: Any, call_next: Any) -> httpx.Response:
         context.request.headers.update(self)
         return call_next(context)
+
+
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)  # undated, so the SuperLink stores it once
+    return buffer.getvalue()
 
 
 def _explain(error: httpx.HTTPError, address: str) -> str:
