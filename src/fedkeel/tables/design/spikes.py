@@ -45,7 +45,7 @@ class Spikes:
         whole = all((part == np.rint(part)).all() for part in (rest[:100], rest))
         varied = any(len(pd.unique(part)) >= VARIED for part in (rest[:100], rest))
         variety = VARIED if varied else len(pd.unique(rest))
-        return cls(at, Moments.of(rest), tuple(np.diff(below).tolist()), whole, variety)
+        return cls(at, Moments.of(rest), tuple(np.diff(np.array(below)).tolist()), whole, variety)
 
 
 def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, counted: bool = True) -> None:
