@@ -49,7 +49,7 @@ class AnalysisOptions:
             times = None if self.curves is None else [float(time) for time in self.curves.split(",")]
         except ValueError:
             raise InputError(f'--curves takes times such as 90,180,365, not "{self.curves}"') from None
-        return Analysis(**vars(self) | {"curves": times})
+        return dataclasses.replace(Analysis(**vars(self)), curves=times)
 
 
 def fit(

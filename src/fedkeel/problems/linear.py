@@ -89,6 +89,8 @@ class Linear(Objective):
         return Vector.of(mean.reshape(-1) + self._ridge(weights) * along.tree)
 
     def _ridged(self, matrix: Any, weights: Any) -> Any:
+        if isinstance(self.l2, int | float) and self.l2 == 0:
+            return matrix
         return matrix + self._ridge(weights) * namespace(matrix).eye(len(matrix), dtype=matrix.dtype)
 
     def loss(self, x: Vector, batch: Rows, weights: Any) -> Any:

@@ -30,7 +30,8 @@ class LikelihoodRatio(NamedTuple):
     def __str__(self) -> str:
         return (
             f"Likelihood-ratio test of {self.smaller} against {self.larger}, "
-            f"on their {self.rows:,} common rows: chi-square {self.chi_square:.4f}, df {self.df}, p = {self.p_value:.3g}."
+            f"on their {self.rows:,} common rows: chi-square {self.chi_square:.4f}, "
+            f"df {self.df}, p = {self.p_value:.3g}."
         )
 
 

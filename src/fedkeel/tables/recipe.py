@@ -71,7 +71,7 @@ class TableRecipe(Recipe):
 
     def rows(self, source: Any) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
-        arrays = self.design.arrays(source)
+        arrays: Any = self.design.arrays(source)
         if source.name == self.held_out:
             arrays = arrays._make(None if part is None else part[:0] for part in arrays)
         design = arrays.X[:, self.kept] if self.dropped else arrays.X

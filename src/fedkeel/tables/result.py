@@ -99,15 +99,15 @@ class Fit:
 
     @property
     def history(self) -> pd.DataFrame | None:
-        return self.run and self.run.history
+        return self.run.history if self.run else None
 
     @property
     def problem(self) -> Problem | None:
-        return self.run and self.run.problem
+        return self.run.problem if self.run else None
 
     @property
     def optimiser(self) -> Method | None:
-        return self.run and self.run.method
+        return self.run.method if self.run else None
 
     @property
     def ratio_name(self) -> str | None:

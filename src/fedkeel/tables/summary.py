@@ -71,7 +71,7 @@ def p_value(value: float) -> str:
 
 
 def _flow(fit: Fit) -> str:
-    flows = fit.design.sites
+    flows = list(fit.design.sites)
     sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
     head = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows used, at {sites}."
     if len(flows) > MOST_SITES:

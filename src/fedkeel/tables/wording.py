@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fedkeel.tables.inference import sites_with_rows
 from fedkeel.tables.model import Model
 from fedkeel.tables.recipe import MOST_FOR_HESSIAN
-from fedkeel.tables.solve import REACHED, Solution
+from fedkeel.tables.solve import Solution
 
 
 def listed(names: Sequence[str], most: int = 40) -> str:
@@ -18,7 +18,7 @@ def listed(names: Sequence[str], most: int = 40) -> str:
 def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
     run = solution.run
     method = type(run.method).__name__
-    away = f"a Newton step would move a standardised coefficient by {solution.distance:.2g}, not under {REACHED:g}"
+    away = f"a Newton step would move a standardised coefficient by {solution.distance:.2g}"
     if solution.status == "converged":
         return f"{method} reached the pooled answer; {exchanges} exchanges in all."
     if solution.status == "separated":
@@ -68,8 +68,8 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
     sentences += design.notes
     aside = [flow for flow in design.sites if flow.set_aside and flow.site not in excluded]
     for reason in dict.fromkeys(flow.set_aside for flow in aside):
-        sites = [flow.site for flow in aside if flow.set_aside == reason]
-        sentences.append(f"A site is set aside if {reason}: {listed(sites, 200)}.")
+        names = [flow.site for flow in aside if flow.set_aside == reason]
+        sentences.append(f"A site is set aside if {reason}: {listed(names, 200)}.")
     if excluded:
         sentences.append(f"Left out at the analyst's request: {listed(excluded)}.")
     if collinear:
