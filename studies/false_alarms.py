@@ -35,22 +35,25 @@ def random_method(rng, step, **settings):
 
 
 def settles(result):
-    """Whether a run with exact gradients came to rest, or its moves are still shrinking at the end."""
-    moves = result.history["move"].to_numpy()[1:]
+    """Whether a run with exact gradients came to rest, or its moves shrank in each quarter up to the end."""
     if result.status == "diverged":
         return False
-    quarter = len(moves) // 4
-    return bool(
-        moves[-20:].max() < 1e-9 or moves[-quarter:].max() < 0.9 * moves[-2 * quarter : -quarter].max()
-    )
+    moves = result.history["move"].to_numpy()[1:]
+    peaks = np.array([quarter.max() for quarter in np.array_split(moves, 4)])
+    return bool(moves[-20:].max() < 1e-9 or (peaks[1:] < 0.9 * peaks[:-1]).all())
 
 
-def noisy_outcome(result, twin, gap, least):
-    """A noisy run converges if its exact twin does and it closes four fifths of the gap from zero."""
-    late = result.history["loss"].to_numpy()[-NOISY_ROUNDS // 4 :].mean()
-    if result.status == "diverged" or late - least > gap:
+def noisy_outcome(result, twin, loss_at_zero):
+    """A noisy run converges if its exact twin does and it ends below the loss at zero, however high its floor.
+
+    It is "swamped" if it ends above, or with moves a hundred times its first. That may be noise, or an
+    instability that only sampling brings.
+    """
+    if result.status == "diverged" or not settles(twin):
         return "fails"
-    return "converges" if settles(twin) and late - twin.history["loss"].iloc[-1] < gap / 5 else "between"
+    late, first = result.history.tail(NOISY_ROUNDS // 4).mean(), result.history["move"][:4].max()
+    calm = late["move"] < max(100 * first, 1e-9)
+    return "converges" if late["loss"] < loss_at_zero and calm else "swamped"
 
 
 def runs(folder, settings, seed):
@@ -59,8 +62,7 @@ def runs(folder, settings, seed):
     problems = [load(folder, name) for name in TABLES] + [random_quadratic(rng) for _ in range(QUADRATICS)]
     for problem in problems:
         verdict = fk.stability(problem, fk.Newton())
-        losses = fk.run(problem, fk.Newton(), progress=False).history["loss"]
-        gap, least = losses.iloc[0] - losses.iloc[-1], losses.iloc[-1]
+        loss_at_zero = fk.run(problem, fk.Newton(), 0, progress=False).history["loss"][0]
         for number in range(settings):
             step = 2 ** rng.uniform(-3, 2.3) / verdict.smoothness
             # Most start at zero, and the others at the answer, close to it or far off.
@@ -80,7 +82,7 @@ def runs(folder, settings, seed):
                 result = fk.run(
                     problem, method, NOISY_ROUNDS, clients_per_round=cohort, seed=number, **options
                 )
-                yield noise, noisy_outcome(result, exact, gap, least), result, start, noise == "sampled"
+                yield noise, noisy_outcome(result, exact, loss_at_zero), result, start, noise == "sampled"
 
 
 def first_alarm(result, start, sampled, with_loss):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 FORMULA = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 COLUMNS = "disease,age,sex,cp,trestbps,thalach,exang,oldpeak"
-METHOD = "--method scaffold --step 1 --local-steps 10 --rounds 60 --checkpoint-every 5"
+METHOD = "--method scaffold --step 1 --local-steps 10 --rounds 100 --checkpoint-every 5"
 NETWORK, PORT = "10.77.0", 9092
 FAULT_AT_EXCHANGE = 13
 PARTITION_SECONDS = 75  # long enough for Flower to drop its requests and to mark the site as gone

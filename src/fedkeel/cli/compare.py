@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fedkeel.analysis.compare.comparison import Comparison
     from fedkeel.methods.base import Method
 
-STEPS_TIMES_L = (0.125, 0.25, 0.5, 1)
+DEFAULTS: dict[str, list[Any]] = {"local_steps": [1, 4, 16], "controls": ["path", "lagged"], "mu": [0.1]}
 KINDS = {"step": float, "local_steps": int, "controls": str, "mu": float, "batch_size": int}
 
 
@@ -29,7 +29,7 @@ class GridOptions:
     method: Annotated[tuple[str, ...], Parameter(name=["--method", "--methods"])] = ()
     """Names as in fedkeel fit; by default fedavg,fedprox,scaffold,lbfgs,auto,newton."""
     step: tuple[str, ...] = ()
-    """On standardised columns; by default 1/8, 1/4, 1/2 and 1 over the pooled curvature at the start."""
+    """On standardised columns; by default five, from 0.25 to 3.5 over the pooled curvature at the start."""
     local_steps: tuple[str, ...] = ()
     """By default 1,4,16."""
     controls: tuple[str, ...] = ()
@@ -49,15 +49,10 @@ class GridOptions:
                 f"--{name.replace('_', '-')} takes {kind} such as 1,4, not {','.join(texts)}"
             ) from None
 
-    def build(self, curvature: float, sampled: bool) -> list["Method"]:
-        """Each method with every combination of the values that it takes."""
+    def build(self, steps: list[float], sampled: bool) -> list["Method"]:
+        """Each method with every combination of the values that it takes. `steps` are the default ones."""
         given = {name: values for name in KINDS if (values := self.values(name))}
-        defaults: dict[str, list[Any]] = {
-            "local_steps": [1, 4, 16],
-            "controls": ["path", "lagged"],
-            "mu": [0.1],
-        }
-        defaults["step"] = [float(f"{factor / curvature:.3g}") for factor in STEPS_TIMES_L]
+        defaults = {"step": steps, **DEFAULTS}
         usual = ["fedavg", "fedprox", "scaffold", *(["auto"] if sampled else ["lbfgs", "auto", "newton"])]
         methods, unused = [], set(given)
         for name in self.values("method") or usual:
@@ -111,7 +106,7 @@ def compare(
         out: A folder for report.html and the tables as CSV. The same command continues from it.
         json: Print one JSON object in place of the tables.
     """
-    from fedkeel.analysis.compare.baselines import pooled_curvature
+    from fedkeel.analysis.compare.baselines import likely_steps
     from fedkeel.tables.model import specify
     from fedkeel.tables.summary import plain
 
@@ -119,12 +114,12 @@ def compare(
     model = specify(table.open(files, study), study, l2)
     problem = model.problem()
     methods = grid.build(
-        pooled_curvature(problem, None), (sweep.clients_per_round or len(problem)) < len(problem)
+        likely_steps(problem, None), (sweep.clients_per_round or len(problem)) < len(problem)
     )
     comparison = fedkeel.compare(problem, methods, checkpoint=out and out / "runs", **vars(sweep))
 
-    size = f"{model.design.rows:,} rows at {len(problem):,} sites, {model.family}; steps are on standardised columns."
-    notes = [size, *model.design.notes]
+    size = f"{model.design.rows:,} rows at {len(problem):,} sites, {model.family}."
+    notes = [f"{size} Steps and losses are on standardised columns.", *model.design.notes]
     if json:
         frames = {"summary": comparison.summary, "runs": comparison.table, "alone": comparison.alone}
         content = {name: frame.to_dict("records") for name, frame in frames.items() if frame is not None}

@@ -38,8 +38,8 @@ class Bend(Task):
         return Product(site.hessian_product(x, direction)), memory
 
 
-def pooled_curvature(problem: Problem, start: Any) -> float:
-    """A rough value of the pooled loss's largest curvature at the start, to scale steps by; 1 if it has none."""
+def likely_steps(problem: Problem, start: Any) -> list[float]:
+    """Steps around the inverse of the pooled loss's largest curvature at the start."""
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
         engine = connect(problem, Method())
         x = engine.problem.model(start)
@@ -50,13 +50,11 @@ def pooled_curvature(problem: Problem, start: Any) -> float:
             )
 
         highest = extremes(product, x.size, 0.01, min(PRODUCTS, x.size)).highest
-    return highest if highest > 0 else 1.0
+    return [float(f"{factor / (highest if highest > 0 else 1):.3g}") for factor in STEP_FACTORS]
 
 
 def centralised(problem: Problem, start: Any) -> list[Method]:
-    """Gradient descent, with steps around the inverse of that curvature."""
-    curvature = pooled_curvature(problem, start)
-    return [GradientDescent(step=float(f"{factor / curvature:.3g}")) for factor in STEP_FACTORS]
+    return [GradientDescent(step=step) for step in likely_steps(problem, start)]
 
 
 class Trained(NamedTuple):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -72,7 +73,7 @@ class Comparison:
         The budget is `exchanges=`, `gradient_evaluations=` or `bytes=`. Scores are those of the last look
         within it, as mean and standard deviation (`_sd`) over all seeds. A setting that diverged with any
         seed, even later, ranks below all that did not. `difference` is in the reported score from the
-        first row's, paired by seed.
+        first row's, paired by seed. `spent` is what it took to get there, and decides between equal scores.
         """
         if len(budget) != 1 or not budget.keys() <= set(MEASURES):
             raise InputError(f"give one budget: {', '.join(f'{name}=' for name in MEASURES)}")
@@ -81,14 +82,14 @@ class Comparison:
         seen = self.history[(self.history[measure] <= amount) & self.history["loss"].notna()]
         runs = seen.groupby("run").tail(1).set_index("run")
         runs["diverged"] = self.table["status"] == "diverged"
-        runs["area"] = self._areas(seen, measure, amount)
+        runs["settled"] = self._settled(seen, measure)
 
         settings = runs.groupby(SETTING, sort=False)
-        table = settings.agg(seeds=("seed", "size"), diverged=("diverged", "sum"), spent=(measure, "mean"))
+        table = settings.agg(seeds=("seed", "size"), diverged=("diverged", "sum"), spent=("settled", "mean"))
         for name in self.scores:
             table[name] = settings[name].mean().where(settings[name].count() == table["seeds"])
             table[f"{name}_sd"] = settings[name].std()
-        table = table.iloc[self._ranking(table, settings["area"].mean())]
+        table = table.iloc[self._ranking(table)]
         if tuned:
             table = table.groupby("method", sort=False).head(1)
         by_seed = runs.pivot(index=SETTING, columns="seed", values=self.goal.reported).loc[table.index]
@@ -98,19 +99,21 @@ class Comparison:
             table["difference_sd"] = differences.std(axis=1, skipna=False)
         return table.reset_index()
 
-    def _areas(self, seen: pd.DataFrame, measure: str, amount: float) -> pd.Series:
-        """The area under each run's score, over the budget."""
-        widths = seen.groupby("run")[measure].shift(-1).fillna(amount) - seen[measure]
-        return (widths * seen[self.goal.tuned_on]).groupby(seen["run"]).sum()
+    def _settled(self, seen: pd.DataFrame, measure: str) -> pd.Series:
+        """What each run had spent when its score stopped changing, but for rounding."""
+        scores = seen[self.goal.tuned_on]
+        last = scores.groupby(seen["run"]).transform("last")
+        steady = _from_then_on((scores - last).abs() <= self.precision * last.abs(), seen["run"])
+        return seen[steady].groupby("run")[measure].first()
 
-    def _ranking(self, table: pd.DataFrame, areas: pd.Series) -> np.ndarray:
+    def _ranking(self, table: pd.DataFrame) -> np.ndarray:
         """Among scores that are equal but for rounding, the one that got there sooner comes first."""
         scores = self.goal.sign * table[self.goal.tuned_on].fillna(self.goal.sign * np.inf).to_numpy()
         ordered = np.sort(scores)
         with np.errstate(invalid="ignore"):
             apart = ~(np.diff(ordered) <= self.precision * np.abs(ordered[:-1]))
         levels = np.concatenate([[0], apart.cumsum()])[np.searchsorted(ordered, scores)]
-        return np.lexsort((self.goal.sign * areas.to_numpy(), levels, table["diverged"].to_numpy() > 0))
+        return np.lexsort((table["spent"].to_numpy(), levels, table["diverged"].to_numpy() > 0))
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -139,7 +142,7 @@ class Comparison:
             raise InputError(f"measure must be one of {', '.join(MEASURES)}, not {measure!r}")
         seen = self.history[self.history["loss"].notna()]
         there = self.goal.sign * (seen[self.goal.tuned_on] - target) <= 0
-        stays = there[::-1].groupby(seen["run"]).cummin()[::-1]
+        stays = _from_then_on(there, seen["run"])
         costs = ["round", *MEASURES]
         first = seen[stays].groupby("run")[costs].first().reindex(self.table.index)
         first = first.where(self.table["status"] != "diverged", axis=0).join(self.table[SETTING])
@@ -171,6 +174,23 @@ class Comparison:
         notes = []
         if users := list(self.table["method"][self.table["hessian_evaluations"] > 0].unique()):
             notes.append(f"Hessians, which {_listed(users)} computed, are not counted among the gradients.")
+        tried = (
+            self.table.groupby("method")["step"].agg(["min", "max", "nunique"])
+            if "step" in self.table
+            else None
+        )
+        if tried is not None:
+            edges = [
+                name
+                for name, method in self.best.items()
+                if name != CENTRALISED
+                and tried["nunique"][name] > 2
+                and getattr(method, "step", None) in (tried["min"][name], tried["max"][name])
+            ]
+            if edges:
+                notes.append(
+                    f"The best step of {_listed(edges)} is at an end of its grid: one beyond may do better."
+                )
         if CENTRALISED in self.best:
             notes.append(
                 f"{CENTRALISED} takes exact gradients of all rows, and is billed one exchange a step."
@@ -192,29 +212,41 @@ class Comparison:
     def __repr__(self) -> str:
         lines, score = [self.verdict], self.goal.reported
         columns = [
-            *SETTING,
+            "setting",
             score,
-            *([f"{score}_sd"] if self.table["seed"].nunique() > 1 else []),
-            "diverged",
+            *[f"{score}_sd"] * (self.table["seed"].nunique() > 1),
+            "difference",
+            "spent",
         ]
+        columns += ["diverged"] * bool(self.summary["diverged"].any())
+        formats: Any = {"difference": "{:.2g}".format, "spent": "{:,.0f}".format}
         for (measure, amount), rows in self.summary.groupby(["equal", "budget"], sort=False):
-            lines += ["", f"At {amount:,} {measure.replace('_', ' ')}:", rows[columns].to_string(index=False)]
+            table = rows.set_index("method").rename_axis(None)[columns].to_string(formatters=formats)
+            lines += ["", f"At {amount:,} {measure.replace('_', ' ')}:", table]
         return "\n".join([*lines, "", *self.notes]).rstrip()
 
 
 def _settings(methods: list[Method]) -> pd.DataFrame:
     """The numbers and choices that some method was given, a column each."""
-    wanted = {
-        field.name
+    plain = [
+        {
+            f: value
+            for f in fields(method)
+            if is_number(value := getattr(method, f.name)) or isinstance(value, str)
+        }
         for method in methods
-        for field in fields(method)
-        if (is_number(value := getattr(method, field.name)) or isinstance(value, str))
-        and value != field.default
-    }
-    wanted -= {*SETTING, "seed"}
-    return pd.DataFrame(
-        [{f.name: getattr(m, f.name) for f in fields(m) if f.name in wanted} for m in methods]
-    )
+    ]
+    given = {field.name for values in plain for field, value in values.items() if value != field.default}
+    given -= {*SETTING, "seed"}
+    lines = [
+        {field.name: value for field, value in values.items() if field.name in given} for values in plain
+    ]
+    return pd.DataFrame(lines).map(lambda value: float(value) if isinstance(value, Fraction) else value)
+
+
+def _from_then_on(holds: pd.Series, runs: pd.Series) -> pd.Series:
+    """Whether something holds at a look and at all later ones of its run."""
+    return holds[::-1].groupby(runs).cummin()[::-1]
 
 
 def _listed(words: list[str]) -> str:

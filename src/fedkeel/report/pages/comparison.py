@@ -46,10 +46,11 @@ def comparison_report(
         caption = "At equal exchanges. A star is a method's best setting, and a cross one that diverged."
         page.figure(plot_grid(comparison), caption)
     if comparison.alone is not None:
-        lead = "Each site takes the local steps of the best fixed-step setting with no server. Its model is then "
-        page.heading(
-            "Each site alone", lead + "scored on all sites' rows; a dash means that its steps diverged."
+        lead = (
+            "Each site takes the local steps of the best fixed-step setting, with no server. "
+            "Its model is then scored on all sites' rows; a dash means that its steps diverged."
         )
+        page.heading("Each site alone", lead)
         page.table(worded(comparison.alone))
     page.heading("All runs")
     diverged = table[table["status"] == "diverged"]
@@ -72,6 +73,7 @@ def _ranking(comparison: Comparison, rows: pd.DataFrame) -> pd.DataFrame:
     for name in dict.fromkeys([goal.tuned_on, goal.reported]):
         shown[name] = with_spread(name, 4 if rows["seeds"].max() > 1 else 6)
     shown["difference from the first"] = with_spread("difference", 2)
+    shown["spent to get there"] = rows["spent"].round()
     if rows["diverged"].any():
         shown["seeds diverged"] = rows["diverged"]
     return worded(shown)

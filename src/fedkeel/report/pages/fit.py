@@ -25,7 +25,7 @@ HEADER |= {"auc": "AUC", "c index": "C-index", "brier": "Brier", "rmse": "RMSE",
 def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     """Write the page of a fit. One that did not reach the pooled answer shows the cause, and no estimate."""
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
-    reached = f"This is the fit of all {fit.rows:,} rows at {sites}, reached in {fit.exchanges:,} exchanges."
+    reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
     page = Page(TITLES[fit.family].partition(" (")[0], fit.formula, verdict, "good" if fit.reached else "bad")
     measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
@@ -73,7 +73,9 @@ def _sites(page: Page, fit: Fit) -> None:
         return
     page.heading("Each site's own estimate", "Fitted at the site, on its rows alone.")
     if fit.by_site["estimate"].notna().any():
-        caption = "Sites in blue with 95% intervals, which are cut off where they are very wide; the pooled fit in red. "
+        caption = (
+            "The sites are blue and the pooled fit is red, with 95% intervals; very wide ones are cut off. "
+        )
         if len(fit.sites) > MOST_NAMED:
             caption += (
                 "The sites that can estimate a term are ranked by their estimate; the table below names all. "
@@ -123,7 +125,7 @@ def _flow(page: Page, fit: Fit) -> None:
     flow = frames(fit)["flow"]
     assert flow is not None
     total = flow.sum(numeric_only=True).to_frame().T.assign(site="All sites", left_out="")
-    flow = pd.concat([total, flow])[flow.columns]
+    flow = pd.concat([total, flow])[["site", "read", "filtered", "missing", "used", "left_out"]]
     page.heading("Rows", "What each site read, and what became of it.")
     header = {"filtered": "filtered out", "missing": "incomplete", "left_out": "note"}
     _table(page, flow.rename(columns=header))

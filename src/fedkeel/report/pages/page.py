@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib import resources
-from numbers import Integral, Real
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 1000
 SCROLLS_FROM = 25
+NUMBERS = re.compile(r"(?:[-−–+<±%.,\d\se]|to|inf)+")  # a column of such cells is set to the right
 
 
 class Page:
@@ -56,10 +57,12 @@ class Page:
     def table(self, frame: pd.DataFrame, caption: str = "", folded: bool = False) -> None:
         """The frame without its index. A folded table opens on a click on its caption."""
         shown = frame.head(MOST_ROWS)
+        rows = [list(map(cell, row)) for row in shown.itertuples(index=False)]
+        numeric = [all(NUMBERS.fullmatch(row[place]) for row in rows) for place in range(1, shown.shape[1])]
         block = {
             "header": list(map(str, shown.columns)),
-            "numeric": [pd.api.types.is_numeric_dtype(kind) for kind in shown.dtypes],
-            "rows": [list(map(cell, row)) for row in shown.itertuples(index=False)],
+            "numeric": [False, *numeric],
+            "rows": rows,
             "left_out": len(frame) - len(shown),
             "scrolls": len(shown) > SCROLLS_FROM,
         }
@@ -88,8 +91,8 @@ def cell(value: Any, digits: int = 4) -> str:
         return "yes" if value else "no"
     if isinstance(value, Real) and not math.isnan(value):
         number = float(value)
-        whole = isinstance(value, Integral) or 10**digits <= abs(number) < 1e15
-        return (f"{number:,.0f}" if whole else f"{number:.{digits}g}").replace("-", "−")
+        whole = abs(number) < 1e15 and (number.is_integer() or abs(number) >= 10 ** (digits - 1))
+        return (f"{number:,.0f}" if whole else f"{number:#.{digits}g}").replace("-", "−")
     return "–" if value is None or value is pd.NA or isinstance(value, Real) else str(value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -25,6 +26,7 @@ def stability_report(
     notes: Iterable[str] = (),
 ) -> Path:
     """Write the page of a verdict, with a map and a run of the same method where they are given."""
+    verdict = verdict if run is None else dataclasses.replace(verdict, run=run)
     stable = verdict.stable
     page = Page(
         "Stability",
@@ -35,8 +37,8 @@ def stability_report(
     page.statements(verdict.statements)
     page.facts(verdict.figures)
     page.notes([*verdict.notes, *notes])
-    if (run := run or verdict.run) is not None:
-        add_run(page, run)
+    if verdict.run is not None:
+        add_run(page, verdict.run)
     if map is not None:
         page.heading("Stability map", "The same method with other steps and other numbers of local steps.")
         mark = (verdict.step, verdict.local_steps) if verdict.step and verdict.local_steps else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,7 +54,9 @@ def plot_two_clients() -> Figure:
             *[(images[0] - slope * ends[0]) / (1 - slope)] * 2, "o", color=BLUE, ms=6, label="its minimiser"
         )
         panel.set(xlabel="y before a step", ylabel="y after it", xlim=ends, ylim=ends)
-        panel.set_title(f"Client {client + 1}, {LOSSES[client]}: contracts by {abs(slope):.2f}")
+        panel.set_title(
+            f"Client {client + 1}, {LOSSES[client]}: contracts, slope {Fraction(slope).limit_denominator(99)}"
+        )
         panel.legend(loc="upper left")
     for local_steps, panel in zip((1, 9), axes[2:], strict=True):
         models = _iterates(problem, Scaffold(step=STEP, local_steps=local_steps, controls="lagged"), ROUNDS)

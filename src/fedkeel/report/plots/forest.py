@@ -60,7 +60,7 @@ def _limits(own: pd.DataFrame, whole: pd.Series) -> np.ndarray:
     ends = [0, *whole.reindex(["estimate", "lower", "upper"]).dropna()]
     if len(own):
         usual = (own["upper"] - own["lower"]).median() / 2
-        low, high = own["estimate"].quantile([0, 1] if len(own) <= MOST_NAMED else [0.01, 0.99])
+        low, high = own["estimate"].quantile([0, 1] if len(own) <= MOST_NAMED else [0.025, 0.975])
         ends += [
             low,
             high,

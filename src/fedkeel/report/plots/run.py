@@ -18,11 +18,7 @@ if TYPE_CHECKING:
 
 SETS = {"train": GREY, "validation": BLUE, "test": GREEN}
 DIAGNOSTICS = {
-    "Lengths of moves": {
-        "move": "server's move",
-        "drift": "clients' drift",
-        "movement": "from control point",
-    },
+    "Lengths of moves": {"move": "server", "drift": "drift", "movement": "from control"},
     "Client disagreement": {"disagreement": "Σ pᵢ‖yᵢ − ȳ‖²"},
     "Server oscillation": {"move_cosine": "cosine of successive moves"},
     "Curvature, by secants": {"smoothness": "L", "dissimilarity": "δ"},
@@ -74,7 +70,7 @@ def plot_diagnostics(result: Result) -> Figure:
     }
     if not shown:
         raise InputError("this run took no round, so it has no diagnostics to plot")
-    figure, axes = panels(len(shown), 3, 2.5)
+    figure, axes = panels(len(shown), 3, 2.6)
     for panel, (title, columns) in zip(axes, shown.items(), strict=True):
         signed = "move_cosine" in columns
         lines = [(finite if signed else positive)(history[name]) for name in columns]
@@ -84,8 +80,10 @@ def plot_diagnostics(result: Result) -> Figure:
             panel.set_ylim(-1.08, 1.08)
         else:
             style.log_scale_if_wide(panel, lines)
-        panel.set_title(title)
-        panel.legend(frameon=True, edgecolor="none", framealpha=0.85)
+        panel.set_title(title, pad=17)
+        # Above the lines, which may fill the panel.
+        spacing = {"borderpad": 0, "borderaxespad": 0.35, "handlelength": 1, "handletextpad": 0.4}
+        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, columnspacing=0.9, **spacing)
         style.count_axis(panel, "round")
     return figure
 

@@ -69,7 +69,7 @@ def plot_stability_map(map: StabilityMap, mark: tuple[float, int] | None = None)
 
 @styled
 def plot_modes(verdict: Verdict) -> Figure:
-    """The eigenvalues of one round. A mode outside the unit circle grows; one off the positive axis swings."""
+    """The eigenvalues of a round. One outside the unit circle grows; one off the positive axis swings."""
     figure, [axes] = panels(1, height=3.9, width=4.2)
     modes = verdict.modes[np.abs(verdict.modes) < style.LARGEST][:MOST_MODES]
     axes.add_patch(patches.Circle((0, 0), 1, facecolor="#eef5fb", edgecolor=GREY, zorder=0))

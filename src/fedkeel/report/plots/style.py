@@ -40,6 +40,8 @@ STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "figure.constrained_layout.wspace": 0.05,
+    "figure.constrained_layout.hspace": 0.06,
     "grid.color": FAINT,
     "grid.linewidth": 0.7,
     "lines.linewidth": 1.6,
@@ -119,8 +121,8 @@ def log_scale(axes: Any, which: str = "y") -> None:
     if high < 4 * low:
         axis.set_major_locator(ticker.MaxNLocator(4))
     else:
-        subs = (1, 2, 5) if high < 60 * low else (1,)
-        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=7))
+        subs = (1, 2, 5) if high < 120 * low else (1, 3) if high < 1000 * low else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=7 if len(subs) == 1 else 12))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _power(value, wide=high > 1e5 * low)))
     axis.set_minor_locator(ticker.NullLocator())
 
