@@ -1,6 +1,6 @@
 """Time and memory of table fits, beside statsmodels' formula fit of the pooled frame.
 
-    python benchmarks/tables.py large [--rows 100000 1000000] [--family binomial] [--packages fedkeel statsmodels]
+    python benchmarks/tables.py large [--rows 100000 1000000] [--family binomial] [--packages fedkeel]
     python benchmarks/tables.py heart DATA
 
 Each measurement runs in a process of its own. Memory is the peak above what the table itself holds,

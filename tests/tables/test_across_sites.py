@@ -86,6 +86,14 @@ def test_validation_of_a_linear_model_gives_the_root_mean_square_error():
     assert fit.validation.by_site["rmse"].iloc[0] == pytest.approx(np.sqrt(np.mean(errors**2)))
 
 
+def test_many_sites_are_left_out_in_groups_and_the_output_says_so():
+    table = patients(610, sites=61)
+    fit = fk.fit("gaussian ~ 1", table, site="site", validate=True)
+    others = table[~table["site"].isin(["s000", "s020", "s040", "s060"])]
+    assert fit.validation.by_site.loc["s020", "predicted"] == pytest.approx(others["gaussian"].mean())
+    assert "in 20 groups" in fit.summary()
+
+
 def test_a_site_that_alone_holds_a_level_is_not_predicted():
     table = patients().query("site == 's000' or group != 'c'")
     validation = fk.fit("stage ~ x + group", table, site="site", validate=True).validation

@@ -83,10 +83,11 @@ def test_a_failed_fit_leaves_no_earlier_estimates_in_its_folder(file, command, t
     assert command("predict", out, file)[0] == 2
 
 
-def test_a_model_json_of_another_program_is_not_overwritten(file, command, tmp_path):
-    (tmp_path / "model.json").write_text('{"layers": 3}')
+@pytest.mark.parametrize("name", ["model.json", "history.csv"])
+def test_a_file_that_is_no_part_of_a_fit_is_not_overwritten(file, command, tmp_path, name):
+    (tmp_path / name).write_text('{"layers": 3}')
     assert command("fit", file, "--formula", "binomial ~ x", "--out", tmp_path)[0] == 2
-    assert (tmp_path / "model.json").read_text() == '{"layers": 3}'
+    assert (tmp_path / name).read_text() == '{"layers": 3}'
 
 
 @pytest.mark.parametrize(

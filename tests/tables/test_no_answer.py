@@ -23,11 +23,39 @@ def test_the_later_of_collinear_columns_are_named_and_dropped(outcome):
     np.testing.assert_allclose(fit.predict(table), reduced.predict(table))
 
 
-def test_a_year_and_its_square_are_not_collinear():
-    table = patients().assign(year=lambda rows: 2000 + rows["z"] // 4)
-    raw = fk.fit("binomial ~ year + I(year**2)", table, site="site")
-    centred = oracles.glm("binomial ~ I(year - 2012) + I((year - 2012)**2)", table, "binomial")
-    assert (raw.params.iloc[2], raw.bse.iloc[2]) == pytest.approx(
+@pytest.mark.parametrize(
+    ("outcome", "options"),
+    [
+        ("gaussian", {"errors": "robust"}),
+        ("binomial", {"by_site": True, "validate": True}),
+        ("stage", {}),
+        ("Surv(day, event)", {"test_hazards": True}),
+        ("Surv(day, event)", {"shared_baseline": True}),
+    ],
+)
+def test_nearly_collinear_columns_lose_no_accuracy(outcome, options):
+    table = patients().assign(near=lambda rows: rows["x"] + 3e-6 * rows["w"])
+    near, apart = (fk.fit(f"{outcome} ~ x + {last}", table, site="site", **options) for last in ("near", "w"))
+    columns = ["estimate", "std_error"]
+    np.testing.assert_allclose(near.table()[columns][-1:] * 3e-6, apart.table()[columns][-1:], rtol=1e-7)
+    assert near.llf == pytest.approx(apart.llf, abs=1e-7)
+    assert near.exchanges <= 12 or near.validation.overall.to_dict() == pytest.approx(
+        apart.validation.overall.to_dict()
+    )
+
+
+def test_uncentred_sparse_columns_tell_a_square_from_a_difference():
+    table = patients(600, sites=120).assign(
+        year=lambda rows: 2000 + rows["z"] // 4,
+        arrived=lambda rows: 1e5 + rows["x"],
+        left=lambda rows: rows["arrived"] + rows["w"],
+    )
+    fit = fk.fit(
+        "gaussian ~ year + I(year**2) + arrived + left + w", table, site="site", site_intercepts=True
+    )
+    assert (fit.design.sparse, fit.collinear) == (True, ["w"])
+    centred = oracles.glm("gaussian ~ I(year - 2012) + I((year - 2012)**2) + x + w + site", table, "gaussian")
+    assert (fit.params.iloc[2], fit.bse.iloc[2]) == pytest.approx(
         (centred.params.iloc[2], centred.bse.iloc[2])
     )
 

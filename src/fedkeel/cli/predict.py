@@ -48,6 +48,6 @@ def predict(
         encoding=encoding,
         header_line=header_line,
     )
-    write_csv(table, out or sys.stdout)
+    write_csv(table, out or sys.stdout.buffer)  # UTF-8, whatever the locale
     if lacking := int(table["prediction"].isna().sum()):
         print(f"{lacking:,} of {len(table):,} rows lack an input and have no prediction.", file=sys.stderr)

@@ -54,14 +54,16 @@ def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
     solution = solve(model, rounds=ROUNDS, eval_every=0, progress=False)
     if solution.status not in ("converged", "separated"):
         return "its fit did not converge"
-    hessian, reference = solution.appraisal.hessian, model.reference
+    hessian, reference = solution.appraisal.hessian, solution.reference
     assert hessian is not None
     assert reference is not None
     # The coefficients that separation leaves alone are those of the other rows, with their curvature.
     shares, directions = rank.flat_directions(hessian / model.totals.rows, reference)
     curved = shares > (FLAT if solution.unbounded.size else 0)
     inverse = directions[:, curved] / shares[curved] @ directions[:, curved].T / model.totals.rows
-    covariance = inference.on_user_scale(model, inverse * inference.dispersion(model, solution.appraisal))
+    covariance = inference.on_user_scale(
+        model, solution, inverse * inference.dispersion(model, solution.appraisal)
+    )
     pairs = zip(model.to_user_scale(solution.params), np.sqrt(np.abs(np.diag(covariance))), strict=True)
     estimates: dict[str, Any] = {
         name: (float(b), float(se)) for name, (b, se) in zip(model.names, pairs, strict=True)

@@ -8,7 +8,7 @@ import pandas as pd
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | IO[str], index: bool = False) -> None:
+def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | IO[Any], index: bool = False) -> None:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
     frame = frame.reset_index() if index else frame.copy()
     for place, kind in enumerate(frame.dtypes):

@@ -137,6 +137,9 @@ def fit_study(
             ledger = ledger.plus(each.run.ledger)
     collinear = [model.design.columns[j] for j in model.recipe.dropped]
     excluded = list(dict.fromkeys([*study.exclude_sites, *getattr(federation, "excluded", ())]))
+    description = wording.description(model, analysis.errors, collinear, excluded)
+    if "validation" in found and (folds := found["validation"].folds) < inference.sites_with_rows(model):
+        description.append(f"The sites are many, so validation left them out in {folds} groups, not singly.")
     unbounded = _unbounded(model, solution)
     with np.errstate(all="ignore"):  # the last model of a run that blew up
         last_params = pd.Series(model.to_user_scale(solution.params), model.names)
@@ -146,7 +149,7 @@ def fit_study(
         l2=model.recipe.l2,
         status=solution.status,
         message=wording.message(model, solution, unbounded, ledger.exchanges),
-        description=wording.description(model, analysis.errors, collinear, excluded),
+        description=description,
         method=type(solution.run.method).__name__.lower(),
         engine=federation.engine or solution.run.engine,
         ledger=ledger,
@@ -174,7 +177,7 @@ def _check(model: Model, analysis: Analysis) -> None:
 
 def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[Solution]) -> dict[str, Any]:
     """The fields of a fit that has reached its answer. Any further runs join `runs`."""
-    covariance = inference.covariance(model, solution.appraisal, analysis.errors)
+    covariance = inference.covariance(model, solution, analysis.errors)
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
         "df": inference.freedom(model, analysis.errors),
@@ -182,7 +185,8 @@ def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[
     }
     if analysis.against:
         found["comparison"] = likelihood_ratio(model, solution, analysis.against, runs)
-    if analysis.by_site is not False and covariance is not None:
+    possible = covariance is not None and inference.sites_with_rows(model) > 1
+    if analysis.by_site or (analysis.by_site is None and possible):
         found["by_site"] = own_estimates(model)
         found["heterogeneity"] = heterogeneity(found["by_site"])
     if analysis.test_hazards:

@@ -10,6 +10,7 @@ from fedkeel.errors import InputError
 from fedkeel.tables import rank
 from fedkeel.tables.likelihood import Appraisal
 from fedkeel.tables.model import Model
+from fedkeel.tables.solve import Solution
 from fedkeel.values import check_choice, check_number
 
 ERRORS = ("classical", "robust", "cluster")
@@ -51,22 +52,24 @@ def dispersion(model: Model, appraisal: Appraisal) -> float:
     return 2 * appraisal.loss / residual_freedom(model) if residual_freedom(model) > 0 else np.nan
 
 
-def on_user_scale(model: Model, covariance: np.ndarray) -> np.ndarray:
+def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
+    covariance = solution.recipe.unmixed(solution.recipe.unmixed(covariance).T)
     return model.rescale(model.rescale(covariance).T)
 
 
-def covariance(model: Model, appraisal: Appraisal, errors: str) -> np.ndarray | None:
+def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | None:
     """Of the coefficients on the user's scale. A penalised or a wide model has none."""
+    appraisal = solution.appraisal
     if appraisal.hessian is None or model.recipe.l2:
         return None
     bread = rank.inverse(appraisal.hessian)
     if errors == "classical":
-        return on_user_scale(model, bread * dispersion(model, appraisal))
+        return on_user_scale(model, solution, bread * dispersion(model, appraisal))
     sandwich = bread @ appraisal.score_products @ bread
     if errors == "cluster":
         sites = sites_with_rows(model)
         sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_freedom(model)
-    return on_user_scale(model, sandwich)
+    return on_user_scale(model, solution, sandwich)
 
 
 def freedom(model: Model, errors: str) -> int | None:

@@ -71,6 +71,23 @@ class Model:
         return coefficients
 
 
+def conditioned(model: Model) -> Model:
+    """The model with nearly collinear columns replaced by what is new in them.
+
+    Sums of products square the columns' condition number. Formed after this change, they lose nothing.
+    """
+    recipe, reference = model.recipe, model.reference
+    if reference is None or recipe.l2:
+        return model
+    width = len(recipe.kept)
+    if not (mixes := rank.orthogonalised(reference[:width, :width])):
+        return model
+    likelihood = model.likelihood.following(mixes=mixes)
+    basis = likelihood.recipe.unmixed(np.eye(recipe.size))
+    start = np.linalg.solve(basis, model.start)
+    return Model(likelihood, model.totals, start, basis.T @ reference @ basis, model.entangled)
+
+
 def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
     if family != "multinomial":
         return columns

@@ -2,8 +2,11 @@
 
 import numpy as np
 
-COLLINEAR = 1e-11
-"""The share of a column's square that the columns before it must leave unexplained."""
+COLLINEAR, NEARLY_COLLINEAR = 1e-12, 1e-6
+"""Shares of a column's square that the columns before it leave unexplained."""
+
+ROUNDING = 1e-14
+"""What rounding may leave of squares that cancel."""
 
 INVOLVED = 1e-3
 """The share of the largest component above which a coefficient takes part in a direction."""
@@ -15,15 +18,23 @@ def independent(gram: np.ndarray, unit: float, order: np.ndarray | None = None) 
     `unit` is the diagonal entry of a standardised column. It tells a column that is empty but for
     rounding from one that is merely small.
     """
-    size = len(gram)
-    kept = np.zeros(size, dtype=bool)
-    factor = np.zeros((size, size))  # rows of a Cholesky factor, filled as columns are kept
-    for done, j in enumerate(range(size) if order is None else order):
-        left = gram[j] - factor[:done, j] @ factor[:done]
-        if left[j] > COLLINEAR * max(gram[j, j], unit):
-            kept[j] = True
-            factor[done] = left / np.sqrt(left[j])
-    return kept
+    sizes = np.maximum(np.diag(gram), unit)
+    basis = np.zeros(gram.shape)  # row j: what is new in column j, at length 1, as a mix of the columns
+    for j in range(len(gram)) if order is None else order:
+        along = basis @ gram[j]
+        left, mix = gram[j, j] - along @ along, -along @ basis
+        mix[j] = 1
+        if left > max(COLLINEAR * sizes[j], ROUNDING * mix**2 @ sizes):
+            basis[j] = mix / np.sqrt(left)
+    return np.diag(basis) > 0
+
+
+def orthogonalised(gram: np.ndarray) -> tuple[tuple[int, tuple[float, ...]], ...]:
+    """Each nearly collinear column, with the mix of columns that leaves only what is new in it."""
+    factor = np.linalg.cholesky(gram)
+    weak = np.flatnonzero(np.diag(factor) ** 2 < NEARLY_COLLINEAR * np.diag(gram))
+    mixes = np.linalg.solve(factor.T, np.eye(len(gram))[:, weak])
+    return tuple((int(j), tuple(mix.tolist())) for j, mix in zip(weak, mixes.T, strict=True))
 
 
 def entangled(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:

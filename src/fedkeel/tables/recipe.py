@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fedkeel.engines.federation import Recipe
 from fedkeel.problems.cox import Cox, SurvivalRows
@@ -26,12 +27,14 @@ class TableRecipe(Recipe):
     l2: float = 0.0
     dropped: tuple[int, ...] = ()
     """The design's columns that the model does without."""
+    mixes: tuple[tuple[int, tuple[float, ...]], ...] = ()
+    """Places among the kept columns, each with the mix of those columns that stands there instead."""
     mean_weight: float = 1.0
     outcome_centre: float = 0.0
     outcome_scale: float = 1.0
     """A gaussian outcome is standardised too, so that steps and tolerances do not depend on its unit."""
-    held_out: str | None = None
-    """A site that gives no rows."""
+    held_out: tuple[str, ...] = ()
+    """Sites that give no rows."""
 
     @property
     def design(self) -> Design:
@@ -61,6 +64,18 @@ class TableRecipe(Recipe):
             return np.zeros(self.size)
         return np.tile(np.where(intercepts(self.design), 0.0, self.l2)[self.kept], self.blocks)
 
+    @property
+    def basis(self) -> sparse.csr_array:
+        """The matrix that turns the kept columns into those of the problem."""
+        matrix = np.eye(len(self.kept))
+        for place, mix in self.mixes:
+            matrix[:, place] = mix
+        return sparse.csr_array(matrix)
+
+    def unmixed(self, values: np.ndarray) -> np.ndarray:
+        """The problem's parameters, along the first axis, as those of the standardised columns."""
+        return sparse.block_diag([self.basis] * self.blocks) @ values if self.mixes else values
+
     def objective(self, penalised: bool = True) -> Any:
         ridge = self.penalty if penalised and self.l2 else 0.0
         if self.family == "cox":
@@ -72,9 +87,10 @@ class TableRecipe(Recipe):
     def rows(self, source: Any) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
         arrays: Any = self.design.arrays(source)
-        if source.name == self.held_out:
+        if source.name in self.held_out:
             arrays = arrays._make(None if part is None else part[:0] for part in arrays)
         design = arrays.X[:, self.kept] if self.dropped else arrays.X
+        design = design @ self.basis if self.mixes else design
         weight = None if arrays.weights is None else arrays.weights / self.mean_weight
         if self.family == "cox":
             nothing = np.zeros(len(arrays.y))

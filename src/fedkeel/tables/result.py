@@ -50,7 +50,7 @@ class Fit:
     method: str
     engine: str
     ledger: Ledger
-    """All exchanges, from agreeing on the columns to the last option asked for."""
+    """All exchanges and bytes, the design's included. Evaluations are those of the methods' runs."""
     last_params: pd.Series
     """Where the method stopped, which is the fit only if `reached`."""
     errors: str = "classical"

@@ -18,6 +18,10 @@ from fedkeel.tables.model import parameter_names
 from fedkeel.tables.result import Fit
 
 FORMAT, VERSION, FILE = "fedkeel model", 1, "model.json"
+TABLES = (
+    *("coefficients", "history", "flow", "by_site", "heterogeneity"),
+    *("hazards_test", "curves", "validation_by_site", "calibration"),
+)
 _AS_THEY_ARE = (
     *("family", "l2", "status", "message", "description", "method", "engine"),
     *("errors", "df", "collinear", "unbounded", "excluded_sites"),
@@ -26,8 +30,8 @@ _AS_THEY_ARE = (
 
 def save(fit: Fit, folder: str | PathLike[str]) -> None:
     folder = Path(folder)
+    earlier = check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = _tables_of_earlier_fit(folder)
     tables = {
         "coefficients": fit.table().reset_index() if fit.reached else None,
         "history": fit.history,
@@ -54,17 +58,17 @@ def save(fit: Fit, folder: str | PathLike[str]) -> None:
             (folder / f"{name}.csv").unlink(missing_ok=True)
 
 
-def _tables_of_earlier_fit(folder: Path) -> list[str]:
-    if not (folder / FILE).exists():
-        return []
-    return _read(folder / FILE).get("tables", [])
-
-
-def check_folder(folder: Path) -> None:
-    """Refuse, before any work, a place where a fit cannot be saved."""
+def check_folder(folder: Path) -> list[str]:
+    """Refuse a place where saving a fit could destroy something else. Returns the tables of an earlier fit."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; give a folder to save the fit in")
-    _tables_of_earlier_fit(folder)
+    earlier = _read(folder / FILE).get("tables", []) if (folder / FILE).exists() else []
+    for name in TABLES:
+        if name not in earlier and (path := folder / f"{name}.csv").exists():
+            raise InputError(
+                f"{path} is no part of a saved fit, and saving could replace it; give another folder"
+            )
+    return earlier
 
 
 def _read(path: Path) -> dict:

@@ -163,7 +163,7 @@ class Pooled(Objective):
 
     def count_rows(self, name: str, data: Any) -> int:
         recipe = self.likelihood.recipe
-        return sum(flow.used for flow in recipe.design.sites if flow.site != recipe.held_out)
+        return sum(flow.used for flow in recipe.design.sites if flow.site not in recipe.held_out)
 
     def _mean(self, x: Vector) -> tuple[float, np.ndarray, np.ndarray]:
         total, penalty = self.likelihood.appraise(x.tree), self.likelihood.recipe.penalty

@@ -14,7 +14,8 @@ from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
 from fedkeel.tables import rank
 from fedkeel.tables.likelihood import Appraisal
-from fedkeel.tables.model import Model
+from fedkeel.tables.model import Model, conditioned
+from fedkeel.tables.recipe import TableRecipe
 
 Status = Literal["converged", "separated", "diverged", "drifted", "budget"]
 
@@ -32,7 +33,10 @@ FLAT's place where overflow ended the run."""
 @dataclass(frozen=True, eq=False)
 class Solution:
     run: Result
+    recipe: TableRecipe
+    """That of the run, the appraisal and the reference curvature, which may mix the model's columns."""
     appraisal: Appraisal
+    reference: np.ndarray | None
     status: Status
     distance: float
     """The most that one more Newton step would move a standardised coefficient."""
@@ -41,26 +45,31 @@ class Solution:
 
     @property
     def params(self) -> np.ndarray:
-        return self.run.params
+        """On the standardised columns."""
+        return self.recipe.unmixed(self.run.params)
 
 
 def solve(model: Model, method: Method | None = None, errors: str = "classical", **options: Any) -> Solution:
     """Run `method`: by default Newton, or Auto for a wide model. `options` are those of `fk.run`."""
-    result = _run(model, method, options)
+    if method is None or isinstance(method, Newton):  # which takes the same steps in any basis
+        model = conditioned(model)
+    result, recipe = _run(model, method, options), model.recipe
     params = result.params
     appraisal = model.likelihood.appraise(params, errors)
     with np.errstate(all="ignore"):
         loss, gradient, hessian = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)
     if not all(np.isfinite(part).all() for part in (loss, gradient, hessian) if part is not None):
-        return Solution(result, appraisal, "diverged", np.inf, np.zeros((len(params), 0)))
+        return Solution(
+            result, recipe, appraisal, model.reference, "diverged", np.inf, np.zeros((len(params), 0))
+        )
     if hessian is None:
         distance, unbounded = _judge_by_products(model, params, gradient)
     else:
         distance, unbounded = _judge(model, result, gradient, hessian)
     if unbounded.size or distance > REACHED:
         status = "separated" if unbounded.size else _shortfall(result, distance)
-        return Solution(result, appraisal, status, distance, unbounded)
-    return Solution(result, appraisal, "converged", distance, unbounded)
+        return Solution(result, recipe, appraisal, model.reference, status, distance, unbounded)
+    return Solution(result, recipe, appraisal, model.reference, "converged", distance, unbounded)
 
 
 def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result:
@@ -89,7 +98,7 @@ def _judge(
     """The length of Newton's next step, and the directions in which there is no finite answer."""
     assert model.reference is not None
     shares, directions = rank.flat_directions(hessian, model.reference)
-    slopes = gradient @ directions
+    slopes, directions = gradient @ directions, model.recipe.unmixed(directions)
     distance = float(np.abs(directions @ (slopes / shares)).max()) if shares[0] > LOST else np.inf
     # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
     descended = isinstance(result.method, Newton) and result.status != "diverged"

@@ -213,7 +213,7 @@ def record(fit: Fit) -> dict[str, Any]:
         "excluded_sites": fit.excluded_sites,
         "rows": fit.rows,
         "rows_dropped": fit.rows_dropped,
-        **fit.ledger._asdict(),
+        **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
         **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},
     }
     if not fit.reached:

@@ -22,6 +22,9 @@ from fedkeel.tables.solve import Solution, solve
 FEWEST_ROWS = 10
 """A smaller site counts towards the overall scores, but its own are not given."""
 
+MOST_SINGLY, GROUPS = 60, 20
+"""A refit for each site costs the square of the sites, so more than the first are left out in groups."""
+
 BINS = 10
 
 
@@ -32,6 +35,8 @@ class Validation:
     """Over all predicted rows. AUC and the C-index compare rows of the same site."""
     calibration: pd.DataFrame | None
     """For a binomial model, by tenths of predicted risk."""
+    folds: int
+    """The refits: one for each site, unless there are so many that groups were left out."""
 
 
 class Scores(NamedTuple):
@@ -82,7 +87,12 @@ def check_validation(model: Model) -> None:
 def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> Validation:
     """Refit without each site in turn, adding those runs to `runs`."""
     flows = [flow for flow in model.design.sites if flow.used]
-    refits = {flow.site: _without(model, flow.site, pooled, runs) for flow in flows}
+    folds = len(flows) if len(flows) <= MOST_SINGLY else GROUPS
+    by_size = [flow.site for flow in sorted(flows, key=lambda flow: flow.used)]
+    refits: dict[str, np.ndarray | str] = {}
+    for fold in range(folds):
+        sites = tuple(by_size[fold::folds])
+        refits |= dict.fromkeys(sites, _without(model, sites, pooled, runs))
     fits = {site: refit for site, refit in refits.items() if not isinstance(refit, str)}
     reply = model.likelihood.federation.ask(Score(model.recipe).client, fits)
 
@@ -94,14 +104,16 @@ def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> 
     by_site = pd.DataFrame.from_dict(lines, orient="index").reindex(columns=["rows", *metrics, "note"])
     overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **scores.finish(reply.total)}
     calibration = _calibration(reply.bins) if model.family == "binomial" else None
-    return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration)
+    return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration, folds)
 
 
-def _without(model: Model, site: str, pooled: Solution, runs: list[Solution]) -> np.ndarray | str:
-    """The coefficients of all the design's columns without the site's rows, or the reason for none."""
-    likelihood = model.likelihood.following(held_out=site)
+def _without(
+    model: Model, sites: tuple[str, ...], pooled: Solution, runs: list[Solution]
+) -> np.ndarray | str:
+    """The coefficients of all the design's columns without the sites' rows, or the reason for none."""
+    likelihood = model.likelihood.following(held_out=sites)
     try:
-        if model.shared_baseline:  # the site's event times go with it
+        if model.shared_baseline:  # their event times go with them
             likelihood = SharedLikelihood.agreed(likelihood.federation, likelihood.recipe)
         fold = survey(likelihood)
     except Unanswered:
