@@ -59,7 +59,7 @@ def save(fit: Fit, folder: str | PathLike[str]) -> None:
 
 
 def check_folder(folder: Path) -> list[str]:
-    """Refuse a place where saving a fit could destroy something else. Returns the tables of an earlier fit."""
+    """Refuse a place where saving a fit could destroy something else. Returns an earlier fit's tables."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; give a folder to save the fit in")
     earlier = _read(folder / FILE).get("tables", []) if (folder / FILE).exists() else []

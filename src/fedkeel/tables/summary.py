@@ -135,10 +135,11 @@ def _options(fit: Fit) -> list[str]:
     if fit.by_site is not None and fit.heterogeneity is not None and len(fit.by_site):
         table = fit.heterogeneity
         if len(fit.sites) <= 6:
-            own = fit.by_site.pivot(index="term", columns="site", values="estimate").loc[
-                table.index, fit.sites
-            ]
-            parts.append(f"Each site's own estimates (- where it has none)\n{frame_text(own)}")
+            own = fit.by_site.groupby("term", sort=False)["estimate"]
+            lines = [[term, *(number(value, 4) for value in values)] for term, values in own]
+            parts.append(
+                f"Each site's own estimates (- where it has none)\n{grid(['term', *fit.sites], lines)}"
+            )
         parts.append(f"Heterogeneity of the sites' own estimates\n{frame_text(table)}")
     if fit.hazards_test is not None:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
