@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lifelines import CoxPHFitter
 from lifelines.utils import concordance_index
 from scipy import stats
 from sklearn.metrics import brier_score_loss, roc_auc_score
@@ -153,3 +154,11 @@ def test_a_line_is_nested_in_a_polynomial_and_a_logarithm_is_not(outcome):
 def test_an_option_that_cannot_apply_is_refused(options, cause):
     with pytest.raises(fk.InputError, match=cause):
         fk.fit("binomial ~ x + z", patients(), site="site", **options)
+
+
+def test_a_cox_model_is_tested_against_the_one_with_no_terms():
+    table = patients()
+    rows = table[["x", "z", "day", "event", "site"]]
+    pooled = CoxPHFitter().fit(rows, "day", "event", strata=["site"]).log_likelihood_ratio_test()
+    test = fk.fit("Surv(day, event) ~ x + z", table, site="site", against="Surv(day, event) ~ 1").comparison
+    assert (test.chi_square, test.df) == pytest.approx((pooled.test_statistic, 2))

@@ -185,3 +185,13 @@ def test_a_site_with_no_usable_row_adds_nothing():
     ours = fit("binomial", table, where="w > 0", errors="cluster", by_site=True, validate=True)
     assert_same(ours, fit("binomial", table[table["w"] > 0], errors="cluster"))
     assert "s000" not in {*ours.sites, *ours.by_site["site"], *ours.validation.by_site.index}
+
+
+@pytest.mark.parametrize("errors", ["classical", "robust"])
+def test_as_many_parameters_as_rows_leave_no_p_value(errors):
+    assert fit("gaussian", patients(3), "x + z", errors=errors).pvalues.isna().all()
+
+
+def test_counts_that_are_all_zero_are_refused():
+    with pytest.raises(fk.InputError, match="0 in every row"):
+        fit("poisson", patients().assign(poisson=0))

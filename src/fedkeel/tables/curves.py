@@ -82,7 +82,7 @@ def _formula(survival: str, by: Groups) -> str:
 
 
 def _curves(federation: Federation, study: Study, times: Sequence[float]) -> pd.DataFrame:
-    grid = np.unique(numeric(list(times), "the times of the curves").astype(float))
+    grid = np.unique(numeric(times, "the times of the curves").astype(float))
     if not grid.size or grid[0] < 0:
         raise InputError("survival curves need one or more times, none of them negative")
     design = agree(federation, study)

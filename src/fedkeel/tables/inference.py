@@ -65,6 +65,8 @@ def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | No
     bread = rank.inverse(appraisal.hessian)
     if errors == "classical":
         return on_user_scale(model, solution, bread * dispersion(model, appraisal))
+    if residual_freedom(model) <= 0:  # every residual is zero, whatever the noise
+        return bread * np.nan
     sandwich = bread @ appraisal.score_products @ bread
     if errors == "cluster":
         sites = sites_with_rows(model)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from fedkeel.engines.eager import is_finite
 from fedkeel.engines.federation import Federation
 from fedkeel.exchange import TOTAL, Task
 from fedkeel.problems.cox import Curvature, Partial
@@ -25,6 +26,8 @@ class Appraisal(NamedTuple):
     hessian: Annotated[np.ndarray | None, TOTAL]
     score_products: Annotated[np.ndarray | None, TOTAL]
     """Over rows for robust standard errors, and over sites for clustered ones."""
+    overflows: Annotated[int, TOTAL] = 0
+    """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
 
     def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
         """The loss, gradient and Hessian of what a fit minimises."""
@@ -58,10 +61,10 @@ class Appraise(Task):
 
     def client(self, source: Any, params: np.ndarray, errors: str) -> Appraisal:
         rows, objective, x = self.recipe.rows(source), self.recipe.objective(False), Vector.of(params)
-        count = rows.design.shape[0]
-        if not count:
-            square = None if self.recipe.wide else np.zeros((x.size, x.size))
-            return Appraisal(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
+        square = None if self.recipe.wide else np.zeros((x.size, x.size))
+        nothing = Appraisal(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
+        if not (count := rows.design.shape[0]):
+            return nothing
         with np.errstate(all="ignore"):  # a run that blew up is appraised too
             loss, gradient = objective.loss_and_gradient(x, rows, None)
             score, products = count * gradient.tree, None
@@ -70,7 +73,8 @@ class Appraise(Task):
             elif errors == "cluster":
                 products = np.outer(score, score)
             hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
-            return Appraisal(count * loss, score, hessian, products)
+            reply = Appraisal(count * loss, score, hessian, products)
+        return reply if is_finite(reply) else nothing._replace(overflows=1)
 
     def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:
         rows = self.recipe.rows(source)

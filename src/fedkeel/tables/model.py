@@ -129,6 +129,8 @@ def survey(likelihood: Likelihood) -> Model:
         raise InputError(
             f"no row at any site has an event in {design.outcome.name}; a Cox model needs events"
         )
+    if recipe.family == "poisson" and not totals.outcome[0]:
+        raise InputError(f"the outcome {design.outcome.name} is 0 in every row, so there is nothing to fit")
     changes: dict[str, Any] = {"mean_weight": float(totals.weight / totals.rows)}
     if recipe.family == "gaussian":
         centre = float(totals.outcome[0] / totals.weight) if design.intercept else 0.0

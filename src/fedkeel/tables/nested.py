@@ -13,8 +13,9 @@ from fedkeel.errors import InputError
 from fedkeel.exchange import Task
 from fedkeel.problems.gram import gram
 from fedkeel.tables import inference, rank
+from fedkeel.tables.design import Design, agree
 from fedkeel.tables.likelihood import Total
-from fedkeel.tables.model import Model, specify
+from fedkeel.tables.model import Model, specify_agreed
 from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.solve import Solution, solve
 
@@ -53,38 +54,35 @@ def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[
     study = dataclasses.replace(
         model.design.study, formula=against, common_with=(model.design.study.formula,)
     )
-    other = specify(model.likelihood.federation, study, shared_baseline=model.shared_baseline)
-    smaller, larger = sorted([model, other], key=lambda each: each.recipe.size)
-    _check_nested(smaller, larger)
-    runs.append(solved := solve(other, eval_every=0, progress=False))
-    if solved.status != "converged":
-        raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
-    own, its = (
-        inference.statistics(*pair)["log-likelihood"]
-        for pair in ((model, solution.appraisal), (other, solved.appraisal))
-    )
-    statistic, df = 2 * abs(own - its), larger.recipe.size - smaller.recipe.size
-    formulas = smaller.design.study.formula, larger.design.study.formula
-    return LikelihoodRatio(*formulas, model.design.rows, statistic, df, float(special.chdtrc(df, statistic)))
+    federation = model.likelihood.federation
+    design = agree(federation, study)
+    if _setting(design) != _setting(model.design):
+        raise InputError(
+            "a likelihood-ratio test needs two models with the same outcome, offsets, strata and rows"
+        )
+    if design.columns:
+        other = specify_agreed(federation, design, 0, model.shared_baseline)
+        _check_nested(*sorted([model, other], key=lambda each: each.recipe.size))
+        runs.append(solved := solve(other, eval_every=0, progress=False))
+        if solved.status != "converged":
+            raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
+        size, rival = other.recipe.size, inference.statistics(other, solved.appraisal)
+    else:  # a Cox model with no terms is this one at zero
+        size, rival = 0, inference.statistics(model, model.likelihood.appraise(np.zeros(model.recipe.size)))
+    gain = inference.statistics(model, solution.appraisal)["log-likelihood"] - rival["log-likelihood"]
+    statistic, df = 2 * abs(gain), abs(model.recipe.size - size)
+    own = model.design.study.formula
+    smaller, larger = (against, own) if size < model.recipe.size else (own, against)
+    return LikelihoodRatio(smaller, larger, design.rows, statistic, df, float(special.chdtrc(df, statistic)))
+
+
+def _setting(design: Design) -> tuple[Any, ...]:
+    codes = design.outcome_code, design.time_code, design.offset_codes
+    return design.outcome, codes, design.strata, design.rows
 
 
 def _check_nested(smaller: Model, larger: Model) -> None:
     small, large = smaller.design, larger.design
-
-    def setting(design: Any) -> tuple[Any, ...]:
-        return (
-            design.outcome,
-            design.outcome_code,
-            design.time_code,
-            design.offset_codes,
-            design.strata,
-            design.rows,
-        )
-
-    if setting(small) != setting(large):
-        raise InputError(
-            "a likelihood-ratio test needs two models with the same outcome, offsets, strata and rows"
-        )
     nested = smaller.recipe.size < larger.recipe.size
     if nested and not set(small.columns) <= set(large.columns):  # x may still lie within a spline of x
         joint = larger.likelihood.federation.ask(JointGram(larger.recipe, smaller.recipe).client).value

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fedkeel.engines.eager import is_finite
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.exchange import TOTAL, UNION, Task
@@ -131,7 +132,11 @@ class SharedLikelihood(Likelihood):
 
     def survey(self) -> Totals:
         totals = self.federation.ask(Survey(self.recipe, with_gram=False).client)
-        return totals._replace(gram=self.appraise(np.zeros(self.recipe.size)).hessian)
+        with np.errstate(all="ignore"):
+            at_zero = self.appraise(np.zeros(self.recipe.size))
+        if not is_finite(at_zero):
+            raise InputError("the offset is too large for its exponential; subtract its typical value")
+        return totals._replace(gram=at_zero.hessian)
 
     def problem(self) -> Problem:
         """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import run
+from fedkeel.engines.eager import is_finite
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
@@ -55,10 +56,10 @@ def solve(model: Model, method: Method | None = None, errors: str = "classical",
         model = conditioned(model)
     result, recipe = _run(model, method, options), model.recipe
     params = result.params
-    appraisal = model.likelihood.appraise(params, errors)
     with np.errstate(all="ignore"):
+        appraisal = model.likelihood.appraise(params, errors)
         loss, gradient, hessian = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)
-    if not all(np.isfinite(part).all() for part in (loss, gradient, hessian) if part is not None):
+    if appraisal.overflows or not is_finite((loss, gradient, hessian)):
         return Solution(
             result, recipe, appraisal, model.reference, "diverged", np.inf, np.zeros((len(params), 0))
         )

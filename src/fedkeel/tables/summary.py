@@ -62,8 +62,8 @@ def grid(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,
 def number(value: float, decimals: int = 6) -> str:
     if math.isnan(value):
         return "-"
-    fixed = value == 0 or 1e-3 <= abs(value) < 1e7
-    return f"{value:.{decimals}f}" if fixed else f"{value:.{decimals - 2}e}"
+    fixed = abs(value) < 1e7 and (decimals == 2 or not 0 < abs(value) < 1e-3)
+    return f"{value:.{decimals}f}" if fixed else f"{value:.{max(decimals - 2, 1)}e}"
 
 
 def p_value(value: float) -> str:
@@ -104,7 +104,7 @@ def _coefficients(fit: Fit) -> str:
     columns = {"term": list(table.index), "estimate": [number(value) for value in table["estimate"]]}
     if "std_error" in table:
         columns["std. error"] = [number(value) for value in table["std_error"]]
-        columns["z" if fit.df is None else "t"] = [f"{value:.2f}" for value in table["statistic"]]
+        columns["z" if fit.df is None else "t"] = [number(value, 2) for value in table["statistic"]]
         columns["p"] = [p_value(value) for value in table["p_value"]]
     if fit.ratio_name:
         columns[fit.ratio_name] = [number(value, 4) for value in table["ratio"]]

@@ -68,17 +68,24 @@ class Survey(Task):
                 between=totals.weight * mean**2,
                 constant=np.log(weight[weight > 0]).sum() / 2,
             )
+        offset = np.zeros(len(y)) if rows.offset is None else rows.offset
         if family == "poisson":
             totals = totals._replace(
                 constant=-weight @ special.gammaln(y + 1), saturated=weight @ (y - special.xlogy(y, y))
             )
-            mean = y + 0.1  # R's start: a step of reweighted least squares from means near the counts
+            mean = _poisson_means(y, offset, weight)  # for a step of reweighted least squares
             weight, responses = weight * mean, (np.log(mean) + (y - mean) / mean)[None]
         if not self.with_gram:
             return totals
-        offset = np.zeros(len(y)) if rows.offset is None else rows.offset
         cross = (np.vstack([responses, np.ones(len(y)), offset]) * weight) @ rows.design
         return totals._replace(working_weight=weight.sum(), gram=gram(rows.design, weight), cross=cross)
+
+
+def _poisson_means(counts: np.ndarray, offset: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Positive means halfway between the counts and what the site's overall rate would give."""
+    exposure = np.exp(np.maximum(offset - offset.max(initial=-np.inf), -300))
+    expected = (counts.sum() + 0.1) * exposure / exposure.sum()
+    return (counts + expected) / 2
 
 
 def outcome_scale(totals: Totals) -> float:
