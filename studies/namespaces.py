@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -106,7 +107,7 @@ def partition(hosts, name):
 def kill_site(hosts, name):
     for pid in subprocess.check_output(["ip", "netns", "pids", hosts.namespace("va")]).split():
         with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), 9)
+            os.kill(int(pid), signal.SIGKILL)
     hosts.kill("va")
     hosts.join("va")
 
@@ -143,6 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     files = {path.stem: path.resolve() for path in sorted(parser.parse_args().data.glob("heart/*.csv"))}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed
     with contextlib.ExitStack() as stack:
         hosts = Hosts(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), files)
         hosts.launch(

@@ -259,7 +259,7 @@ def test_memory_and_disk_do_not_grow_with_the_rounds(tmp_path):
 
     def vary_and_measure(row, params):
         network.links = dict.fromkeys(
-            rng.choice(list("abcde"), rng.integers(1, 3), replace=False).tolist(), 0
+            rng.choice(list("abcde"), rng.choice([1, 1, 1, 2]), replace=False).tolist(), 0
         )
         if row["round"] in (20, 200):
             gc.collect()

@@ -211,6 +211,8 @@ def test_only_the_analyst_can_start_a_run_and_only_at_the_true_coordinator(conso
     with httpx.Client(verify=ssl.create_default_context(cadata=paper.authority), timeout=PATIENCE) as site:
         for path in ("v1/control/start-run", "v1/control/register-node", "v1/runtime/acquire-task", "docs"):
             assert site.post(f"https://{consortium.address}/{path}").status_code == 403
+        unsized = site.post(f"https://{consortium.address}/v1/fleet/push-object", content=iter([b"rows"]))
+        assert unsized.status_code == 413
     credentials.create(tmp_path / "other", ["york"], consortium.address)
     with pytest.raises(fk.InputError, match="is not the federation that this pass is for"):
         fk.connect(tmp_path / "other")
@@ -234,6 +236,7 @@ def test_a_run_outlives_kill_9_of_a_site_and_of_the_superlink(consortium):
     def break_things(row, params):
         if row["round"] == 2:
             consortium.kill("york")
+            until(lambda: list(federation.roll_call.transport.connections()) == ["leeds"])
             consortium.join("york")
         if row["round"] == 4:
             consortium.kill("coordinator")

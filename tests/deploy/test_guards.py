@@ -1,5 +1,6 @@
 """What a site refuses, what it logs, and what never leaves it."""
 
+import contextlib
 import json
 import struct
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from fedkeel.engines import wire
 from fedkeel.exchange import Task
 from fedkeel.tables.design import Study
 from fedkeel.tables.design.agreement import AskTypes
+from fedkeel.tables.model import specify
 
 HEART = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 
@@ -145,6 +147,16 @@ def test_guards_apply_to_a_node_of_several_hospitals_and_no_small_one_is_shown_a
     assert "hospitals apart" in refusal(network, validate=True)["leeds"]
     assert "hospitals apart" in refusal(network, method=fk.FedAvg(step=0.5), clients_per_round=1)["leeds"]
     assert "singles out" in refusal(network, exclude_sites=["tiny"])["leeds"]
+
+
+@pytest.mark.parametrize(("held_out", "refused"), [("tiny", True), ("big other", True), ("big", False)])
+def test_leaving_hospitals_out_shows_neither_side_if_it_is_small(tmp_path, tables, held_out, refused):
+    tables["leeds"]["hospital"] = ["tiny"] + ["big"] * 60 + ["other"] * 59
+    federation = network_of(tmp_path, {"leeds": tables["leeds"]}, site_column="hospital").connect()
+    likelihood = specify(federation, Study.of(FORMULA)).likelihood.following(held_out=tuple(held_out.split()))
+    for request in (likelihood.survey, likelihood.problem):
+        with pytest.raises(Refused, match="hospitals apart") if refused else contextlib.nullcontext():
+            request()
 
 
 MARKERS = {"name": "Zebedee Quux", "ward": "marker-ward", "age": "6l.73", "days": 123.456789}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,3 +72,14 @@ def test_a_site_with_another_model_is_named(train, capsys):
 def test_a_site_of_two_rows_does_not_train(train, capsys):
     assert train(f"{SCAFFOLD} --engine flower", rows=(2, 50)) == 2
     assert "site leeds refuses" in capsys.readouterr().err
+
+
+def test_a_rehearsal_continues_from_its_checkpoint_with_the_sites_memory(train):
+    flags = f"{SCAFFOLD} --engine flower"
+    assert train(f"{flags} --out unbroken") == 0
+    assert train(f"{flags.replace('--rounds 3', '--rounds 2')} --checkpoint saves") == 0
+    assert train(f"{flags} --checkpoint saves --out resumed") == 0
+    assert (
+        Path("resumed/weights.safetensors").read_bytes() == Path("unbroken/weights.safetensors").read_bytes()
+    )
+    assert Path("saves/sites/york/site.log").read_text().count(": exchange\n") == 3

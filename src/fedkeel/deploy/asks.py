@@ -23,19 +23,21 @@ def merged_reply(ask: Ask, sources: Mapping[str, Any], limits: Limits) -> Any:
             reply = client(source, *ask.message)
             own_figures = not all(isinstance(value, str) for value in fields_reduced_by(reply, EACH))
             if own_figures and len(sources) > 1:
-                _check_apart(recipe, source, limits)
+                _check_apart(recipe, [source], limits)
             yield reply, 1
 
     return gather(replies())
 
 
 def check_held_out(recipe: Any, sources: Mapping[str, Any], limits: Limits) -> None:
-    """Sums without one hospital give that hospital's own, by subtraction."""
-    if (held_out := getattr(recipe, "held_out", "")) in sources and len(sources) > 1:
-        _check_apart(recipe, sources[held_out], limits)
+    """Sums without some hospitals show the others apart, and by subtraction those too."""
+    held_out = set(getattr(recipe, "held_out", ())) & sources.keys()
+    if 0 < len(held_out) < len(sources):
+        for side in (held_out, sources.keys() - held_out):
+            _check_apart(recipe, [sources[name] for name in side], limits)
 
 
-def _check_apart(recipe: Any, source: Any, limits: Limits) -> None:
+def _check_apart(recipe: Any, sources: list[Any], limits: Limits) -> None:
     if recipe is None:
         raise Declined("it shows its hospitals apart only within a model of its table")
-    limits.check_apart(len(recipe.design.arrays(source).y), recipe.size)
+    limits.check_apart(sum(len(recipe.design.arrays(source).y) for source in sources), recipe.size)

@@ -33,15 +33,14 @@ class Limits:
     def __call__(self, disclosure: Any) -> None:
         """The guard of a site's table, which sees each request's `Disclosure` before anything is sent."""
         few = f"fewer than {self.min_cell} people"
-        reasons = [
-            f"{term} has a cell of {few}"
-            for term, counts in disclosure.cells.items()
-            if any(0 < count < self.min_cell for count in counts)
+        small = [
+            term for term, cells in disclosure.cells.items() if any(0 < n < self.min_cell for n in cells)
         ]
+        reasons = [f"{term} has a cell of {few}" for term in small]
         reasons += [
             f"{expression} singles out {few}"
             for expression, count in disclosure.singled_out.items()
-            if 0 < count < self.min_cell
+            if 0 < count < self.min_cell and expression not in small
         ]
         reasons += self._too_few_rows(disclosure.rows, disclosure.parameters, "it")
         if reasons:
@@ -53,8 +52,10 @@ class Limits:
             raise Refusal(f"{what}, which shows single people; it would have to join with --min-cell 1")
 
     def check_apart(self, rows: int, parameters: int) -> None:
-        """For an answer that shows one of a site's hospitals apart from the others."""
-        if reasons := self._too_few_rows(rows, parameters, "the request shows its hospitals apart, and one"):
+        """For an answer that shows some of a site's hospitals apart from the others."""
+        if reasons := self._too_few_rows(
+            rows, parameters, "the request shows its hospitals apart, and a part"
+        ):
             raise Refusal(*reasons)
 
     def check_batch(self, rows: int) -> None:

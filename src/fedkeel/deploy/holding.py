@@ -2,25 +2,31 @@
 
 import hashlib
 import hmac
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+from fedkeel.deploy.papers import write_private
 
 
 class Holding:
     """`read()` gives a source for each hospital from `path`, a file or a folder."""
 
     def __init__(
-        self, path: Path, read: Callable[[], Mapping[str, Any]], secret: bytes, settings: str = ""
+        self, path: Path, read: Callable[[], Mapping[str, Any]], folder: Path, settings: str
     ) -> None:
-        self.path, self.read, self.secret, self.settings = path, read, secret, settings
+        self.path, self.read, self.folder, self.settings = path.absolute(), read, folder.resolve(), settings
+        if not (key := folder / "seal.key").exists():
+            write_private(key, secrets.token_hex(32))
+        self.secret = key.read_bytes()
         self.sources: Mapping[str, Any] = {}
         self.seal = ""
         """Changes with the data. It is keyed, so the coordinator cannot test a guess against it."""
         self._stamp: object = None
 
     def refresh(self) -> None:
-        files = sorted(filter(Path.is_file, self.path.rglob("*"))) if self.path.is_dir() else [self.path]
+        files = self._files()
         stamp = [(file, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
         if stamp == self._stamp:
             return
@@ -32,3 +38,9 @@ class Holding:
             self.seal, self.sources = seal.hexdigest(), {}
         self.sources = self.sources or self.read()
         self._stamp = stamp
+
+    def _files(self) -> list[Path]:
+        if not self.path.is_dir():
+            return [self.path]
+        found = filter(Path.is_file, self.path.resolve().rglob("*"))
+        return sorted(file for file in found if self.folder not in file.parents and file.suffix != ".pyc")

@@ -1,7 +1,6 @@
 """A site's side of every request: decode it, apply the guards, compute, log, and only then reply."""
 
 import logging
-import secrets
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +12,6 @@ from fedkeel.deploy.envelope import Envelope, Malformed
 from fedkeel.deploy.guards import Declined, Limits, Refusal
 from fedkeel.deploy.holding import Holding
 from fedkeel.deploy.journal import Journal, shown
-from fedkeel.deploy.papers import write_private
 from fedkeel.deploy.requests import Ask, Build, Exchange, Release
 from fedkeel.deploy.runs import Runs
 from fedkeel.deploy.versions import Shelf
@@ -37,9 +35,7 @@ class Node:
         settings: str = "",
     ) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not (secret := folder / "seal.key").exists():
-            write_private(secret, secrets.token_hex(32))
-        self.holding = Holding(path, read, secret.read_bytes(), settings)
+        self.holding = Holding(path, read, folder, settings)
         self.holding.refresh()
         self.journal = Journal(folder / "site.log")
         self.journal.write(

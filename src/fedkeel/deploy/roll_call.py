@@ -35,7 +35,7 @@ class Refused(Unanswered):
     def __init__(self, reasons: Mapping[str, Sequence[str]]) -> None:
         lines = [f"site {site} refuses: {reason}" for site, listed in reasons.items() for reason in listed]
         super().__init__(
-            "\n".join(lines) + "\nNothing was fitted. Simplify the model, ask these sites to join with other "
+            "\n".join(lines) + "\nThere is no result. Simplify the model, ask these sites to join with other "
             "limits, or leave them out with --exclude-site, which changes the result. "
             "--dry-run lists every refusal."
         )

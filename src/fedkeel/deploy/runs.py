@@ -69,6 +69,9 @@ class Runs:
         held = self.problems(exchange.recipe)
         problems = {name: held[name] for name in exchange.indices}
         first = next(iter(problems.values()))
+        if len(problems) < len(held):  # by subtraction, those left out are shown apart too
+            for side in (problems, held.keys() - problems):
+                self.limits.check_apart(sum(int(held[name].rows[0]) for name in side), first.start.size)
         work: Work = wire.decode(exchange.work.tobytes(), first.start)
         entry["asked"] = f"{shown(work.task)}.{work.half} with {shown(work.message)}"
         self.limits.check_task(work.task)
@@ -89,7 +92,7 @@ class Runs:
                     version = exchange.memory.versions.get(name)
                     memory = work.method.memory(first.start) if version is None else recall(version)[name]
                 answer, proposed[name] = serve(site, asked, memory)
-                if len(held) > 1 and (len(problems) < len(held) or fields_reduced_by(answer.reply, EACH)):
+                if len(held) > 1 and fields_reduced_by(answer.reply, EACH):
                     self.limits.check_apart(site.rows, first.start.size)
                 yield index, answer
 

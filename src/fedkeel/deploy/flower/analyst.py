@@ -21,7 +21,11 @@ from flwr.supercore.inflatable.inflatable_protobuf_utils import (
     make_confirm_message_received_fn_protobuf,
     make_pull_object_fn_protobuf,
 )
-from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, pull_and_inflate_object_from_tree
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectPushError,
+    pull_and_inflate_object_from_tree,
+)
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 
@@ -39,7 +43,7 @@ BUNDLE = {
     """
 }
 MESSAGE_LIFE_SECONDS = 24 * 3600.0
-STALLED_UPLOAD_SECONDS = 30.0
+STALLED_UPLOAD_SECONDS = 120
 
 
 class FlowerTransport:
@@ -130,7 +134,7 @@ class FlowerTransport:
         """Turn a failed call into lost messages, which the caller sends again."""
         try:
             yield
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, ObjectPushError) as error:
             self._breaks += 1
             if isinstance(error, httpx.HTTPStatusError):  # the run expired, or the SuperLink was restarted
                 self._running = False
@@ -165,7 +169,7 @@ class FlowerTransport:
             return_type=Message,
             max_time=None,
             # The SuperLink holds each try for a second.
-            max_tries_per_object=int(STALLED_UPLOAD_SECONDS),
+            max_tries_per_object=STALLED_UPLOAD_SECONDS,
             initial_backoff=0.01,
             backoff_cap=0.01,
         )

@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
 from flwr.proto import fleet_pb2, message_pb2, runtime_pb2
 from flwr.server.superlink.linkstate import LinkState
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fedkeel.deploy.flower.messages import PART_BYTES
 
 SITE_HOLD_SECONDS = 15.0  # Flower's clients give up on a request after 30
 ANALYST_HOLD_SECONDS = 1.0  # the analyst has deadlines to watch
@@ -29,13 +32,19 @@ class AnalystOnly:
         self.token_hash = token_hash
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and not scope["path"].startswith("/v1/fleet/"):
-            token = Headers(scope=scope).get("authorization", "").removeprefix("Bearer ")
-            if not hmac.compare_digest(hashlib.sha256(token.encode()).hexdigest(), self.token_hash):
-                return await JSONResponse({"detail": "only the analyst may do this"}, 403)(
-                    scope, receive, send
-                )
-        await self.app(scope, receive, send)
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope["path"], Headers(scope=scope))
+        await (refusal or self.app)(scope, receive, send)
+
+    def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
+        if path.startswith("/v1/fleet/"):
+            # Flower reads a whole body before it asks who sent it.
+            if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 2 * PART_BYTES:
+                return JSONResponse({"detail": "the request is too large"}, 413)
+            return None
+        token = headers.get("authorization", "").removeprefix("Bearer ")
+        if hmac.compare_digest(hashlib.sha256(token.encode()).hexdigest(), self.token_hash):
+            return None
+        return JSONResponse({"detail": "only the analyst may do this"}, 403)
 
 
 class HeldPolls:
@@ -43,7 +52,7 @@ class HeldPolls:
 
     A SuperNode sleeps 3 s after an empty poll and 1 s after asking for an object still on its way, which
     would be nearly all of an exchange. A held poll also shows that its site is alive, so a site that was
-    killed can come back at once, where Flower alone would keep its place taken for a minute.
+    killed is seen to be gone and can come back at once, where Flower alone would take a minute.
     """
 
     def __init__(self, app: ASGIApp, state: LinkState) -> None:
@@ -55,11 +64,13 @@ class HeldPolls:
         request = scope.get("state", {}).get("protobuf_request")
         match request:
             case fleet_pb2.PullMessagesRequest():
-                return await self._hold(request.node.node_id, SITE_HOLD_SECONDS, scope, receive, send)
+                return await self._hold_site(request.node.node_id, scope, receive, send)
             case runtime_pb2.PullAppMessagesRequest():
-                return await self._hold(ANALYST, ANALYST_HOLD_SECONDS, scope, receive, send)
+                await self._hold(ANALYST, ANALYST_HOLD_SECONDS, scope, receive, send)
+                return None
             case message_pb2.PullObjectRequest():
-                return await self._hold(request.object_id, ANALYST_HOLD_SECONDS, scope, receive, send)
+                await self._hold(request.object_id, ANALYST_HOLD_SECONDS, scope, receive, send)
+                return None
             case fleet_pb2.ActivateNodeRequest():
                 node = self.state.get_node_id_by_public_key(request.public_key)
                 if node is not None and node not in self.waiting:
@@ -78,8 +89,17 @@ class HeldPolls:
             for event in self.waiting.get(key, ()):
                 event.set()
 
-    async def _hold(self, key: Hashable, seconds: float, scope: Scope, receive: Receive, send: Send) -> None:
-        """Poll once; if that finds nothing, wait for news of `key` and let a second poll be the answer."""
+    async def _hold_site(self, node: int, scope: Scope, receive: Receive, send: Send) -> None:
+        self.state.acknowledge_node_heartbeat(node, HEARTBEAT_DEFAULT_INTERVAL)
+        stayed = await self._hold(node, SITE_HOLD_SECONDS, scope, receive, send)
+        if not stayed and node not in self.waiting:
+            self.state.deactivate_node(node)
+
+    async def _hold(self, key: Hashable, seconds: float, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Poll once; if that finds nothing, wait for news of `key` and let a second poll be the answer.
+
+        Returns whether the caller stayed on the line.
+        """
         news = asyncio.Event()
         self.waiting[key].add(news)
         hang_up = None
@@ -96,9 +116,11 @@ class HeldPolls:
                     await asyncio.wait_for(news.wait(), seconds)
                 # Flower hands a message out once, so never to a caller that has gone.
                 if not hang_up.done():
-                    return await self.app(scope, receive, send)
+                    await self.app(scope, receive, send)
+                    return True
             for message in first:
                 await send(message)
+            return hang_up is None
         finally:
             if hang_up is not None:
                 hang_up.cancel()
