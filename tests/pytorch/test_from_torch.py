@@ -206,6 +206,13 @@ def test_dict_inputs_and_datasets_give_the_result_of_tensors(kind, lazy):
     assert not lazy or clients[0].reads == 2 * 3 * 4
 
 
+def test_sites_may_pad_their_texts_to_different_lengths():
+    module = nn.Sequential(nn.EmbeddingBag(9, 4), nn.Linear(4, 3)).double()
+    clients = [(torch.randint(9, (n, length)), torch.arange(n) % 3) for n, length in [(6, 5), (8, 7)]]
+    result = fk.run(fk.from_torch(module, F.cross_entropy, clients), fk.FedAvg(step=0.1), rounds=1)
+    assert_state(result.module, fedavg_by_hand(module, F.cross_entropy, clients, 1, lr=0.1))
+
+
 def test_clients_on_threads_give_the_result_by_hand_and_restore_the_thread_count():
     module = nn.Sequential(nn.Linear(5, 300), nn.ELU(), nn.Linear(300, 200), nn.Linear(200, 3)).double()
     threads, clients = torch.get_num_threads(), classes((10, 30, 700))
@@ -231,6 +238,7 @@ def test_held_out_accuracy_is_that_of_the_trained_module():
             {"a": (torch.full((4, 5), torch.nan), torch.zeros(4, dtype=torch.long))},
             "client a has NaN in row 0",
         ),
+        ([*classes(), (torch.zeros(1, 6), torch.tensor([1]))], "fails on client 3"),
         ([*classes(), (torch.zeros(1, 5), torch.tensor([7]))], "Target 7"),
         ([torch.utils.data.TensorDataset(torch.zeros(0, 5), torch.zeros(0))], "no rows"),
     ],

@@ -1,6 +1,7 @@
 """The `fedkeel` command: argument parsing and printing only."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -39,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return app(arguments, exit_on_error=False) or 0
     except CycloptsError:  # cyclopts has printed the cause
         return 2
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (InputError, OSError) as error:
         print(f"fedkeel: {error}", file=sys.stderr)
         return 2

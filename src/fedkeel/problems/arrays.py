@@ -91,17 +91,17 @@ def model_like(params: Any, template: Vector, what: str) -> Vector:
 def checked_clients(names: list[str], clients: list[Any]) -> list[Any]:
     """Each client as a pytree of finite arrays, which agree on their rows and with the first client's."""
     checked = [_client(name, client) for name, client in zip(names, clients, strict=True)]
-    first = _form(checked[0])
+    first = form(checked[0])
     for name, client in zip(names, checked, strict=True):
-        if (form := _form(client)) != first:
+        if (own := form(client)) != first:
             raise InputError(
-                f"client {name} has rows of shapes {form[1]}, but client {names[0]} has {first[1]}; "
+                f"client {name} has rows of shapes {own[1]}, but client {names[0]} has {first[1]}; "
                 "all clients need the same arrays with the same columns"
             )
     return checked
 
 
-def _form(client: Any) -> tuple[Any, list[tuple[int, ...]]]:
+def form(client: Any) -> tuple[Any, list[tuple[int, ...]]]:
     leaves, structure = jax.tree.flatten(client)
     return structure, [leaf.shape[1:] for leaf in leaves]
 

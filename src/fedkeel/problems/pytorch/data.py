@@ -27,18 +27,8 @@ class Lazy:
         return _pair(self.name, default_collate([self.dataset[row] for row in rows.tolist()]))
 
 
-def checked(names: list[str], clients: list[Any]) -> list[Any]:
-    """Each client as a `Lazy`, or as a pair (inputs, targets) of finite NumPy arrays."""
-    clients = [_client(name, client) for name, client in zip(names, clients, strict=True)]
-    held = [i for i, client in enumerate(clients) if not isinstance(client, Lazy)]
-    if held:
-        arrays = checked_clients([names[i] for i in held], [clients[i] for i in held])
-        for i, client in zip(held, arrays, strict=True):
-            clients[i] = client
-    return clients
-
-
-def _client(name: str, client: Any) -> Any:
+def checked(name: str, client: Any) -> Any:
+    """A `Lazy`, or a pair (inputs, targets) of finite NumPy arrays."""
     if type(client) is TensorDataset:
         client = client.tensors
     elif type(client) is Subset and type(client.dataset) is TensorDataset:
@@ -49,7 +39,7 @@ def _client(name: str, client: Any) -> Any:
         if isinstance(client, IterableDataset) or not isinstance(client, Sized):
             raise InputError(f"the Dataset of client {name} needs a length and items by index")
         return Lazy(name, client)
-    return jax.tree.map(as_array, _pair(name, client))
+    return checked_clients([name], [jax.tree.map(as_array, _pair(name, client))])[0]
 
 
 def _pair(name: str, client: Any) -> tuple[Any, Any]:

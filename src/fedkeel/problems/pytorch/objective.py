@@ -49,7 +49,7 @@ class TorchLoss(Objective):
         return THRESHOLDS.get(name)
 
     def client(self, name: str, given: Any) -> Any:
-        return data.checked([name], [given])[0]
+        return data.checked(name, given)
 
     def engine(self, problem: Any) -> str:
         return "torch"

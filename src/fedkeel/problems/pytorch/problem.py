@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fedkeel.errors import InputError
-from fedkeel.problems.arrays import digest, nudged
+from fedkeel.problems.arrays import digest, form, nudged
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
@@ -38,7 +38,7 @@ class TorchProblem(Problem):
         self.network = Network(module, loss, device)
         names, values = named(clients)
         cautious = TorchLoss(self.network, random=True, separable=False)
-        rows = dict(zip(names, data.checked(names, values), strict=True))
+        rows = {name: data.checked(name, value) for name, value in zip(names, values, strict=True)}
         super().__init__(cautious, rows, self.network.params(), weights)
         largest = self.rows.argmax()
         spaced = np.linspace(0, self.rows[largest] - 1, min(self.rows[largest], TRIAL_ROWS)).astype(int)
@@ -48,7 +48,13 @@ class TorchProblem(Problem):
         self.objective = self.in_torch = dataclasses.replace(
             cautious, random=draws or lazy, separable=self._separable(cautious, batch)
         )
-        if compile and not (draws or lazy or self.buffers) and self.in_torch.separable:
+        # Clients may differ in the shape of a row, as texts padded at each site do, if the module takes them.
+        forms = {
+            str(form(client)): i for i, client in enumerate(self.clients) if not isinstance(client, data.Lazy)
+        }
+        for i in forms.values() if len(forms) > 1 else ():
+            self._try(self.names[i], cautious.take(self.clients[i], np.arange(2) % self.rows[i]))
+        if compile and len(forms) == 1 and not (draws or lazy or self.buffers) and self.in_torch.separable:
             self.objective = self._translated(batch) or self.in_torch
 
     def _try(self, name: str, batch: Any) -> tuple[bool, Any]:
