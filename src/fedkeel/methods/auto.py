@@ -19,11 +19,12 @@ from fedkeel.methods.guard import Point, Search, Verdict, flatten
 from fedkeel.methods.quasi_newton import Curvature, Pair
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
-from fedkeel.vector import Vector
+from fedkeel.vector import Vector, minimum, scalar_for
 
 PROBES = 3
 LOCAL_STEPS = 32
 FIRST_PROX = 0.005  # times a client's curvature along its gradient
+SMALL_SITE_PROX = 0.05  # more of it, in full for a site with no more rows than parameters
 LATER_PROX = 0.3  # times the pooled curvature along the last step
 FIRST_SOLVING_ROUND = 12  # an easy problem is done by then, at a third of the local work
 MOST_PAIRS, FEWEST_PAIRS, MOST_NUMBERS = 80, 12, 2**23
@@ -37,6 +38,7 @@ class Opening(NamedTuple):
     change: Annotated[Vector, MEAN]
     product: Annotated[Vector, MEAN]
     curvature: Annotated[Any, MEAN]
+    prox: Annotated[Any, MEAN]
     steps: Annotated[Any, MEAN]
 
 
@@ -91,8 +93,10 @@ class Auto(Method):
         loss, gradient = site.loss_and_gradient(x)
         product = local_solver.bend(site, x, gradient * local_solver.quotient(1, gradient.norm()))
         curvature, cap = product.norm(), self.local_steps or LOCAL_STEPS
-        y, steps = local_solver.minimise(site, x, loss, gradient, FIRST_PROX * curvature, cap)
-        return Opening(loss, gradient, y - x, product, curvature, steps * 1.0), None
+        share = FIRST_PROX + SMALL_SITE_PROX * minimum(x.size / site.rows, 1.0)
+        prox = scalar_for(curvature, share) * curvature
+        y, steps = local_solver.minimise(site, x, loss, gradient, prox, cap)
+        return Opening(loss, gradient, y - x, product, curvature, prox, steps * 1.0), None
 
     def client(self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...]) -> tuple[Reply, None]:
         products = tuple(local_solver.bend(site, x, probe) for probe in probes)
@@ -113,7 +117,7 @@ class Auto(Method):
         curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
         search = Search.begin(model, good, 1 / curvature, change)
         probes = _probes([good.gradient, change, flatten(reply.product)], good.gradient)
-        return State(model, search, probes, FIRST_PROX * curvature, good.loss, float(reply.steps))
+        return State(model, search, probes, float(reply.prox), good.loss, float(reply.steps))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         model, tried = state.model, state.search
