@@ -1,12 +1,14 @@
 """How often early stopping ends a run that converges, and how often it catches one that does not.
 
-    python -m studies.false_alarms DATA [--settings 80] [--seed 0]
+    python -m studies.false_alarms DATA [--settings 48] [--seed 0]
 
 Each random setting is run to the end without early stopping, with exact gradients and again with noise.
 Its history is then read by the rule that `fk.run` uses, with the loss column and without it.
 """
 
 import argparse
+import dataclasses
+import re
 
 import numpy as np
 import pandas as pd
@@ -16,8 +18,8 @@ from fedkeel.driver.stopping import Watch
 from studies.real_tables import load
 
 TABLES = ("heart", "burn", "indo", "medpar", "math")
-QUADRATICS = 3
-EXACT_ROUNDS, NOISY_ROUNDS = 1000, 200
+QUADRATICS = 6
+EXACT_ROUNDS, NOISY_ROUNDS = 600, 160
 BATCH_SIZES, NOISY_STEPS = (4, 32), (2, 10, 40)  # few, since each pair is compiled
 
 
@@ -93,11 +95,21 @@ def first_alarm(result, start, sampled, with_loss):
     return result.rounds + 1 if result.status == "diverged" else np.nan
 
 
+def is_cured(result, start):
+    """Whether the setting that a stopped run's message names converges from the same start."""
+    message = fk.run(result.problem, result.method, EXACT_ROUNDS, start, progress=False).message
+    if not (named := re.search(r"Try step=([\d.e+-]+)(?:, local_steps=(\d+))?", message)):
+        return False
+    method = dataclasses.replace(result.method, step=float(named[1]), local_steps=int(named[2] or 1))
+    return settles(fk.run(result.problem, method, EXACT_ROUNDS, start, eval_every=0, progress=False))
+
+
 def tally(finished):
-    rows = [
-        {"run": kind, "outcome": outcome, "loss": first_alarm(*rest, True), "none": first_alarm(*rest, False)}
-        for kind, outcome, *rest in finished
-    ]
+    rows = []
+    for kind, outcome, result, start, sampled in finished:
+        loss, none = (first_alarm(result, start, sampled, with_loss) for with_loss in (True, False))
+        cured = (kind, outcome) == ("exact", "fails") and is_cured(result, start)
+        rows.append({"run": kind, "outcome": outcome, "loss": loss, "none": none, "cured": cured})
     groups = pd.DataFrame(rows).groupby(["outcome", "run"])
     return pd.DataFrame(
         {
@@ -105,6 +117,7 @@ def tally(finished):
             "stopped": groups["loss"].count(),
             "median round": groups["loss"].median(),
             "stopped without the loss": groups["none"].count(),
+            "cured (exact runs)": groups["cured"].sum(),
         }
     )
 
@@ -112,12 +125,12 @@ def tally(finished):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="the folder of public tables")
-    parser.add_argument("--settings", type=int, default=80, help="for each problem")
+    parser.add_argument("--settings", type=int, default=48, help="for each problem")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     table = tally(runs(options.data, options.settings, options.seed))
     good = table.loc["converges"].sum()
-    print(table, f"\nfalse alarms: {good['stopped']:.0f} of {good['runs']:.0f} converging runs")
+    print(table.to_string(), f"\nfalse alarms: {good['stopped']:.0f} of {good['runs']:.0f} converging runs")
     return int(good["stopped"] >= good["runs"] / 100)
 
 

@@ -27,11 +27,19 @@ def test_products_alone_give_the_radius_within_the_stated_tolerance(kind, local_
     blocks = [
         round_matrix(kind, pair[:, None, None], [0.5, 0.5], 1 / 9, local_steps) for pair in curvatures.T
     ]
-    assert verdict.tolerance == 1e-3
+    assert verdict.tolerance == pytest.approx(1e-3 * max(verdict.radius, 1))
     assert verdict.radius == pytest.approx(radius(blocks), abs=1e-3)
     assert verdict.stable is bool(radius(blocks) < 1)
     assert verdict.smoothness == pytest.approx(curvatures.max(), rel=2e-3)
     assert verdict.dissimilarity == pytest.approx(np.ptp(curvatures, axis=0).max() / 2, rel=2e-3)
+
+
+def test_a_long_search_does_not_take_the_conserved_control_for_a_slow_mode():
+    curvatures = np.random.default_rng(0).uniform(2, 4, (2, 1200))
+    verdict = fk.stability(
+        diagonal_problem(curvatures), fk.Scaffold(step=0.2, controls="lagged"), tolerance=1e-7
+    )
+    assert verdict.radius == pytest.approx(1 - 0.2 * curvatures.mean(axis=0).min(), abs=1e-6)
 
 
 def test_flat_directions_of_a_wide_model_are_marginal():

@@ -205,6 +205,6 @@ def test_lagged_controls_are_unstable_on_the_burn_data_and_runs_agree(burn):
 def test_runs_near_the_minimiser_of_real_tables_do_as_the_verdict_says(data):
     from studies.verdicts import study
 
-    frame = study(data, 10, seed=4, tables=("indo", "lung"))
+    frame = study(data, 10, seed=4, tables=("heart",))
     assert frame.agrees.sum() == 10
     assert 0 < frame.unstable.sum() < 10

@@ -14,11 +14,11 @@ import numpy as np
 from fedkeel.analysis.curvature import Curvature
 from fedkeel.analysis.frozen import ROUND, CompiledRound, EagerRound, System
 from fedkeel.analysis.krylov import probe
+from fedkeel.analysis.layout import Layout
 from fedkeel.driver.run import UNTRACEABLE
 from fedkeel.engines.eager import is_finite
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
-from fedkeel.vector import Vector
 
 TINY = 2.0**-200
 """A round rests at zero, so its response to so small a push is its derivative to the last digit."""
@@ -28,47 +28,6 @@ MOST_GROWTH = 1e100
 LATE = 10**6
 SEEDS = 5
 KINKED = "is not differentiable where it comes to rest"
-
-
-class Layout:
-    """A system's leaves in parts, each a whole vector or one array, and flat coordinates on chosen parts."""
-
-    def __init__(self, system: System) -> None:
-        def whole(node: Any) -> bool:
-            return isinstance(node, Vector) or jax.tree.structure(node) == system.model.structure
-
-        self.leaves, self.structure = jax.tree.flatten(system)
-        self.parts: list[list[int]] = []
-        start = 0
-        for part in jax.tree.leaves(system, is_leaf=whole):
-            stop = start + len(jax.tree.leaves(part))
-            if real := [i for i in range(start, stop) if np.asarray(self.leaves[i]).dtype.kind == "f"]:
-                self.parts.append(real)
-            start = stop
-        self.scales = {0: 1.0}
-        """The chosen parts, the model first, each with the length that counts as 1 in it."""
-
-    def size_of(self, part: int) -> int:
-        return sum(np.size(self.leaves[i]) for i in self.parts[part])
-
-    @property
-    def size(self) -> int:
-        return sum(map(self.size_of, self.scales))
-
-    def shifted(self, system: System, by: np.ndarray, scales: dict[int, float] | None = None) -> System:
-        leaves, start = jax.tree.leaves(system), 0
-        for part, scale in (scales or self.scales).items():
-            for i in self.parts[part]:
-                stop = start + np.size(leaves[i])
-                leaves[i] = leaves[i] + scale * by[start:stop].reshape(np.shape(leaves[i]))
-                start = stop
-        return jax.tree.unflatten(self.structure, leaves)
-
-    def flat(self, system: System, scales: dict[int, float] | None = None) -> np.ndarray:
-        leaves, scales = jax.tree.leaves(system), scales or self.scales
-        return np.concatenate(
-            [np.ravel(leaves[i]) / scales[part] for part in scales for i in self.parts[part]]
-        )
 
 
 class NoDerivative(Exception):
@@ -111,7 +70,7 @@ class Derivative:
         self.rest = EagerRound(curvature).start(self.method)
         self.layout = Layout(self.rest)
         steps = len(curvature.problem) * ((getattr(self.method, "local_steps", None) or 1) + 10)
-        products = min(sum(map(np.size, self.layout.leaves)), 150) + 20
+        products = min(sum(map(np.size, self.layout.leaves)), 100 + 8 * self.model_size) + 20
         if curvature.hessians is not None and (many or products * steps > MOST_EAGER_STEPS):
             with contextlib.suppress(*UNTRACEABLE, NonFiniteReply):
                 self._prefer(CompiledRound(curvature))
@@ -171,8 +130,7 @@ class Derivative:
     @property
     def remembers(self) -> bool:
         """Whether the clients' memory is in the loop."""
-        first = len(self.layout.leaves) - len(jax.tree.leaves(self.rest.memory))
-        return any(self.layout.parts[part][0] >= first for part in self.layout.scales)
+        return any(map(self.layout.in_memory, self.layout.scales))
 
     def is_linear(self) -> bool:
         """Whether large moves follow the derivative too, as they do not under clipping or Adam."""

@@ -67,4 +67,6 @@ def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
     # With a separated outcome Newton marches on at an even pace, until rounding hides what is left to gain.
     moves = [row["move"] for row in result.rows[1:]]
     marches = dense and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
-    return problem.model(result.params), result.status == "converged" and not marches
+    # Towards a minimiser of exactly zero there is always a little more to gain.
+    rests = result.status == "budget" and moves[-1] <= 1e-12 * max(moves)
+    return problem.model(result.params), rests or (result.status == "converged" and not marches)

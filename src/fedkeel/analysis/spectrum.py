@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from fedkeel.analysis.conserved import conserving
 from fedkeel.analysis.curvature import Curvature
 from fedkeel.analysis.krylov import Projection, probe, projections
+from fedkeel.analysis.layout import Layout
 from fedkeel.errors import NonFiniteReply
 
 MOST_DENSE = 150
@@ -19,6 +21,7 @@ Cause = Literal["method", "negative curvature"]
 class Linear(Protocol):
     size: int
     model_size: int
+    layout: Layout
 
     def __call__(self, vector: np.ndarray) -> np.ndarray: ...
 
@@ -81,7 +84,8 @@ def _spectrum(derivative: Linear, curvature: Curvature, tolerance: float, unit: 
     else:
         modes = _search(derivative, curvature, softest, slowest, tolerance, unit)
     cause, leading = modes.judge(curvature, count)
-    reached = 0.0 if modes.projection.complete else max(tolerance, *modes.residuals[:1].tolist(), 0)
+    asked = tolerance * np.abs(modes.values).max(initial=1)
+    reached = 0.0 if modes.projection.complete else float(modes.residuals[:1].max(initial=asked))
     return Spectrum(modes.values, slowest <= unit, cause, leading, reached)
 
 
@@ -99,12 +103,14 @@ def _search(
     start = start / max(np.linalg.norm(start), 1) + softest
     start[: derivative.model_size] += probe(derivative.model_size, 1)
     cheap = curvature.hessians is not None and derivative.size < 50_000
-    for projection in projections(derivative, start, *((100, 1500) if cheap else (30, 120))):
+    width, budget = (100, 1500) if cheap else (30, 120 if tolerance >= 1e-3 else 600)
+    project = conserving(derivative, derivative.layout, curvature.problem.weights)
+    for projection in projections(lambda v: project(derivative(v)), project(start), width, budget):
         modes = Modes(projection, unit)
         if projection.products < 20 or not len(modes.values):
             continue
         value, residual = modes.values[0], modes.residuals[0]
-        # Rounding lets a conserved quantity back in. It looks like a slow mode until it is resolved.
+        # Rounding lets any other conserved quantity back in. It looks like a slow mode until it is resolved.
         doubtful = slowest > 10 * tolerance and abs(value - 1) < 10 * residual
         swings = np.abs(np.angle(modes.values)) > SLOW_TURN
         undecided = swings & (np.abs(np.abs(modes.values) - 1) < modes.residuals - tolerance)

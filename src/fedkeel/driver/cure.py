@@ -32,7 +32,7 @@ def cure(problem: Problem, method: Method, rows: Sequence[Row], models: Sequence
         # The lagged term of a round is about Kηδ times the last error, so it cannot grow where that is below 1.
         fewer = int(min(1 / (safe * seen["dissimilarity"]), local_steps)) if seen["dissimilarity"] else 1
 
-    server = getattr(method, "server_step", 1) > 1 or getattr(method, "server_optimizer", None) is not None
+    server = getattr(method, "server_step", 1) > 1 or getattr(method, "optimizer", None) is not None
     if step * smoothness >= 2:
         cause = f"A site's own steps overshoot (ηL ≈ {step * smoothness:.3g}). "
     elif server:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedkeel.driver.history import Row
 from fedkeel.methods.base import Method
+from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, as_float
 
@@ -20,28 +21,34 @@ BLOW_UP, RUNAWAY = 1e6, 1e14
 TURNING = 0.7  # the mean cosine between successive moves, below which they swing
 SHORT, LONG = 5, 12  # the fewest rounds in the windows that show growth, and a cycle
 SLOWEST_DECAY = 0.9997  # a round; a tenfold gain would take 7,700 of them
+STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
 
 
 class Watch:
-    """Reads the rows in order, from row 0. Its verdict depends on them alone, so a resumed run can replay them."""
+    """Reads the rows in order, from row 0. It goes by them alone, so a resumed run can replay them."""
 
     def __init__(self, problem: Problem, method: Method, start: Vector, sampled: bool) -> None:
         method = getattr(method, "method", method)
         batches = [getattr(method, name, None) for name in ("batch_size", "control_batch_size")]
-        self.guarded = method.adaptive
-        self.noisy = sampled or any(size is not None and size < problem.rows.max() for size in batches)
-        self.convex = problem.has_formulas
+        self.guarded, self.convex = method.adaptive, problem.has_formulas
+        self.sampled = sampled or (hasattr(method, "among") and len(method.among or problem.names) > 1)
+        self.noisy = self.sampled or any(size is not None and size < problem.rows.max() for size in batches)
+        # Adam hovers by design. A user's method, or a loss with dropout, may add noise without saying so.
+        self.may_hover = (
+            getattr(method, "optimizer", None) is not None
+            or not type(method).__module__.startswith("fedkeel.")
+            or type(problem.objective).given is not Objective.given
+        )
         # Moves as small as rounding swing for ever, and mean nothing.
         self.rounding = 1e-10 if problem.double or problem.exact else 1e-4
-        self.scale = max(as_float(start.norm()), 1e-2)
-        self.opening = 0.0
+        self.scale, self.opening = max(as_float(start.norm()), 1e-2), 0.0
         self.moves: list[float] = []
         self.cosines: list[float] = []
         self.drifts: list[float] = []
         self.staleness: list[float] = []
         self.losses: dict[int, float] = {}
         self.least_loss = math.inf
-        self._next_look = 3 * LONG
+        self._opened, self._next_look = 0, 3 * LONG
 
     def alarm(self, row: Row) -> str | None:
         """What shows, by this row, that the run has diverged; None if nothing does."""
@@ -49,83 +56,93 @@ class Watch:
             self.losses[row["round"]], self.least_loss = loss, min(loss, self.least_loss)
         if not row["round"]:
             return None
-        move, cosine = row["move"], row["move_cosine"]
+        move, cosine, stale = row["move"], row["move_cosine"], row.get("K_eta_delta", 0)
         self.moves.append(move)
         self.cosines.append(1.0 if math.isnan(cosine) else cosine)
         self.drifts.append(row.get("drift", move))
-        self.staleness.append(row.get("K_eta_delta", math.nan))
+        self.staleness.append(0 if math.isnan(stale) else stale)
         self.scale = max(self.scale, move)
-        if len(self.moves) <= OPENING:
-            self.opening = max(*self.moves, self.rounding * self.scale)
+        if self._opened < OPENING:
+            self._opened += move > 0  # a method may sit still at first, and a cohort may have nothing to do
+            self.opening = max(self.opening, move, self.rounding * self.scale)
             return None
-        if (
-            move > RUNAWAY * self.opening
-            and self.cosines[-1] > 0
-            and not (loss or 0) > self.losses.get(0, math.inf)
-        ):
+        worse = cosine < 0 or (loss is not None and loss > self.losses.get(0, math.inf))
+        if move > RUNAWAY * self.opening and not worse:
             return "the model runs off in one direction, so the loss may have no minimum"
         if self.guarded or move <= self.rounding * self.scale:
             return None
-        return self._blow_up(loss) or self._growth() or self._collapse() or self._cycle()
-
-    def _blow_up(self, loss: float | None) -> str | None:
-        worse = self.cosines[-1] < 0 or (loss is not None and loss > self.losses.get(0, math.inf))
-        if worse and self.moves[-1] > BLOW_UP * self.opening:
+        if move > BLOW_UP * self.opening and worse:
             return "the server's moves have grown a millionfold"
-        return None
+        return self._growth() or self._collapse() or self._persistence()
 
     def _growth(self) -> str | None:
         """An oscillation that has grown steadily, to far above the first moves."""
-        doubtful = self.noisy or not self.convex
-        if len(self.moves) < 3 * SHORT or self.moves[-1] < (30 if doubtful else 10) * self.opening:
+        far = 300 if self.sampled else 30 if self.noisy or not self.convex else 10
+        if len(self.moves) < 3 * SHORT or self.moves[-1] < far * self.opening:
             return None
         first, second, third = self._levels(SHORT)
         if third > 1.5 * second > 1.5**2 * first > 0 and self._turning(SHORT) and not self._gaining(SHORT):
             return _growing((third / second) ** (1 / SHORT))
         return None
 
-    def _cycle(self) -> str | None:
-        """An oscillation that has not shrunk over the last three quarters of the run. Noise would pass for one."""
-        if len(self.moves) < self._next_look or self.noisy or not (self.convex or self.losses):
-            return None
-        width = max(len(self.moves) // 4, LONG)
-        self._next_look = len(self.moves) + width // 3
-        first, second, third = self._levels(width)
-        holds = SLOWEST_DECAY**width
-        steady = third >= holds * second and third >= holds**2 * first and second > 0
-        if not (steady and self._turning(width)) or self._gaining(width):
-            return None
-        if third > 1.2 * second > 1.2**2 * first:
-            return _growing((third / second) ** (1 / width))
-        return f"the server's model is caught in an oscillation whose moves, of about {third:.3g}, no longer shrink"
-
     def _collapse(self) -> str | None:
-        """Under noise or on a network: the clients stray ever farther, and the loss gives back what it gained."""
+        """On a network or under minibatch noise: the clients stray ever farther, and the loss climbs back."""
         rounds = len(self.moves)
-        if rounds < OPENING + SHORT or (self.convex and not self.noisy) or (rounds > 32 and rounds % 8):
+        if self.sampled or (self.convex and not self.noisy):  # an unlucky cohort looks the same, and passes
+            return None
+        if rounds < OPENING + SHORT or (rounds > 32 and rounds % 8):
             return None
         width = min(max(rounds // 4, SHORT), 64)
         strays = median(self.drifts[-width:]) / (self.drifts[0] or math.inf)
         if strays < 1.4 or median(self.moves[-width:]) < 0.6 * self.opening:
             return None
-        recent = self._losses(rounds - width, rounds)
+        straying = f"the clients stray {strays:.2g} times as far as at first"
+        if len(self._losses(rounds - width, rounds)) >= 3:
+            setback = self._setback(width, needs_gain=strays < 4)
+            return setback and f"{setback}, while {straying}"
+        stale = median(self.staleness[-width:])
+        return f"{straying}, and Kηδ is about {stale:.2g}" if stale > 4 and not self.convex else None
+
+    def _persistence(self) -> str | None:
+        """An oscillation that has not shrunk over the last three quarters of the run."""
+        if len(self.moves) < self._next_look:
+            return None
+        width = max(len(self.moves) // 4, LONG)
+        self._next_look = len(self.moves) + width // 3
+        first, second, third = self._levels(width)
+        holds = SLOWEST_DECAY**width
+        steady = third >= holds * second > 0 and third >= holds**2 * first
+        if not (steady and self._turning(width)) or self._gaining(width):
+            return None
+        cycle = (
+            f"the server's model is caught in an oscillation, with moves of {third:.3g} that do not shrink"
+        )
+        if self.noisy:  # noise never shrinks either, so there must be a cause to see, and harm
+            if self.sampled:
+                return self._setback(width, needs_gain=False) if third > 10 * self.opening else None
+            setback = self._setback(width) if median(self.staleness[-width:]) > STALE else None
+            return setback and f"{cycle}, and {setback}"
+        if not self.convex and not (self.losses and third > self.opening / 20):
+            return None  # a network may be learning through it, or only chattering at a kink
+        if self.may_hover and third < 3 * self.opening and not self._setback(width):
+            return None
+        return _growing((third / second) ** (1 / width)) if third > 1.2 * second > 1.2**2 * first else cycle
+
+    def _setback(self, width: int, needs_gain: bool = True) -> str | None:
+        """The loss's return to more than half way from its least value to its first."""
+        recent = self._losses(len(self.moves) - width, len(self.moves))
         if len(recent) < 3 or 0 not in self.losses:
-            stale = median(self.staleness[-width:])
-            if not self.convex and stale > 4:
-                return f"the clients stray {strays:.2g} times as far as at first, with stale controls (Kηδ ≈ {stale:.2g})"
             return None
         start, least, now = self.losses[0], self.least_loss, median(recent)
         # A run that began near the answer has gained nothing, and noise alone lifts its loss.
-        gained = start - least > abs(start) / 10
-        if now - least > max((start - least) / 2, abs(least) / 10) and (gained or strays > 4):
-            return (
-                f"the loss has climbed back from {least:.4g} to about {now:.4g}, "
-                f"while the clients stray {strays:.2g} times as far as at first"
-            )
+        if needs_gain and start - least <= abs(start) / 10:
+            return None
+        if now - least > max((start - least) / 2, abs(least) / 10):
+            return f"the loss has climbed back from {least:.4g} to about {now:.4g}"
         return None
 
     def _levels(self, width: int) -> list[float]:
-        """The typical move in each of the last three windows, tapered so that a swing's phase does not count."""
+        """The typical move in each of the last three windows, tapered so that no phase of a swing counts."""
         moves = np.reshape(self.moves[-3 * width :], (3, width)) / self.scale
         return (self.scale * np.sqrt(moves**2 @ _taper(width))).tolist()
 
@@ -133,12 +150,12 @@ class Watch:
         return sum(self.cosines[-width:]) < TURNING * width
 
     def _gaining(self, width: int) -> bool:
-        """Whether the loss still falls through the oscillation, as a network's does at the edge of stability."""
+        """Whether the loss still falls through the swings, as a network's does at the edge of stability."""
         rounds = len(self.moves)
         before, now = self._losses(rounds - 2 * width, rounds - width), self._losses(rounds - width, rounds)
         if self.convex or not (before and now):
             return False
-        return min(now) < min(before) - 1e-3 * abs(min(before)) and min(now) == self.least_loss
+        return median(now) < median(before) - 1e-3 * abs(median(before)) and min(now) < self.losses.get(0, 0)
 
     def _losses(self, after: int, last: int) -> list[float]:
         return [self.losses[number] for number in range(after + 1, last + 1) if number in self.losses]
