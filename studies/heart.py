@@ -11,7 +11,7 @@ COLUMNS = ["age", "sex", "cp", "thalach", "exang", "oldpeak"]
 
 
 def hospitals(folder):
-    """Each hospital's complete rows for `disease ~ age + sex + C(cp) + thalach + exang + oldpeak`, standardised."""
+    """Each hospital's complete rows of COLUMNS, with `cp` as a category, standardised over all hospitals."""
     tables = {name: pd.read_csv(Path(folder) / f"{name}.csv") for name in HOSPITALS}
     rows = pd.concat(tables)[[*COLUMNS, "disease"]].dropna()
     design = pd.get_dummies(rows[COLUMNS], columns=["cp"], drop_first=True, dtype=float)

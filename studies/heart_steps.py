@@ -1,4 +1,4 @@
-"""A fixed step against one that shrinks with K, for lagged SCAFFOLD, in exchanges and in gradient evaluations.
+"""A fixed step against one that shrinks with K, for lagged SCAFFOLD, in exchanges and in gradients.
 
 python -m studies.heart_steps FOLDER
 """
@@ -18,26 +18,20 @@ def measure(clients):
     """What it costs to bring the loss within GAP of its minimum and keep it there; NaN where that fails."""
     problem = fk.glm(clients)
     lowest = fk.run(problem, fk.Newton(), progress=False).history["loss"].min()
-    steps = {
-        (rule, count): fk.step_rule(problem, count, rule=rule) for rule in RULES for count in LOCAL_STEPS
-    }
     methods = {
-        key: fk.Scaffold(step=step, local_steps=key[1], controls="lagged") for key, step in steps.items()
+        (rule, count): fk.Scaffold(
+            step=fk.step_rule(problem, count, rule), local_steps=count, controls="lagged"
+        )
+        for rule in RULES
+        for count in LOCAL_STEPS
     }
-    costs = (
-        fk.compare(problem, methods, ROUNDS, tol=1e-7, baselines=False)
-        .to_reach(lowest + GAP)
-        .set_index("method")
+    comparison = fk.compare(problem, methods, ROUNDS, tol=1e-7, baselines=False)
+    costs = comparison.to_reach(lowest + GAP).set_index("method")
+    table = comparison.table[["method", "step", "status"]].join(
+        costs[["exchanges", "gradient_evaluations"]], "method"
     )
-    lines = {
-        key: {
-            "step": steps[key],
-            "radius": fk.stability(problem, method).radius,
-            **costs.loc[str(key), ["exchanges", "gradient_evaluations"]],
-        }
-        for key, method in methods.items()
-    }
-    return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["rule", "K"])
+    table["radius"] = [fk.stability(problem, method).radius for method in methods.values()]
+    return table.drop(columns="method").set_index(pd.MultiIndex.from_tuples(methods, names=["rule", "K"]))
 
 
 @style.styled

@@ -41,7 +41,7 @@ def benchmark(delta):
 
 
 def stiff_part(delta):
-    """The benchmark with only the stiffest of the w_j, which are uncoupled: no other loses stability first."""
+    """The benchmark with only the stiffest w_j. The others are uncoupled, and stable wherever it is."""
     return fk.quadratic([block_diag(CURVATURES[-1], 2 * np.outer(row, row)) for row in directions(delta)])
 
 

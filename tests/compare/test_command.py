@@ -17,10 +17,8 @@ def words(sets, tmp_path):
 
 def test_the_command_tunes_a_grid_and_writes_its_report(words, tmp_path, capsys):
     out = tmp_path / "out"
-    words += [
-        *["--method", "fedavg,newton", "--step", "0.1,1", "--local-steps", "1", "--local-steps", "4", "--rounds", "8", "--out"],
-        str(out),
-    ]
+    flags = "--method fedavg,newton --step 0.1,1 --local-steps 1 --local-steps 4 --rounds 8"
+    words += [*flags.split(), "--out", str(out)]
     assert main([*words, "--json"]) == 0
     record = json.loads(capsys.readouterr().out)
     pooled = smf.logit("y ~ a + b + c", pd.read_csv(tmp_path / "all.csv")).fit(disp=0)

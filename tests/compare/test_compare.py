@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -218,3 +219,29 @@ def test_test_rows_cannot_be_tuned_on(sets, logistic):
 def test_a_budget_is_one_measure(example):
     with pytest.raises(fk.InputError, match="one budget"):
         example.at(exchanges=3, bytes=100)
+
+
+def test_fractions_are_compared_exactly():
+    problem = fk.quadratic([[[Fraction(1)]], [[Fraction(9)]]], [[Fraction(10)], [Fraction(-10)]])
+    grid = fk.grid(fk.Scaffold, step=[Fraction(1, 9), Fraction(1, 10)], controls="lagged")
+    comparison = fk.compare(problem, grid, 3, start=[Fraction(1)])
+    assert comparison.table.loss[0] == float(Fraction(5, 2) * Fraction(4, 9) ** 6)
+    assert comparison.best["Scaffold (lagged)"].step == Fraction(1, 9)
+
+
+def test_the_baseline_runs_once_and_is_paired_with_every_seed(logistic):
+    comparison = fk.compare(logistic, [fk.Scaffold(step=0.1, local_steps=3, batch_size=8)], 3, seeds=[7, 3])
+    first, second = comparison.at(exchanges=3).sort_values("difference").itertuples()
+    assert {first.seeds, second.seeds} == {1, 2}
+    assert second.difference == pytest.approx(second.loss - first.loss)
+    assert second.difference_sd == pytest.approx(np.nanmax([first.loss_sd, second.loss_sd]))
+
+
+def test_a_best_step_at_the_end_of_its_grid_is_pointed_out(two_clients):
+    def notes(steps):
+        return fk.compare(
+            two_clients, fk.grid(fk.GradientDescent, step=steps), 3, start=ONE, baselines=False
+        ).notes
+
+    assert "at an end of its grid" in notes([0.01, 0.02, 0.1])[0]
+    assert not notes([0.1, 0.2, 0.3])

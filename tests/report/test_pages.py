@@ -10,12 +10,10 @@ from fedkeel import report
 
 SITES = ["<script>a()</script>", "$\\bad{$ & co", '_東京 "x" {{7*7}}', "</svg><img src=x>"]
 LEVEL = "<b>$1-$2"
-TAGS = {
-    *["html", "head", "meta", "title", "style", "body", "header", "main", "footer", "h1", "h2", "p", "ul", "li", "dl", "div", "dt", "dd", "details", "summary"]
-}
-TAGS |= {
-    *["table", "thead", "tbody", "tr", "th", "td", "figure", "figcaption", "svg", "defs", "g", "path", "text", "use", "clipPath", "rect", "image", "pattern"]
-}
+TAGS = re.compile(
+    "html|head|meta|title|style|body|header|main|footer|h1|h2|p|ul|li|dl|div|dt|dd|details|summary|table|"
+    "thead|tbody|tr|th|td|figure|figcaption|svg|defs|g|path|text|use|clipPath|rect|image|pattern"
+)
 
 
 def patients(sites, rows):
@@ -83,7 +81,7 @@ def test_nothing_is_cut_off_on_a_desktop_or_a_phone(seen):
 
 def test_names_stay_text_in_tables_and_in_plots(seen):
     for page in seen.values():
-        assert set(page["tags"]) <= TAGS
+        assert all(map(TAGS.fullmatch, page["tags"]))
         assert not [name for name in page["attributes"] if name.startswith("on") or name == "src"]
     for name in ("fit", "cox", "run", "stability", "comparison"):
         assert set(SITES) <= set(seen[name, 1100]["cells"])

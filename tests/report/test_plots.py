@@ -95,3 +95,12 @@ def test_any_name_can_be_drawn(name):
 @given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300))
 def test_a_number_in_a_table_is_right_to_four_digits(value):
     assert float(cell(value).replace("−", "-").replace(",", "")) == pytest.approx(value, rel=6e-4)
+
+
+@pytest.mark.parametrize(("large", "names"), [(0, ["Pooled"]), (2, ["0", "1", "Pooled"]), (41, [])])
+def test_a_forest_of_many_sites_names_only_those_with_an_estimate_and_only_up_to_forty(large, names):
+    generator = np.random.default_rng(0)
+    site = np.repeat(np.arange(large + 9), [10] * large + [2] * 9)
+    frame = pd.DataFrame({"site": site, **{name: generator.normal(size=len(site)) for name in "xy"}})
+    [panel] = report.plot_forest(fk.fit("y ~ x", frame, site="site", by_site=True)).axes
+    assert [label.get_text() for label in panel.get_yticklabels()] == names

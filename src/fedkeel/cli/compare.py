@@ -63,8 +63,8 @@ class GridOptions:
                 takes.discard("local_steps")
             grid = {setting: values for setting, values in (defaults | given).items() if setting in takes}
             unused -= takes
-            for values in itertools.product(*grid.values()):
-                methods.append(MethodOptions(method=name, **dict(zip(grid, values, strict=True))).build())
+            for chosen in itertools.product(*grid.values()):
+                methods.append(MethodOptions(method=name, **dict(zip(grid, chosen, strict=True))).build())
         if unused:
             raise InputError(f"none of these methods takes --{min(unused).replace('_', '-')}")
         return [method for method in methods if method is not None]

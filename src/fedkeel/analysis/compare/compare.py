@@ -81,7 +81,7 @@ def compare(
     sweep = Sweep(problem, trials, keywords)
     aim = goal(sweep, tune_by)
     if baselines and CENTRALISED not in named:
-        sweep.trials += entries.trials(CENTRALISED, centralised(problem, start), seeds, None)
+        sweep.trials += entries.trials(CENTRALISED, centralised(problem, start), seeds[:1], None)
 
     saved = None if checkpoint is None else Saved(checkpoint, sweep)
     finished = saved.load() if saved else {}

@@ -6,11 +6,12 @@ from fractions import Fraction
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from fedkeel.analysis.compare import wording
 from fedkeel.analysis.compare.entries import CENTRALISED, Trial
 from fedkeel.analysis.compare.scores import Goal, score_columns
 from fedkeel.analysis.compare.sweep import Finished
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 MEASURES = ("exchanges", "gradient_evaluations", "bytes")
 SETTING = ["method", "setting"]
+OWN_COLUMNS = [*SETTING, "seed", "run", "status", "rounds", "message", "bytes"]
+"""A method's field or a callback's value with one of these names gets a trailing underscore."""
 
 
 class Comparison:
@@ -46,6 +49,7 @@ class Comparison:
         self.methods = {(trial.name, trial.setting): trial.method for trial in trials}
         who = pd.DataFrame([(t.name, t.setting, t.seed) for t in trials], columns=[*SETTING, "seed"])
         history = pd.concat([pd.DataFrame(run.history) for run in runs], keys=who.index, names=["run"])
+        history = history.rename(columns={name: f"{name}_" for name in OWN_COLUMNS})
         history = history.reset_index("run").reset_index(drop=True)
         history = pd.concat([who.take(history["run"]).reset_index(drop=True), history], axis=1)
         self.history = history.assign(bytes=history["bytes_up"] + history["bytes_down"])
@@ -93,7 +97,10 @@ class Comparison:
         if tuned:
             table = table.groupby("method", sort=False).head(1)
         by_seed = runs.pivot(index=SETTING, columns="seed", values=self.goal.reported).loc[table.index]
+        if CENTRALISED in by_seed.index:  # it draws no batches, so its one run stands for every seed
+            by_seed.loc[[CENTRALISED]] = by_seed.loc[[CENTRALISED]].ffill(axis=1).bfill(axis=1)
         differences = by_seed - by_seed.iloc[0]
+        differences = differences.mask(differences.abs() < self.precision * by_seed.iloc[0].abs(), 0)
         with np.errstate(all="ignore"):
             table["difference"] = differences.mean(axis=1, skipna=False)
             table["difference_sd"] = differences.std(axis=1, skipna=False)
@@ -154,48 +161,12 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """The outcome in a sentence or two."""
-        statuses = self.table["status"][
-            self.table["method"] != CENTRALISED
-        ]  # its largest step is meant to fail
-        diverged, runs = int((statuses == "diverged").sum()), len(statuses)
-        leaders: dict[str, list[str]] = {}
-        for row in self.summary.groupby("equal", sort=False).head(1).itertuples():
-            if not row.diverged:
-                leaders.setdefault(row.method, []).append(row.equal.replace("_", " "))
-        if not leaders:
-            return f"No setting ran without diverging: {diverged} of {runs} runs diverged."
-        leads = [f"{name} leads at equal {_listed(measures)}" for name, measures in leaders.items()]
-        ending = f"{diverged} of {runs} federated runs diverged" if diverged else "No federated run diverged"
-        return f"By {self.goal.tuned_on.replace('_', ' ')}, {'; '.join(leads)}. {ending}."
+        return wording.verdict(self)
 
     @property
     def notes(self) -> list[str]:
         """What a reader needs beside the tables."""
-        notes = []
-        if users := list(self.table["method"][self.table["hessian_evaluations"] > 0].unique()):
-            notes.append(f"Hessians, which {_listed(users)} computed, are not counted among the gradients.")
-        tried = (
-            self.table.groupby("method")["step"].agg(["min", "max", "nunique"])
-            if "step" in self.table
-            else None
-        )
-        if tried is not None:
-            edges = [
-                name
-                for name, method in self.best.items()
-                if name != CENTRALISED
-                and tried["nunique"][name] > 2
-                and getattr(method, "step", None) in (tried["min"][name], tried["max"][name])
-            ]
-            if edges:
-                notes.append(
-                    f"The best step of {_listed(edges)} is at an end of its grid: one beyond may do better."
-                )
-        if CENTRALISED in self.best:
-            notes.append(
-                f"{CENTRALISED} takes exact gradients of all rows, and is billed one exchange a step."
-            )
-        return notes
+        return wording.notes(self)
 
     def plot(self) -> Figure:
         """Each method's best setting against exchanges, gradient evaluations and bytes."""
@@ -210,20 +181,7 @@ class Comparison:
         return report.comparison_report(self, path)
 
     def __repr__(self) -> str:
-        lines, score = [self.verdict], self.goal.reported
-        columns = [
-            "setting",
-            score,
-            *[f"{score}_sd"] * (self.table["seed"].nunique() > 1),
-            "difference",
-            "spent",
-        ]
-        columns += ["diverged"] * bool(self.summary["diverged"].any())
-        formats: Any = {"difference": "{:.2g}".format, "spent": "{:,.0f}".format}
-        for (measure, amount), rows in self.summary.groupby(["equal", "budget"], sort=False):
-            table = rows.set_index("method").rename_axis(None)[columns].to_string(formatters=formats)
-            lines += ["", f"At {amount:,} {measure.replace('_', ' ')}:", table]
-        return "\n".join([*lines, "", *self.notes]).rstrip()
+        return wording.text(self)
 
 
 def _settings(methods: list[Method]) -> pd.DataFrame:
@@ -237,17 +195,13 @@ def _settings(methods: list[Method]) -> pd.DataFrame:
         for method in methods
     ]
     given = {field.name for values in plain for field, value in values.items() if value != field.default}
-    given -= {*SETTING, "seed"}
     lines = [
         {field.name: value for field, value in values.items() if field.name in given} for values in plain
     ]
-    return pd.DataFrame(lines).map(lambda value: float(value) if isinstance(value, Fraction) else value)
+    table = pd.DataFrame(lines).rename(columns={name: f"{name}_" for name in [*OWN_COLUMNS, "loss"]})
+    return table.map(lambda value: float(value) if isinstance(value, Fraction) else value)
 
 
 def _from_then_on(holds: pd.Series, runs: pd.Series) -> pd.Series:
     """Whether something holds at a look and at all later ones of its run."""
     return holds[::-1].groupby(runs).cummin()[::-1]
-
-
-def _listed(words: list[str]) -> str:
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

@@ -6,7 +6,6 @@ Each run keeps its own `Loop`, so its history and its ending are those of `fk.ru
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -24,7 +23,7 @@ from fedkeel.methods.base import Method
 from fedkeel.vector import on_host
 
 
-def kind(method: Method) -> Hashable:
+def kind(method: Method) -> tuple[Any, ...]:
     """What runs side by side must share. It includes K, since all would wait for the longest local loop."""
     leaves, structure = jax.tree.flatten(method)
     return structure, tuple(leaf if isinstance(leaf, Integral) else np.shape(leaf) for leaf in leaves)

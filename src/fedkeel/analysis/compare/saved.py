@@ -24,7 +24,8 @@ class Saved:
         self.folder.mkdir(parents=True, exist_ok=True)
         problem, keywords = sweep.problem, sweep.keywords
         start = problem.model(keywords["start"])
-        shared = [FORMAT, problem.fingerprint(), start, *(describe(keywords[name]) for name in SETTINGS)]
+        shared = [FORMAT, problem.fingerprint(), start]
+        shared += [getattr(keywords[name], "__qualname__", str(keywords[name])) for name in SETTINGS]
         if sweep.held_out:  # rows and metrics of any kind are known by the scores that they give
             scores = sweep.scores(nudged(start), problem.buffers)
             shared += [f"{name}={value:.{10 if problem.double else 4}e}" for name, value in scores.items()]

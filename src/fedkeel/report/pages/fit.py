@@ -11,7 +11,7 @@ import pandas as pd
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import add_run, bill
 from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_survival, plot_validation
-from fedkeel.report.plots.forest import MOST_PANELS, plot_forest
+from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
 from fedkeel.report.plots.style import MOST_NAMED
 from fedkeel.tables.summary import TITLES, frames, p_value
 
@@ -76,7 +76,7 @@ def _sites(page: Page, fit: Fit) -> None:
         caption = (
             "The sites are blue and the pooled fit is red, with 95% intervals; very wide ones are cut off. "
         )
-        if len(fit.sites) > MOST_NAMED:
+        if len(shown_sites(fit.by_site)) > MOST_NAMED:
             caption += (
                 "The sites that can estimate a term are ranked by their estimate; the table below names all. "
             )
@@ -114,9 +114,12 @@ def _validation(page: Page, fit: Fit) -> None:
         return
     page.heading("Validation", "Each site is predicted by a fit without it, and sends back sums.")
     if validation.overall["rows"]:
-        page.figure(
-            plot_validation(fit), "A dot is a site, or in the calibration a tenth of the range of risk."
+        tenths = (
+            ""
+            if validation.calibration is None
+            else " In the calibration it is a tenth of the range of risk."
         )
+        page.figure(plot_validation(fit), f"A dot is a site, and the dashed line all sites together.{tenths}")
     overall = validation.overall.to_frame("All sites").T.astype({"rows": int}).assign(note="")
     _table(page, pd.concat([overall, validation.by_site]).rename_axis("site").reset_index())
 

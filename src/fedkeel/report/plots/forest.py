@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from fedkeel.tables.result import Fit
 
 MOST_PANELS = 12
+ALWAYS_SHOWN = 8
+
+
+def shown_sites(by_site: pd.DataFrame) -> pd.Index:
+    """All of a few sites; of many, those that estimate some term."""
+    estimates = by_site.groupby("site", sort=False)["estimate"].count()
+    return estimates.index if len(estimates) <= ALWAYS_SHOWN else estimates.index[estimates > 0]
 
 
 @styled
@@ -30,11 +37,11 @@ def plot_forest(fit: Fit, terms: Sequence[str] | None = None) -> Figure:
     terms = [terms] if isinstance(terms, str) else list(terms or known[:MOST_PANELS])
     if unknown := [term for term in terms if term not in known]:
         raise InputError(f"there is no term {unknown[0]!r}; choose from {', '.join(known[:MOST_NAMED])}")
-    pooled, by_term = fit.table(), fit.by_site.groupby("term")
-    named = len(fit.sites) <= MOST_NAMED
-    figure, axes = panels(len(terms), 3, 0.85 + 0.175 * (len(fit.sites) + 1) if named else 2.3)
+    pooled, sites = fit.table(), shown_sites(fit.by_site)
+    shown, named = fit.by_site[fit.by_site["site"].isin(sites)], len(sites) <= MOST_NAMED
+    figure, axes = panels(len(terms), 3, 0.85 + 0.175 * (len(sites) + 1) if named else 2.3)
     for panel, term in zip(axes, terms, strict=True):
-        own, whole = by_term.get_group(term), pooled.loc[term]
+        own, whole = shown[shown["term"] == term], pooled.loc[term]
         estimating = own.dropna(subset="estimate")
         if named:
             _by_name(panel, fit, own, whole)
@@ -51,7 +58,10 @@ def plot_forest(fit: Fit, terms: Sequence[str] | None = None) -> Figure:
         panel.set_title(plain(term, 22))
         if not np.isnan(share := fit.heterogeneity["i_squared"][term]):
             panel.set_title(f"I² {share:.0%}", loc="right", fontweight="normal", fontsize=8.5, color=GREY)
-    figure.supxlabel(fit.ratio_name or "coefficient", fontsize=9)
+    label = fit.ratio_name or "coefficient"
+    if named and (absent := len(fit.sites) - len(sites)):
+        label += f" (not shown: the {absent:,} of {len(fit.sites):,} sites that can estimate no term)"
+    figure.supxlabel(label, fontsize=9)
     return figure
 
 

@@ -1,0 +1,87 @@
+"""A comparison in words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from fedkeel.analysis.compare.entries import CENTRALISED
+
+if TYPE_CHECKING:
+    from fedkeel.analysis.compare.comparison import Comparison
+
+
+def verdict(comparison: Comparison) -> str:
+    table = comparison.table
+    statuses = table["status"][table["method"] != CENTRALISED]  # whose largest step is meant to fail
+    diverged = (statuses == "diverged").sum()
+    count = f"{diverged} of {len(statuses)} federated runs" if diverged else "No federated run"
+    leaders: dict[str, list[str]] = {}
+    for row in comparison.summary.groupby("equal", sort=False).head(1).itertuples():
+        if not row.diverged:
+            leaders.setdefault(row.method, []).append(_spaced(row.equal))
+    if not leaders:
+        return f"No setting ran without diverging. {count} diverged."
+    leads = [f"{name} leads at equal {_listed(measures)}" for name, measures in leaders.items()]
+    return f"By {_spaced(comparison.goal.tuned_on)}, {'; '.join(leads)}. {count} diverged."
+
+
+def notes(comparison: Comparison) -> list[str]:
+    table, found = comparison.table, []
+    if close := _close_leads(comparison):
+        score = _spaced(comparison.goal.reported)
+        found.append(
+            f"At equal {_listed(close)}, the lead in {score} is under two standard errors over the seeds."
+        )
+    if edges := [name for name in comparison.best if _at_an_end(comparison, name)]:
+        found.append(f"The best step of {_listed(edges)} is at an end of its grid: one beyond may do better.")
+    if users := list(table["method"][table["hessian_evaluations"] > 0].unique()):
+        found.append(f"Hessians, which {_listed(users)} computed, are not counted among the gradients.")
+    if CENTRALISED in comparison.best:
+        found.append(f"{CENTRALISED} takes exact gradients of all rows, and is billed one exchange a step.")
+    return found
+
+
+def _close_leads(comparison: Comparison) -> list[str]:
+    seeds, sign = comparison.table["seed"].nunique(), comparison.goal.sign
+    return [
+        _spaced(row.equal)
+        for row in comparison.summary.groupby("equal", sort=False).nth(1).itertuples()
+        if row.difference_sd > 0 and sign * row.difference < 2 * row.difference_sd / math.sqrt(seeds)
+    ]
+
+
+def _at_an_end(comparison: Comparison, name: str) -> bool:
+    if name == CENTRALISED or "step" not in comparison.table:
+        return False
+    steps = comparison.table["step"][comparison.table["method"] == name]
+    return steps.nunique() > 2 and getattr(comparison.best[name], "step", None) in (steps.min(), steps.max())
+
+
+def text(comparison: Comparison) -> str:
+    summary, score = comparison.summary, comparison.goal.reported
+    spread = [f"{score}_sd"] * (comparison.table["seed"].nunique() > 1)
+    columns = [
+        "setting",
+        score,
+        *spread,
+        "difference",
+        "spent",
+        *["diverged"] * bool(summary["diverged"].any()),
+    ]
+    formats: Any = {"difference": "{:.2g}".format, "spent": "{:,.0f}".format}
+    parts = [comparison.verdict]
+    for (measure, amount), rows in summary.groupby(["equal", "budget"], sort=False):
+        table = rows.set_index("method").rename_axis(None)[columns].to_string(formatters=formats, na_rep="-")
+        parts.append(f"At {amount:,} {_spaced(measure)}:\n{table}")
+    return "\n\n".join([*parts, "\n".join(comparison.notes)]).rstrip()
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _listed(words: Iterable[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
