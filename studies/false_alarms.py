@@ -46,7 +46,7 @@ def settles(result):
 
 
 def noisy_outcome(result, twin, loss_at_zero):
-    """A noisy run converges if its exact twin does and it ends below the loss at zero, however high its floor.
+    """A noisy run converges if its exact twin does and it ends below the loss at zero.
 
     It is "swamped" if it ends above, or with moves a hundred times its first. That may be noise, or an
     instability that only sampling brings.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import optax
 import pytest
+from deploy.simulated import Network
 from stability.closed_forms import local_maps, radius, random_clients, round_matrix
 
 import fedkeel as fk
@@ -148,3 +149,15 @@ def test_a_run_is_reported_as_observed_and_nothing_more(example):
 def test_bad_input_is_refused_by_name(example, keywords):
     with pytest.raises(fk.InputError, match=f"^{next(iter(keywords))} "):
         fk.stability(example, fk.GradientDescent(step=0.1), **keywords)
+
+
+@pytest.mark.parametrize(
+    "method", [fk.FedAvg(step=0.8, local_steps=5), fk.Scaffold(step=0.8, local_steps=9, controls="lagged")]
+)
+def test_real_sites_give_the_same_verdict_in_a_few_dozen_exchanges(logistic_clients, tmp_path, method):
+    problem = fk.glm(logistic_clients)
+    remote = Network.of(problem, tmp_path).problem()
+    here, there = fk.stability(problem, method), fk.stability(remote, method)
+    for name in ("radius", "smoothness", "dissimilarity", "drift", "guaranteed"):
+        assert getattr(there, name) == pytest.approx(getattr(here, name), abs=1e-8)
+    assert remote.federation.roll_call.number < 50

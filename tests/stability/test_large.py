@@ -42,6 +42,15 @@ def test_a_long_search_does_not_take_the_conserved_control_for_a_slow_mode():
     assert verdict.radius == pytest.approx(1 - 0.2 * curvatures.mean(axis=0).min(), abs=1e-6)
 
 
+def test_a_jax_model_large_enough_for_threads_is_differentiated_too():
+    curvatures = np.repeat([[2.0, 4], [6, 8]], 10_500, axis=1)
+    clients = [(c[None],) for c in curvatures]
+    problem = fk.Problem(lambda w, batch: jnp.mean(batch[0] @ w**2) / 2, clients, np.zeros(21_000))
+    assert fk.stability(problem, fk.FedAvg(step=0.1, local_steps=2)).radius == pytest.approx(
+        (0.8**2 + 0.4**2) / 2
+    )
+
+
 def test_flat_directions_of_a_wide_model_are_marginal():
     curvatures = np.tile([[1.0, 0], [9, 0]], 600)
     verdict = fk.stability(

@@ -206,7 +206,7 @@ def curves_down(problem: Problem, at: Vector, rows: int | None) -> bool:
 
 
 def client_products(problem: Problem, at: Vector, rows: int | None) -> list[Callable[..., np.ndarray]]:
-    """v ↦ H_i v for each client. Its rows and its random numbers, such as dropout's, are the same each time."""
+    """v ↦ H_i v for each client. Its rows and random numbers, such as dropout's, stay the same."""
     key = np.uint32(0)
     objective = problem.objective.given(problem.buffers, key)
     held = jax.device_put(at) if objective.jittable else at

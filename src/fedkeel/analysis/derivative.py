@@ -154,7 +154,7 @@ class Derivative:
             gap = np.linalg.norm(image() - self._image)
         except NonFiniteReply:
             return False
-        return bool(gap <= self.precision * max(np.linalg.norm(self._image), 1))
+        return bool(gap <= self.precision * max(float(np.linalg.norm(self._image)), 1))
 
 
 def _past_warm_up(system: System) -> System:

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.analysis.curvature import Curvature
-from fedkeel.engines.eager import EagerEngine
+from fedkeel.engines.eager import EagerEngine, collect
 from fedkeel.engines.eager_site import EagerSite
+from fedkeel.engines.engine import Outcome, Request
 from fedkeel.engines.schedule import Schedule
 from fedkeel.engines.store import Store
 from fedkeel.engines.traced import Federated, Whole, whole_round
@@ -25,7 +26,7 @@ from fedkeel.methods.site import Batches
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.randomness import seed_key
-from fedkeel.vector import Vector, on_host
+from fedkeel.vector import Vector, is_traced, on_host
 
 ROUND = 3
 """The round that a verdict is about: late enough to be past what a method does only at its start."""
@@ -81,10 +82,17 @@ class ExactSite(EagerSite):
 class ExactGradients(EagerEngine):
     site_type = ExactSite
 
+    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        if is_traced(request.message):  # a derivative belongs to the thread that takes it
+            return collect(self.answers(request, cohort), self.problem.weights)
+        return super().carry(request, cohort)
+
 
 def _frozen(curvature: Curvature, clients: Any, threaded: bool = False) -> Problem:
     real, origin = curvature.problem, curvature.at.map(lambda leaf: np.zeros(leaf.shape))
-    return Problem(Frozen(threaded), dict(zip(real.names, clients, strict=True)), origin.tree, real.sizes)
+    return Problem(
+        Frozen(threaded), dict(zip(real.names, clients, strict=True)), origin.tree, list(real.sizes)
+    )
 
 
 class EagerRound:

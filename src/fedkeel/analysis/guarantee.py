@@ -56,7 +56,7 @@ def outside(method: Method) -> str | None:
     extras = [name for name in _EXTRAS if getattr(method, name)]
     extras += ["server_step"] * (method.server_step != 1) + ["a schedule of steps"] * callable(method.step)
     if extras:
-        return f"Proposition 1 is checked for the plain method with exact gradients, and this one has {extras[0]}"
+        return f"Proposition 1 is checked for plain steps with exact gradients, not with {extras[0]}"
     return None
 
 

@@ -140,7 +140,7 @@ def sweep(curvature: Curvature, method: Method, tolerance: float) -> Callable[[f
 def chart(curvature: Curvature, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
     if curvature.hessians is None and (steps is None or local_steps is None):
         raise InputError(
-            "on a model this large each pair costs as much as a verdict: list the steps and local_steps to try"
+            "on a model this large each pair costs a whole verdict: list the steps and local_steps to try"
         )
     steps = STEPS_TIMES_L / (curvature.smoothness or 1) if steps is None else steps
     steps = _axis("steps", steps, check_number).astype(float)

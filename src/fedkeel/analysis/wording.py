@@ -142,7 +142,7 @@ def coverage(method: Method, point: Point, traits: Traits, sampled: bool) -> tup
         "No minimiser was found. The outcome may be separated, or the loss may have no lowest point; a "
         "penalty cures both. On a large model the search may just have run out of rounds.": place
         == "the best model found",
-        "The loss curves downwards and has no one minimiser. Give at= a run's result for the verdict there.": (
+        "The loss curves downwards and has no one minimiser. Give a run's result as at= to judge there.": (
             place == "the starting model"
         ),
         f"Curvature was measured on at most {curvature.sampled_rows} rows of each client, which tends to "
@@ -168,7 +168,7 @@ def coverage(method: Method, point: Point, traits: Traits, sampled: bool) -> tup
         "With weight decay the run settles at the minimiser of the penalised loss, not of this one.": bool(
             getattr(method, "weight_decay", None)
         ),
-        "The loss is flat in some direction, so its minimiser is not unique. A run stays where it starts along "
+        "The loss is flat in some direction, so it has many minimisers. A run stays where it starts along "
         "that direction.": curvature.flat_directions > 0 and place == "the minimiser",
     }
     return tuple(note for note, applies in notes.items() if applies)

@@ -140,6 +140,7 @@ def _advice(
     if best is not None:
         sentences.append(
             f"If an exchange costs {exchange_cost:g} local gradients, the best pair on the map is --step "
-            f"{best.step:.4g} --local-steps {best.local_steps}: {best.rounds_per_tenfold:,.1f} rounds per tenfold gain."
+            f"{best.step:.4g} --local-steps {best.local_steps}: "
+            f"{best.rounds_per_tenfold:,.1f} rounds per tenfold gain."
         )
     return {"max_local_steps": most, "best": best and best._asdict()}, sentences

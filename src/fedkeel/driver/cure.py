@@ -29,7 +29,7 @@ def cure(problem: Problem, method: Method, rows: Sequence[Row], models: Sequence
     safe = min(step, 1 / smoothness) if smoothness else step / 2
     fewer = local_steps
     if getattr(method, "controls", "path") != "path":
-        # The lagged term of a round is about Kηδ times the last error, so it cannot grow where that is below 1.
+        # A stale control adds about Kηδ times the last error to a round, so keep that below 1.
         fewer = int(min(1 / (safe * seen["dissimilarity"]), local_steps)) if seen["dissimilarity"] else 1
 
     server = getattr(method, "server_step", 1) > 1 or getattr(method, "optimizer", None) is not None

@@ -59,7 +59,7 @@ class Watch:
         move, cosine, stale = row["move"], row["move_cosine"], row.get("K_eta_delta", 0)
         self.moves.append(move)
         self.cosines.append(1.0 if math.isnan(cosine) else cosine)
-        self.drifts.append(row.get("drift", move))
+        self.drifts.append(row.get("drift") or move)
         self.staleness.append(0 if math.isnan(stale) else stale)
         self.scale = max(self.scale, move)
         if self._opened < OPENING:
