@@ -3,7 +3,7 @@
 Clients take clipped SCAFFOLD steps with path controls, at a step that follows the curvature they measure.
 The server adds Nesterov momentum and whitens the update of each weight matrix. The model that it reports
 is a running average of the clients' mean endpoints. A round that raises the loss by more than its noise
-is undone, and the steps are halved.
+is undone, and the steps are halved; so they are when the model only circles.
 """
 
 import math
@@ -19,22 +19,23 @@ from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.local import spread
 from fedkeel.methods.local_solver import bend, quotient
 from fedkeel.methods.noisy_guard import NoisyGuard
+from fedkeel.methods.settling import Settling
 from fedkeel.methods.site import Site
 from fedkeel.methods.whitening import whiten
 from fedkeel.values import check_count
-from fedkeel.vector import Vector, maximum
+from fedkeel.vector import Vector, maximum, minimum, where
 
 LOCAL_STEPS = 40
 STEPS_PER_PROBE = 40  # a probe takes three batches, so probing adds 7.5% to the local work
 STEP = 1.3  # over the curvature; 2 is the edge of stability
-REACH = 0.05  # the longest local step as a share of the model's length, for losses with no curvature
+REACH = 0.1  # the longest local step as a share of the model's length, where curvature says too little
 MOMENTUM = 0.7
 MOMENTUM_ROUNDS = 5  # the first changes are mostly drift, which momentum would repeat
 AVERAGE_POWER = 8  # round t weighs about t⁸ in the reported model
 DECAY_ROUNDS = 100
+LOOSENING_ROUNDS = 40
 RISE = 0.5
-# With normalisation layers a larger step lowers the curvature, so following it down freely would run away.
-SLOWEST_FALL = 0.97
+FALL_ROUNDS = 6
 SHORTEST_CLIP = 1e-15
 
 
@@ -43,6 +44,13 @@ class Scale(NamedTuple):
 
     curvature: Any = 0.0
     gradient_square: Any = 0.0
+
+
+class Pace(NamedTuple):
+    gain: Any
+    """The factor on the step."""
+    slack: Any
+    """The clip, in lengths of a usual gradient."""
 
 
 class Memory(NamedTuple):
@@ -74,6 +82,7 @@ class State(NamedTuple):
     fallback: Average  # the average of the rounds that a later loss has vouched for
     scale: Scale
     guard: NoisyGuard
+    settling: Settling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,20 +113,21 @@ class StochasticAuto(Method):
 
     def start(self, clients: Clients, model: Vector) -> State:
         zero, first = model.zeros(), Average(model, jax.tree.leaves(clients.buffers), 0)
-        return State(model, model, zero, zero, 0, first, Scale(), NoisyGuard())
+        return State(model, model, zero, zero, 0, first, Scale(), NoisyGuard(), Settling(zero))
 
     def client(
-        self, site: Site, own: Memory, x: Vector, control: Vector, pooled: Scale, gain: Any
+        self, site: Site, own: Memory, x: Vector, control: Vector, pooled: Scale, pace: Pace
     ) -> tuple[Reply, Memory]:
         curvature, square = map(maximum, own.scale, pooled)  # a stiff client slows only itself
-        step = quotient(gain * STEP, curvature)
+        length, reach = square**0.5, pace.gain * REACH * maximum(x.norm(), 1)
+        step = where(curvature > 0, quotient(pace.gain * STEP, curvature), quotient(reach, length))
         path = site.descend(
             x,
             step,
             self.steps,
             batch_size=self.batch_size,
             offset=control - own.control,
-            clip=square**0.5 + SHORTEST_CLIP,
+            clip=minimum(pace.slack * length, quotient(reach, step)) + SHORTEST_CLIP,
             mean_gradient=True,
         )
         change, mean = path.end - x, path.mean_gradient
@@ -130,21 +140,21 @@ class StochasticAuto(Method):
         image = gradient
         for _ in range(2):
             image = bend(site, x, image * quotient(1, image.norm()), self.batch_size)
-        least = STEP * gradient.norm() / (REACH * maximum(x.norm(), 1))
-        scale = Scale(maximum(image.norm(), least), gradient.square())
+        scale = Scale(image.norm(), gradient.square())
         reply, own = self.client(site, own._replace(scale=scale), x, *message)
         return reply._replace(loss=loss, scale=scale), own
 
-    def _schedule(self, rounds: int) -> float:
+    def _pace(self, state: State) -> Pace:
         """Half steps at first, as a new network's curvature soon rises; later, a decay against noise."""
-        if not rounds:
-            return 0.5
-        return 1.0 if self.batch_size is None else (1 + rounds / DECAY_ROUNDS) ** -0.5
+        decay = 1.0 if self.batch_size is None else (1 + state.rounds / DECAY_ROUNDS) ** -0.5
+        gain = state.guard.gain * state.settling.gain * (decay if state.rounds else 0.5)
+        # Clipping minibatch gradients moves the fixed point, so it is loosened as the run settles.
+        return Pace(gain, (1 + state.rounds / LOOSENING_ROUNDS) / state.settling.gain**0.5)
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         guard, buffers = state.guard, jax.tree.leaves(clients.buffers)
         probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
-        message = state.point, state.control, state.scale, guard.gain * self._schedule(state.rounds)
+        message = state.point, state.control, state.scale, self._pace(state)
         try:
             reply = clients.exchange(self.client_probe if probing else self.client, *message)
         except NonFiniteReply:
@@ -160,13 +170,14 @@ class StochasticAuto(Method):
                 clients.discard()
                 return _undo(clients, state, guard), observed
             fallback = Average(state.model, buffers, state.rounds)
-            state = state._replace(fallback=fallback, scale=_follow(state.scale, reply.scale), guard=guard)
+            state = state._replace(fallback=fallback, scale=_follow(state, reply.scale), guard=guard)
         return _advance(clients, state, reply, buffers), observed
 
 
 def _advance(clients: Clients, state: State, reply: Reply, buffers: list[Any]) -> State:
-    momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, 1)
+    momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, state.guard.gain)
     velocity = momentum * state.velocity + reply.change
+    move = whiten(momentum * velocity + reply.change, state.point)
     keep = state.rounds / (state.rounds + AVERAGE_POWER + 1)
 
     # Running statistics belong to the clients' endpoints, so those are what is averaged, and both alike.
@@ -176,7 +187,8 @@ def _advance(clients: Clients, state: State, reply: Reply, buffers: list[Any]) -
     _put_buffers(clients, list(map(blend, buffers, jax.tree.leaves(clients.buffers))))
     return state._replace(
         model=state.model.map(blend, state.point + reply.change),
-        point=state.point + whiten(momentum * velocity + reply.change),
+        point=state.point + move,
+        settling=state.settling.after(move, state.rounds),
         velocity=velocity,
         control=state.control + reply.control_change,
         rounds=state.rounds + 1,
@@ -193,9 +205,11 @@ def _put_buffers(clients: Clients, leaves: list[Any]) -> None:
     clients.buffers = jax.tree.unflatten(jax.tree.structure(clients.buffers), leaves)
 
 
-def _follow(old: Scale, measured: Scale) -> Scale:
-    new = Scale(*map(float, measured))
-    if not old.curvature:
+def _follow(state: State, measured: Scale) -> Scale:
+    old, new = state.scale, Scale(*map(float, measured))
+    if old == Scale():
         return new
     curvature, square = (a + RISE * (b - a) for a, b in zip(old, new, strict=True))
-    return Scale(max(curvature, SLOWEST_FALL * old.curvature), square)
+    # With normalisation layers a larger step lowers the curvature, so it is followed down only as 1/probes.
+    least = old.curvature * (1 - 1 / (state.guard.judged + FALL_ROUNDS))
+    return Scale(max(curvature, least), square)

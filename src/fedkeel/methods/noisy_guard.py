@@ -20,6 +20,7 @@ class NoisyGuard(NamedTuple):
     jump: float = 0.0
     """A running mean of the loss's distance from `level`."""
     ceiling: float = math.inf
+    judged: int = 0
 
     @property
     def exhausted(self) -> bool:
@@ -39,4 +40,4 @@ class NoisyGuard(NamedTuple):
             level, jump = (self.level + loss) / 2, 0.9 * self.jump + 0.1 * abs(loss - self.level)
         # The ceiling sinks at once but rises slowly, so that a gradual climb meets it too.
         ceiling = min(level + TOLERATED_JUMPS * jump, self.ceiling + 0.05 * jump)
-        return NoisyGuard(min(self.gain * RECOVERY, 1.0), level, jump, ceiling), True
+        return NoisyGuard(min(self.gain * RECOVERY, 1.0), level, jump, ceiling, self.judged + 1), True

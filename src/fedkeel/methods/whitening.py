@@ -1,39 +1,45 @@
 """Evening out the singular values of an update to a weight matrix, as Shampoo and Muon do."""
 
+import math
+
 import numpy as np
 
 from fedkeel.vector import Vector
 
 MOST_GAIN = 200
+TRUST = 0.5
 BLOCK = 512
 """The side of the largest matrix that is decomposed, which keeps the cost linear in the model's size."""
 
 
-def whiten(update: Vector) -> Vector:
+def whiten(update: Vector, model: Vector) -> Vector:
     """Raise each matrix's singular values towards its largest, by at most `MOST_GAIN`. Vectors are kept.
 
     A gradient step moves a layer far along a few stiff directions and hardly at all along the rest.
-    This moves it about as far along all of them, and along none further than the update did.
+    This moves it about as far along all of them, and along none further than the update did. Nor does it
+    raise any past `TRUST` times the layer's typical singular value, which would bury a small layer in noise.
     """
-    return update.map(_leaf)
+    return update.map(_leaf, model)
 
 
-def _leaf(leaf: np.ndarray) -> np.ndarray:
+def _leaf(leaf: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if np.ndim(leaf) < 2 or not leaf.size:
         return leaf
     # A kernel has its outputs first in PyTorch and last in Flax; that is the side that unfolds more squarely.
     matrix = max(leaf.reshape(len(leaf), -1), leaf.reshape(-1, leaf.shape[-1]), key=lambda m: min(m.shape))
     tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if tall else matrix
-    wide = np.concatenate([_block(rows) for rows in np.array_split(wide, -(-len(wide) // BLOCK))])
+    limit = TRUST * math.sqrt(np.square(weights + leaf, dtype=float).sum() / len(wide))
+    wide = np.concatenate([_block(rows, limit) for rows in np.array_split(wide, -(-len(wide) // BLOCK))])
     return (wide.T if tall else wide).reshape(leaf.shape).astype(leaf.dtype)
 
 
-def _block(wide: np.ndarray) -> np.ndarray:
+def _block(wide: np.ndarray, limit: float) -> np.ndarray:
     size = np.abs(wide).max()
     if len(wide) == 1 or not 0 < size < np.inf:
         return wide
     unit = (wide / size).astype(np.promote_types(wide.dtype, np.float32))
     squares, directions = np.linalg.eigh(unit @ unit.T)
-    gains = (squares.clip(0) / squares[-1] + MOST_GAIN**-2) ** -0.5
+    values = np.sqrt(squares.clip(0) + squares[-1] / MOST_GAIN**2)
+    gains = np.maximum(min(math.sqrt(squares[-1]), limit / size) / values, 1)
     return (directions * gains) @ directions.T @ wide

@@ -26,6 +26,7 @@ def call(
 ) -> Any:
     """`key` is 32 random bits, which become a key of `jax.random`."""
     names = wanted(function)
+    buffers = jax.tree.map(lambda leaf: leaf, buffers)  # new containers, since Equinox uses up its state
     offered = {
         "key": jax.random.key(key) if "key" in names else None,
         "buffers": buffers,
