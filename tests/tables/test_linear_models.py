@@ -195,3 +195,9 @@ def test_as_many_parameters_as_rows_leave_no_p_value(errors):
 def test_counts_that_are_all_zero_are_refused():
     with pytest.raises(fk.InputError, match="0 in every row"):
         fit("poisson", patients().assign(poisson=0))
+
+
+def test_the_history_ends_at_the_mean_loss_of_the_fit():
+    ours = fit("binomial", patients())
+    assert (ours.history["loss"].diff()[1:] < 1e-15).all()
+    assert ours.history["loss"].iloc[-1] == pytest.approx(-ours.llf / ours.rows)

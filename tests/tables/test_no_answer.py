@@ -168,5 +168,5 @@ def test_a_wide_model_with_no_finite_answer_is_not_shown_as_a_fit():
 
 def test_a_model_that_overflows_at_the_sites_is_a_divergence():
     method = fk.GradientDescent(step=1e4)
-    fit = fk.fit("poisson ~ x", patients(), "poisson", "site", method, rounds=1, eval_every=0)
+    fit = fk.fit("poisson ~ x", patients(), "poisson", "site", method, rounds=1)
     assert fit.status == "diverged"

@@ -37,8 +37,9 @@ def test_gradients_and_hessians_are_the_derivatives_of_the_loss(seed, count, sur
     np.testing.assert_allclose(objective.hessian_product(x, way, rows, None).tree, bend, atol=1e-7)
 
 
-def test_a_cross_product_in_blocks_is_the_whole_one():
-    design = np.random.default_rng(0).normal(size=(5000, 40))
+@pytest.mark.parametrize(("rows", "least"), [(5000, -1), (5000, 0), (20_000, 0)])
+def test_a_cross_product_in_blocks_is_the_whole_one(rows, least):
+    design = np.random.default_rng(0).uniform(least, 1, size=(rows, 40))
     np.testing.assert_allclose(gram(design, design[:, 0]), np.einsum("ri,r,rj", design, design[:, 0], design))
 
 

@@ -65,6 +65,10 @@ class Newton(Method):
         return State(model, clients.exchange(self.client, model))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        after, observed = self._step(clients, state)
+        return after, {"loss_before": state.at_model.loss, **observed}
+
+    def _step(self, clients: Clients, state: State) -> tuple[State, Observed]:
         x, (loss, gradient, hessian) = state
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
         direction = -x.like(solve(hessian, gradient.flat()))

@@ -69,8 +69,11 @@ class Linear(Objective):
         predictor = rows.design @ x.tree
         return predictor if rows.offset is None else predictor + rows.offset
 
-    def _residuals(self, x: Vector, rows: Rows) -> Any:
-        return FAMILIES[self.family].mean(self._predictor(x, rows)) - rows.outcome
+    def _losses(self, predictor: Any, rows: Rows) -> Any:
+        return FAMILIES[self.family].loss(predictor, rows.outcome)
+
+    def _residuals(self, predictor: Any, rows: Rows) -> Any:
+        return FAMILIES[self.family].mean(predictor) - rows.outcome
 
     def _weighted(self, values: Any, rows: Rows, weights: Any) -> Any:
         """Per-row values, along the last axis, each times its row's share of the mean."""
@@ -80,8 +83,9 @@ class Linear(Objective):
     def _ridge(self, weights: Any) -> Any:
         return self.l2 if weights is None else self.l2 * weights.sum()
 
-    def _penalty(self, x: Vector, weights: Any) -> Any:
-        return (self._ridge(weights) * x.tree**2).sum() / 2
+    def _mean_loss(self, predictor: Any, x: Vector, rows: Rows, weights: Any) -> Any:
+        penalty = (self._ridge(weights) * x.tree**2).sum() / 2
+        return self._weighted(self._losses(predictor, rows), rows, weights).sum() + penalty
 
     def _collect(self, values: Any, along: Vector, rows: Rows, weights: Any) -> Vector:
         """The mean of per-row values times their rows, plus the penalty's curvature times `along`."""
@@ -94,11 +98,15 @@ class Linear(Objective):
         return matrix + self._ridge(weights) * namespace(matrix).eye(len(matrix), dtype=matrix.dtype)
 
     def loss(self, x: Vector, batch: Rows, weights: Any) -> Any:
-        losses = FAMILIES[self.family].loss(self._predictor(x, batch), batch.outcome)
-        return self._weighted(losses, batch, weights).sum() + self._penalty(x, weights)
+        return self._mean_loss(self._predictor(x, batch), x, batch, weights)
 
     def gradient(self, x: Vector, batch: Rows, weights: Any) -> Vector:
-        return self._collect(self._residuals(x, batch), x, batch, weights)
+        return self._collect(self._residuals(self._predictor(x, batch), batch), x, batch, weights)
+
+    def loss_and_gradient(self, x: Vector, batch: Rows, weights: Any) -> tuple[Any, Vector]:
+        predictor = self._predictor(x, batch)
+        gradient = self._collect(self._residuals(predictor, batch), x, batch, weights)
+        return self._mean_loss(predictor, x, batch, weights), gradient
 
     def _variances(self, x: Vector, rows: Rows) -> Any:
         return FAMILIES[self.family].variance(self._predictor(x, rows))
@@ -113,7 +121,9 @@ class Linear(Objective):
 
     def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
         """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
-        return gram(batch.design, self._weighted(self._residuals(x, batch), batch, 1) ** 2)
+        return gram(
+            batch.design, self._weighted(self._residuals(self._predictor(x, batch), batch), batch, 1) ** 2
+        )
 
     def curvature_bounds(self, data: Rows) -> tuple[Any, Any] | None:
         if (limits := FAMILIES[self.family].variance_range) is None:

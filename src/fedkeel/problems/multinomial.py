@@ -21,17 +21,14 @@ class Multinomial(Linear):
     def _predictor(self, x: Vector, rows: Rows) -> Any:
         return (rows.design @ x.tree.reshape(-1, rows.design.shape[1]).T).T
 
-    def _residuals(self, x: Vector, rows: Rows) -> Any:
-        chances = probabilities(self._predictor(x, rows))
-        return chances - indicators(rows.outcome, len(chances))
+    def _losses(self, predictor: Any, rows: Rows) -> Any:
+        return _log_total(predictor) - (predictor * indicators(rows.outcome, len(predictor))).sum(axis=0)
+
+    def _residuals(self, predictor: Any, rows: Rows) -> Any:
+        return probabilities(predictor) - indicators(rows.outcome, len(predictor))
 
     def outputs(self, x: Vector, batch: Rows) -> tuple[Any, Any]:
         return all_probabilities(self._predictor(x, batch)), batch.outcome
-
-    def loss(self, x: Vector, batch: Rows, weights: Any) -> Any:
-        scores = self._predictor(x, batch)
-        losses = _log_total(scores) - (scores * indicators(batch.outcome, len(scores))).sum(axis=0)
-        return self._weighted(losses, batch, weights).sum() + self._penalty(x, weights)
 
     def hessian_product(self, x: Vector, direction: Vector, batch: Rows, weights: Any) -> Vector:
         chances, along = probabilities(self._predictor(x, batch)), self._predictor(direction, batch)
@@ -44,7 +41,7 @@ class Multinomial(Linear):
         return self._ridged(matrix, weights)
 
     def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
-        residuals = self._weighted(self._residuals(x, batch), batch, 1)
+        residuals = self._weighted(self._residuals(self._predictor(x, batch), batch), batch, 1)
         return _blocks(batch.design, len(residuals), lambda k, j: residuals[k] * residuals[j])
 
     def curvature_bounds(self, data: Rows) -> None:

@@ -51,7 +51,7 @@ class FitAlone(Task):
 
 
 def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
-    solution = solve(model, rounds=ROUNDS, eval_every=0, progress=False)
+    solution = solve(model, rounds=ROUNDS, progress=False)
     if solution.status not in ("converged", "separated"):
         return "its fit did not converge"
     hessian, reference = solution.appraisal.hessian, solution.reference

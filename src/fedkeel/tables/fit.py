@@ -25,7 +25,6 @@ from fedkeel.tables.solve import Solution, solve
 from fedkeel.tables.validation import check_validation, leave_one_site_out
 
 RUN_OPTIONS = (
-    "eval_every",
     "rounds",
     "seed",
     "clients_per_round",
@@ -96,7 +95,7 @@ def fit(
         curves: the times at which to add Kaplan–Meier curves, for the groups in the columns `curves_by`.
         options: other ways to prepare and read the tables (`recode`, `accept`, `event`, `site_intercepts`,
             `exclude_sites`, `columns`, `sheet`, …), and `rounds`, `seed`, `clients_per_round`,
-            `checkpoint`, `checkpoint_every`, `eval_every` and `progress` as in `fk.run`.
+            `checkpoint`, `checkpoint_every` and `progress` as in `fk.run`.
     """
     running = {name: options.pop(name) for name in RUN_OPTIONS if name in options}
     preparing = {"where": where, "missing": missing, "rename": rename, "weights": weights, **options}

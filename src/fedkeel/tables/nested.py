@@ -63,7 +63,7 @@ def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[
     if design.columns:
         other = specify_agreed(federation, design, 0, model.shared_baseline)
         _check_nested(*sorted([model, other], key=lambda each: each.recipe.size))
-        runs.append(solved := solve(other, eval_every=0, progress=False))
+        runs.append(solved := solve(other, progress=False))
         if solved.status != "converged":
             raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
         size, rival = other.recipe.size, inference.statistics(other, solved.appraisal)

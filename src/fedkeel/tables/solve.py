@@ -63,6 +63,10 @@ def solve(model: Model, method: Method | None = None, errors: str = "classical",
         return Solution(
             result, recipe, appraisal, model.reference, "diverged", np.inf, np.zeros((len(params), 0))
         )
+    if isinstance(result.method, Newton):  # it has seen the loss of each model, so the run need not look
+        losses = [*(row.pop("loss_before") for row in result.rows[1:]), loss]
+        for row, seen in zip(result.rows, losses, strict=True):
+            row["loss"] = float(seen)
     if hessian is None:
         distance, unbounded = _judge_by_products(model, params, gradient)
     else:
@@ -83,12 +87,12 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
     if isinstance(method, Newton):
         # A few exchanges do not repay compiling, and steps that lower the loss are stable however long.
         usual = {"rounds": NEWTON_ROUNDS, "start": model.start, "engine": "eager", "stop_early": False}
-        options = usual | options
+        options = {**usual, "eval_every": 0, **options}
     elif model.shared_baseline:
         raise InputError("with a shared baseline a site has no loss of its own, so only Newton can fit it")
     if model.shared_baseline and options.get("checkpoint"):
         raise InputError("a fit with a shared baseline takes a few exchanges and keeps no checkpoint")
-    if model.shared_baseline or model.likelihood.federation.engine:
+    if model.likelihood.federation.engine:
         options = {**options, "eval_every": 0}  # a look at the loss would cost an exchange
     return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, **options})
 

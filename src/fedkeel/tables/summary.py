@@ -145,7 +145,7 @@ def _options(fit: Fit) -> list[str]:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
         parts.append(f"{title}\n{frame_text(fit.hazards_test)}")
     if fit.curves is not None:
-        parts.append(f"Kaplan–Meier survival\n{frame_text(fit.curves, index=False)}")
+        parts.append(f"Kaplan-Meier survival\n{frame_text(fit.curves, index=False)}")
     if (validation := fit.validation) is not None:
         overall = validation.overall.to_frame("all sites").T.astype({"rows": int}).assign(note="")
         table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall

@@ -124,7 +124,7 @@ def _without(
         return "a term can be estimated only with this site"
     if model.family != "gaussian":  # whose own start is exact
         fold = dataclasses.replace(fold, start=pooled.params)
-    runs.append(solution := solve(fold, eval_every=0, progress=False))
+    runs.append(solution := solve(fold, progress=False))
     if solution.status != "converged":
         return (
             "no finite fit without this site"
