@@ -15,6 +15,7 @@ from fedkeel.engines import wire
 from fedkeel.engines.federation import Recipe
 
 TIMEOUT = 60
+NO_LIMITS = Limits(1, 0)  # a quadratic client counts as one row
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,13 @@ class Network:
         self.on_the_way = []
 
     @classmethod
-    def of(cls, problem, folder, homes=None, limits=Limits()):  # noqa: B008
+    def of(cls, problem, folder, homes=None):
         """A site for each client of `problem`, or for each entry of `homes`: site → its clients' places."""
 
         def maker(site, places):
             (folder / f"{site}.data").write_text(site)
             sources = {problem.names[place]: problem.subset([place]) for place in places}
-            return lambda: Node(folder / f"{site}.data", lambda: sources, folder / site, limits)
+            return lambda: Node(folder / f"{site}.data", lambda: sources, folder / site, NO_LIMITS)
 
         homes = homes or {name: [place] for place, name in enumerate(problem.names)}
         return cls({site: maker(site, places) for site, places in homes.items()})

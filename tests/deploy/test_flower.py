@@ -31,6 +31,11 @@ HEART = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 SCAFFOLD = fk.Scaffold(step=0.5, local_steps=5)
 MARKER = "Zebedee Quux"
 PATIENCE = 240  # seconds, for a busy machine
+INTERRUPTIBLE = """
+import signal, sys, fedkeel.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner in the background passes on "ignore"
+sys.exit(fedkeel.cli.main())
+"""
 
 
 def until(condition):
@@ -137,25 +142,9 @@ def test_ctrl_c_stops_all_that_a_rehearsal_started(tmp_path):
         "--keep-sites",
         tmp_path / "sites",
     ]
-    command = [
-        sys.executable,
-        "-m",
-        "fedkeel",
-        "fit",
-        file,
-        "--formula",
-        FORMULA,
-        "--engine",
-        "flower",
-        *endless,
-    ]
+    command = [sys.executable, "-c", INTERRUPTIBLE, "fit", file, "--formula", FORMULA, "--engine", "flower"]
     environment = os.environ | {"TMPDIR": str(tmp_path / "temporary")}
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a test runner may ignore it
-    ) as process:
+    with subprocess.Popen([*command, *endless], env=environment, stderr=subprocess.PIPE) as process:
         try:
             log = tmp_path / "sites" / "leeds" / "site.log"
             until(lambda: process.poll() is not None or (log.exists() and "exchange" in log.read_text()))
@@ -247,6 +236,18 @@ def test_a_run_outlives_kill_9_of_a_site_and_of_the_superlink(consortium):
         unbroken = fk.run(problem, SCAFFOLD, rounds=6, eval_every=0)
         broken = fk.run(problem, SCAFFOLD, rounds=6, eval_every=0, callback=break_things)
     assert (broken.params.tobytes(), broken.ledger) == (unbroken.params.tobytes(), unbroken.ledger)
+
+
+def test_a_message_whose_upload_broke_off_does_not_hold_up_its_site(consortium, monkeypatch):
+    with fk.connect(consortium.home, timeout=150) as federation:  # Flower alone would wait 180 s
+        client = federation.roll_call.transport._runtime
+
+        def break_off(request):
+            monkeypatch.undo()
+            raise httpx.WriteTimeout("the line went down")
+
+        monkeypatch.setattr(client, "PushObject", break_off)
+        assert fk.fit(FORMULA, federation).rows == 210
 
 
 def test_flower_is_imported_with_its_calls_home_switched_off():

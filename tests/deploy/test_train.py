@@ -79,7 +79,6 @@ def test_a_rehearsal_continues_from_its_checkpoint_with_the_sites_memory(train):
     assert train(f"{flags} --out unbroken") == 0
     assert train(f"{flags.replace('--rounds 3', '--rounds 2')} --checkpoint saves") == 0
     assert train(f"{flags} --checkpoint saves --out resumed") == 0
-    assert (
-        Path("resumed/weights.safetensors").read_bytes() == Path("unbroken/weights.safetensors").read_bytes()
-    )
+    saved = (safetensors.numpy.load_file(f"{name}/weights.safetensors") for name in ("resumed", "unbroken"))
+    np.testing.assert_equal(*saved)
     assert Path("saves/sites/york/site.log").read_text().count(": exchange\n") == 3

@@ -1,5 +1,7 @@
 """A site's log: every request, and all that was sent in reply, in plain text."""
 
+import contextlib
+import json
 import textwrap
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +11,7 @@ import jax
 import numpy as np
 
 from fedkeel.deploy.envelope import Envelope, printable
+from fedkeel.engines.federation import Recipe
 from fedkeel.exchange import Task
 from fedkeel.values import fields
 from fedkeel.vector import Vector
@@ -19,6 +22,7 @@ LARGEST_ARRAY_SHOWN = 2500  # the Hessian of 50 coefficients
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._model = ""
 
     def write(self, request: Envelope | None, **entries: str) -> None:
         """Add one request's entry. It raises if the log cannot be written, and then nothing must be sent."""
@@ -28,9 +32,24 @@ class Journal:
             if request is None
             else f"  request {request.number} of session {request.session}: {request.kind}"
         )
+        model = entries.get("model")
+        if model == self._model:
+            entries["model"] = "as before"
         lines = [f"{label}: {text}" for label, text in entries.items() if text]
         with self.path.open("a", encoding="utf-8") as file:
             file.write(f"{when}{title}\n" + textwrap.indent("\n".join(lines), "    ") + "\n")
+        self._model = model or self._model
+
+
+def asked(task: Task, half: str, message: tuple[Any, ...], recipe: Recipe | None = None) -> dict[str, str]:
+    """The lines for a request. Its model is long and seldom changes, so it has one of its own."""
+    own = getattr(task, "recipe", None)
+    settings = [(field.name, getattr(task, field.name)) for field in fields(task)]
+    call = _call(task, [(name, value) for name, value in settings if name != "recipe"])
+    models = " and ".join(shown(model) for model in (recipe, own) if model is not None)
+    return ({"model": models} if models else {}) | {
+        "asked": f"{call}.{half}({', '.join(map(shown, message))})"
+    }
 
 
 def shown(value: Any) -> str:
@@ -45,11 +64,18 @@ def shown(value: Any) -> str:
         if value.size > LARGEST_ARRAY_SHOWN:
             return f"<{' x '.join(map(str, value.shape))} numbers>"
         return shown(value.tolist())
+    if isinstance(value, str) and value.startswith("{"):  # the tables' records travel as JSON
+        with contextlib.suppress(ValueError):
+            return shown(json.loads(value, object_hook=_without_blanks))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{shown(key)}: {shown(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple | set | frozenset):
         return "[" + ", ".join(map(shown, value)) + "]"
     return f"{value:.6g}" if isinstance(value, float) else printable(repr(value))
+
+
+def _without_blanks(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if value not in (None, "", [], {})}
 
 
 def _call(value: Any, named: list[tuple[str, Any]]) -> str:

@@ -11,7 +11,7 @@ from fedkeel.deploy.asks import merged_reply
 from fedkeel.deploy.envelope import Envelope, Malformed
 from fedkeel.deploy.guards import Declined, Limits, Refusal
 from fedkeel.deploy.holding import Holding
-from fedkeel.deploy.journal import Journal, shown
+from fedkeel.deploy.journal import Journal, asked, shown
 from fedkeel.deploy.requests import Ask, Build, Exchange, Release
 from fedkeel.deploy.runs import Runs
 from fedkeel.deploy.versions import Shelf
@@ -92,10 +92,10 @@ class Node:
                 self.shelf.drop_abandoned()
                 return list(self.holding.sources), None
             case Ask() as ask:
-                entry["asked"] = shown(ask)
+                entry |= asked(*ask)
                 return merged_reply(ask, self.holding.sources, self.limits), None
             case Build() as build:
-                entry["asked"] = shown(build)
+                entry["model"] = shown(build.recipe)
                 return self.runs.describe(build), None
             case Exchange() as exchange:
                 return self.runs.serve(request, exchange, entry)

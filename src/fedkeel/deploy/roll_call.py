@@ -13,7 +13,7 @@ from fedkeel.errors import Unanswered
 
 TIMEOUT_SECONDS = 300.0
 FIRST_RESEND_SECONDS = 20.0
-NOTICE_SECONDS = 10.0
+NOTICE_SECONDS = 60.0
 NEEDS_ALL = (
     "The result needs every site, so there is none. Put this right, or leave sites out with --exclude-site."
 )
@@ -78,24 +78,23 @@ class RollCall:
         replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout)
         self._silent = self._silent - set(replies) | set(silent)
         replies = {site: replies[site] for site in bodies if site in replies}
-
-        if others := {
-            site: reply.version for site, reply in replies.items() if reply.version != fedkeel.__version__
-        }:
-            causes = {site: f"it runs fedkeel {version}" for site, version in others.items()}
-            raise Absent(causes, f"This is fedkeel {fedkeel.__version__}; install one version everywhere.")
-        if changed := [
-            site for site, reply in replies.items() if self.seals.get(site, reply.data) != reply.data
-        ]:
-            causes = dict.fromkeys(changed, "its data changed in mid-run")
-            raise Absent(causes, "Answers from two versions of a file cannot be combined; start again.")
-        if refusals := {site: reply.reasons for site, reply in replies.items() if reply.kind == "refusal"}:
-            raise Refused(refusals)
-
+        self._check(replies)
         answers = {site: reply for site, reply in replies.items() if reply.kind == "answer"}
         self.seals.update({site: reply.data for site, reply in answers.items()})
         failed = {site: "; ".join(reply.reasons) for site, reply in replies.items() if site not in answers}
         return Replies({site: reply.body for site, reply in answers.items()}, silent | failed)
+
+    def _check(self, replies: Mapping[str, Envelope]) -> None:
+        ours = fedkeel.__version__
+        if others := [site for site, reply in replies.items() if reply.version != ours]:
+            causes = {site: f"it runs fedkeel {replies[site].version}" for site in others}
+            raise Absent(causes, f"This is fedkeel {ours}; install one version everywhere.")
+        sealed = {site: reply.data for site, reply in replies.items() if site in self.seals}
+        if changed := [site for site, seal in sealed.items() if seal != self.seals[site]]:
+            causes = dict.fromkeys(changed, "its data changed in mid-run")
+            raise Absent(causes, "Answers from two versions of a file cannot be combined; start again.")
+        if refusals := {site: reply.reasons for site, reply in replies.items() if reply.kind == "refusal"}:
+            raise Refused(refusals)
 
     def _gather(
         self, requests: Mapping[str, Envelope], quorum: int | None, timeout: float
@@ -107,23 +106,18 @@ class RollCall:
         noticed = False
         waiting = list(requests)
         connections = self.transport.connections()
+
+        def is_due(site: str) -> bool:
+            """A network can lose a message without a sign, so it is sent again, at doubling intervals."""
+            if site not in sent or sent[site][0] != connections[site]:
+                return True
+            when = sent[site][1]
+            return self.clock() - when >= max(min(FIRST_RESEND_SECONDS, timeout / 3), when - began)
+
         while True:
-            now = self.clock()
-            # A network can lose a message without a sign, so send again, at doubling intervals.
-            due = [
-                site
-                for site in waiting
-                if site in connections
-                and (
-                    site not in sent
-                    or sent[site][0] != connections[site]
-                    or now - sent[site][1]
-                    >= max(min(FIRST_RESEND_SECONDS, timeout / 3), sent[site][1] - began)
-                )
-            ]
-            if due:
+            if due := [site for site in waiting if site in connections and is_due(site)]:
                 self.transport.send({site: requests[site].pack() for site in due})
-                sent.update({site: (connections[site], now) for site in due})
+                sent.update({site: (connections[site], self.clock()) for site in due})
 
             arrived = self.transport.receive()
             for site, payload in arrived:
@@ -142,7 +136,8 @@ class RollCall:
             gone = all(site in self._silent and site not in connections for site in waiting)
             if self.clock() - began >= timeout or (gone and quorum is not None and len(replies) >= quorum):
                 break
-            if not noticed and self.clock() - began >= NOTICE_SECONDS:
+            away = not arrived and any(site not in connections for site in waiting)
+            if not noticed and (away or self.clock() - began >= NOTICE_SECONDS):
                 log.warning("waiting up to %g s (--timeout) for %s", timeout, ", ".join(waiting))
                 noticed = True
 

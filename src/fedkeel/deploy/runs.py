@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedkeel.deploy import journal
 from fedkeel.deploy.asks import check_held_out
 from fedkeel.deploy.envelope import Envelope
 from fedkeel.deploy.guards import Declined, Limits
 from fedkeel.deploy.holding import Holding
-from fedkeel.deploy.journal import shown
 from fedkeel.deploy.requests import Build, Built, Exchange, Work, bound
 from fedkeel.deploy.versions import Shelf, version_name
 from fedkeel.deploy.vetting import fields_reduced_by
@@ -55,54 +55,53 @@ class Runs:
         parts = list(problems.values())
         rows, sizes = [part.rows.item() for part in parts], [part.sizes.item() for part in parts]
         first = parts[0]
-        return Built(
-            list(problems),
-            rows,
-            sizes,
-            first.start,
-            jax.tree.leaves(first.buffers),
-            build.recipe.about(first),
-        )
+        buffers = jax.tree.leaves(first.buffers)
+        return Built(list(problems), rows, sizes, first.start, buffers, build.recipe.about(first))
 
     def serve(self, request: Envelope, exchange: Exchange, entry: dict[str, str]) -> tuple[Outcome, Vector]:
         """The merged outcome of the hospitals asked, and the model that gives its vectors their structure."""
+        entry["model"] = journal.shown(exchange.recipe)
         held = self.problems(exchange.recipe)
-        problems = {name: held[name] for name in exchange.indices}
-        first = next(iter(problems.values()))
-        if len(problems) < len(held):  # by subtraction, those left out are shown apart too
-            for side in (problems, held.keys() - problems):
-                self.limits.check_apart(sum(int(held[name].rows[0]) for name in side), first.start.size)
+        first = held[next(iter(exchange.indices))]
         work: Work = wire.decode(exchange.work.tobytes(), first.start)
-        entry["asked"] = f"{shown(work.task)}.{work.half} with {shown(work.message)}"
+        entry |= journal.asked(work.task, work.half, work.message, exchange.recipe)
         self.limits.check_task(work.task)
-        asked = Request(bound(work.task, work.half), work.message, work.key)
-        buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
+        if left_out := held.keys() - exchange.indices:  # by subtraction, those are shown apart too
+            entry["hospitals"] = journal.shown(list(exchange.indices))
+            for side in (exchange.indices, left_out):
+                self.limits.check_apart(sum(int(held[name].rows[0]) for name in side), first.start.size)
+
         weights = {
-            exchange.indices[name]: float(p.sizes[0]) / exchange.total_size for name, p in problems.items()
+            i: np.float64(held[name].sizes[0]) / exchange.total_size for name, i in exchange.indices.items()
         }
-        site_type = _guarded_site(first.objective.engine(first), self.limits)
-        proposed = {}
-
-        def answers() -> Iterator[tuple[int, Answer]]:
-            recall = functools.cache(functools.partial(self._recall, exchange, first.start))
-            for name, index in exchange.indices.items():
-                site = site_type(problems[name], 0, work.key, buffers, index, np.float64(weights[index]))
-                memory = None
-                if exchange.memory is not None and work.method is not None:
-                    version = exchange.memory.versions.get(name)
-                    memory = work.method.memory(first.start) if version is None else recall(version)[name]
-                answer, proposed[name] = serve(site, asked, memory)
-                if len(held) > 1 and fields_reduced_by(answer.reply, EACH):
-                    self.limits.check_apart(site.rows, first.start.size)
-                yield index, answer
-
+        proposed: dict[str, Any] = {}
         with jax.enable_x64(first.double), np.errstate(all="ignore"):
-            outcome = collect(answers(), weights)  # type: ignore[arg-type]
-        if exchange.memory is not None:
+            outcome = collect(self._answers(exchange, work, weights, proposed), weights)  # type: ignore[arg-type]
+        if (memory := exchange.memory) is not None:
             version = version_name(request.session, request.number)
-            self.shelf.write(exchange.memory.run, version, wire.encode(on_host(proposed), first.start))
-            self.shelf.keep_only(exchange.memory.run, exchange.memory.keep, request.session, request.number)
+            self.shelf.write(memory.run, version, wire.encode(on_host(proposed), first.start))
+            self.shelf.keep_only(memory.run, memory.keep, request.session, request.number)
         return outcome, first.start
+
+    def _answers(
+        self, exchange: Exchange, work: Work, weights: dict[int, Any], proposed: dict[str, Any]
+    ) -> Iterator[tuple[int, Answer]]:
+        """Each hospital's answer. The memory that it proposes goes into `proposed`."""
+        held = self._built[1]
+        first = next(iter(held.values()))
+        request = Request(bound(work.task, work.half), work.message, work.key)
+        buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
+        site_type = _guarded_site(first.objective.engine(first), self.limits)
+        recall = functools.cache(functools.partial(self._recall, exchange, first.start))
+        for name, index in exchange.indices.items():
+            site, memory = site_type(held[name], 0, work.key, buffers, index, weights[index]), None
+            if exchange.memory is not None and work.method is not None:
+                version = exchange.memory.versions.get(name)
+                memory = work.method.memory(first.start) if version is None else recall(version)[name]
+            answer, proposed[name] = serve(site, request, memory)
+            if len(held) > 1 and fields_reduced_by(answer.reply, EACH):
+                self.limits.check_apart(site.rows, first.start.size)
+            yield index, answer
 
     def _recall(self, exchange: Any, model: Vector, version: str) -> dict[str, Any]:
         try:

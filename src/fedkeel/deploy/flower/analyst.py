@@ -60,7 +60,6 @@ class FlowerTransport:
         self._grid = HttpGrid(token="unused")
         self._grid._client = self._runtime
         self._pending: dict[str, str] = {}  # the site that each unanswered message went to
-        self._breaks = 0
         self._running = False
         try:
             self._start_run()
@@ -74,11 +73,10 @@ class FlowerTransport:
     def connections(self) -> dict[str, object]:
         with self._surviving():
             if not self._running:
+                self._stop_run()
                 self._start_run()
             online = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
-            return {
-                site: (self._breaks, online[node]) for site, node in self._nodes.items() if node in online
-            }
+            return {site: (self._task, online[node]) for site, node in self._nodes.items() if node in online}
         return {}
 
     def send(self, payloads: Mapping[str, bytes]) -> None:
@@ -104,13 +102,18 @@ class FlowerTransport:
 
     def close(self) -> None:
         self._heartbeat.stop()
-        with suppress(httpx.HTTPError):  # a stopped run's messages are freed; a finished run's are not
-            self._control.StopRun(control_pb2.StopRunRequest(run_id=self._grid.run.run_id))
+        with suppress(httpx.HTTPError):
+            self._stop_run()
         self._close_clients()
 
     def _close_clients(self) -> None:
         self._runtime.close()
         self._control.close()
+
+    def _stop_run(self) -> None:
+        """Stopping frees a run's messages, which finishing it would not."""
+        with suppress(httpx.HTTPStatusError):  # the SuperLink no longer knows it
+            self._control.StopRun(control_pb2.StopRunRequest(run_id=self._grid.run.run_id))
 
     def _start_run(self) -> None:
         # Sites are known by name: a restarted SuperLink gives them new node numbers.
@@ -131,13 +134,14 @@ class FlowerTransport:
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
-        """Turn a failed call into lost messages, which the caller sends again."""
+        """Turn a failed call into lost messages, which the caller sends again in a new run.
+
+        The old run may have expired, or hold half a message that a site would wait minutes for.
+        """
         try:
             yield
-        except (httpx.HTTPError, ObjectPushError) as error:
-            self._breaks += 1
-            if isinstance(error, httpx.HTTPStatusError):  # the run expired, or the SuperLink was restarted
-                self._running = False
+        except (httpx.HTTPError, ObjectPushError):
+            self._running = False
             time.sleep(0.5)
 
     def _beat(self) -> bool:
