@@ -1,6 +1,6 @@
 """A grid of 64 settings on the heart data: `fk.compare` beside one `fk.run` after another.
 
-python -m benchmarks.sweep FOLDER
+python -m benchmarks.sweep DATA/heart
 """
 
 import sys

@@ -1,6 +1,6 @@
 """How far FedAvg ends from centralised descent with as many steps, against the number of local steps K.
 
-python -m studies.heart_drift FOLDER
+python -m studies.heart_drift DATA/heart
 """
 
 import numpy as np

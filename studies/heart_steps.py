@@ -1,6 +1,6 @@
 """A fixed step against one that shrinks with K, for lagged SCAFFOLD, in exchanges and in gradients.
 
-python -m studies.heart_steps FOLDER
+python -m studies.heart_steps DATA/heart
 """
 
 import pandas as pd

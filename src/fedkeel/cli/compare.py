@@ -29,7 +29,7 @@ class GridOptions:
     method: Annotated[tuple[str, ...], Parameter(name=["--method", "--methods"])] = ()
     """Names as in fedkeel fit; by default fedavg,fedprox,scaffold,lbfgs,auto,newton."""
     step: tuple[str, ...] = ()
-    """On standardised columns; by default five, from 0.25 to 3.5 over the pooled curvature at the start."""
+    """On standardised columns; by default five, from 0.1 to 3.5 over the pooled curvature at the start."""
     local_steps: tuple[str, ...] = ()
     """By default 1,4,16."""
     controls: tuple[str, ...] = ()

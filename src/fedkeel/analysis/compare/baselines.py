@@ -22,7 +22,7 @@ from fedkeel.methods.site import Site
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, as_float, where
 
-STEP_FACTORS = (0.25, 0.5, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
+STEP_FACTORS = (0.1, 0.3, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
 PRODUCTS = 8
 MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
 MOST_VALUES = 2**24  # of the sites' models that are held at once
