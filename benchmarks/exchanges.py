@@ -16,7 +16,7 @@ from scipy.special import expit
 
 import fedkeel as fk
 
-GAP, FAILURE = 1e-8, 400
+GAP, FAILURE = 1e-8, 400  # a run that never arrives counts as FAILURE exchanges
 MAIN = ["heart", "tbi", "burn1000", "gusto", "ist", "a9a", "phishing"]
 
 # file, site, outcome, numbers, categories
