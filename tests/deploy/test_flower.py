@@ -21,7 +21,7 @@ from fedkeel.cli import main
 from fedkeel.deploy.connection import greet
 from fedkeel.deploy.flower import analyst, credentials
 from fedkeel.deploy.flower.loopback import free_port
-from fedkeel.deploy.papers import Invitation, Pass
+from fedkeel.deploy.papers import Invitation, Pass, Roll
 from fedkeel.tables.design import Study
 from fedkeel.tables.model import specify
 
@@ -258,6 +258,24 @@ def test_flower_is_imported_with_its_calls_home_switched_off():
     )
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "1"}
     assert subprocess.check_output([sys.executable, "-c", probe], env=environment, text=True) == "0 1 False\n"
+
+
+def test_a_site_whose_own_code_fails_shows_it_and_does_not_keep_trying(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text("def build(files):\n    return 1 / 0\n")
+    (invitation,) = credentials.create(Path("new"), ["york"], f"127.0.0.1:{free_port()}")
+    assert main(["join", str(invitation), "model.py", "--train", "model:build"]) == 2
+    assert capfd.readouterr().err.count("ZeroDivisionError") == 1
+
+
+def test_a_withdrawn_site_leaves_the_roll_and_is_invited_anew_with_another_key(tmp_path):
+    credentials.create(tmp_path, ["leeds", "york"], "localhost:9092")
+    before = Roll.read(tmp_path / Roll.FILE).sites
+    assert main(["federation", "withdraw", str(tmp_path), "york"]) == 0
+    assert list(Roll.read(tmp_path / Roll.FILE).sites) == ["leeds"]
+    assert main(["federation", "invite", str(tmp_path), "york"]) == 0
+    after = Roll.read(tmp_path / Roll.FILE).sites
+    assert [after[site] == before[site] for site in before] == [True, False]
 
 
 def test_keys_are_readable_by_their_owner_alone(tmp_path):

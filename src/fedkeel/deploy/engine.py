@@ -78,11 +78,13 @@ class RemoteEngine(Engine):
 
     name = "flower"
     problem: RemoteProblem
+    absent: set[str]
+    """A site that misses an exchange sits out the rest of its round."""
 
     def __init__(
         self, problem: RemoteProblem, method: Method, seed: int, clients_per_round: int | None = None
     ) -> None:
-        self.quorum = problem.federation.quorum
+        self.quorum, self.absent = problem.federation.quorum, set()
         if self.quorum is not None:  # a method must be one that can do without some of its clients
             method = method.resolve(size=problem.start.size, sampled=True)
         super().__init__(problem, method, seed, clients_per_round)
@@ -94,7 +96,7 @@ class RemoteEngine(Engine):
 
     def begin(self, round_: int) -> None:
         super().begin(round_)
-        self.absent: set[str] = set()  # a site that misses an exchange sits out the rest of its round
+        self.absent_before, self.absent = self.absent, set()
 
     def observed(self) -> dict[str, Any]:
         return {} if self.quorum is None else {"absent": len(self.absent)}
@@ -165,7 +167,8 @@ class RemoteEngine(Engine):
 
     def _note(self, missing: Mapping[str, str]) -> None:
         for site, cause in missing.items():
-            log.warning("round %d goes on without %s: %s", self.round, site, cause)
+            if site not in self.absent_before:
+                log.warning("from round %d the run goes on without %s: %s", self.round, site, cause)
             self.problem.federation.absences.append(Absence(self.round, site, cause))
             self.absent.add(site)
 

@@ -7,6 +7,7 @@ import queue
 import shutil
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,7 +48,13 @@ def run_supernode(told: Callable[[], str]) -> int:
     console.setLevel(logging.INFO)
     settings = SiteSettings.from_json(told())
     invitation = Invitation.read(Path(settings.invitation))
-    node = settings.node(invitation.site)
+    try:
+        node = settings.node(invitation.site)
+    except (InputError, OSError):
+        raise
+    except Exception:  # in the operator's own code; starting again would not help
+        traceback.print_exc()
+        return BAD_INPUT
     try:
         supernode.serve(
             invitation, node.answer, lambda news: print(f"{news}; the log is {node.journal.path}")
