@@ -1,5 +1,6 @@
 """Why a run diverged, and a setting to try instead."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -59,19 +60,24 @@ def _largest(rows: Sequence[Row], column: str) -> float:
 
 
 def _smoothness(problem: Problem, models: Sequence[Vector]) -> float:
-    """The largest curvature that a few power steps find at any client; 0 where the rows are out of reach."""
+    """The largest curvature that a few power steps find at any client; 0 where the rows are out of reach.
+
+    It uses differences of gradients, since not every loss that can be trained has a second derivative.
+    """
     if problem.connect is not None or problem.exact:
         return 0.0
+
+    def gradient(index: int, model: Vector) -> Vector:
+        site = EagerSite(problem, index, np.uint32(0), problem.buffers)  # anew, for the same batch
+        return site.gradient(model, None if problem.has_formulas else MOST_ROWS)
+
     lengths = [0.0]
-    for model in models:
-        first = model.like(np.random.default_rng(0).normal(size=model.size))
-        for index in range(len(problem)):
-            direction = first / first.norm()
-            for _ in range(POWER_STEPS):
-                site = EagerSite(problem, index, np.uint32(0), problem.buffers)  # anew, for the same batch
-                image = site.hessian_product(model, direction, None if problem.has_formulas else MOST_ROWS)
-                if not 0 < (length := float(image.norm())) < math.inf:
-                    break
-                direction = image / length
-                lengths.append(length)
+    for model, index in itertools.product(models, range(len(problem))):
+        reach = (1e-6 if problem.has_formulas else 1e-3) * (1 + float(model.norm()))
+        here, direction = gradient(index, model), model.like(np.random.default_rng(0).normal(size=model.size))
+        for _ in range(POWER_STEPS):
+            direction = gradient(index, model + direction * (reach / direction.norm())) - here
+            if not 0 < (length := float(direction.norm())) < math.inf:
+                break
+            lengths.append(length / reach)
     return max(lengths)
