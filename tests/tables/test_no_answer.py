@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
+from scipy.special import logsumexp, softmax
 from tables import oracles
 from tables.oracles import assert_same, patients
 
 import fedkeel as fk
+from fedkeel.problems.cox import Partial, SurvivalRows
 
 
 @pytest.mark.parametrize("outcome", ["gaussian", "binomial", "stage", "Surv(day, event)"])
@@ -170,3 +172,31 @@ def test_a_model_that_overflows_at_the_sites_is_a_divergence():
     method = fk.GradientDescent(step=1e4)
     fit = fk.fit("poisson ~ x", patients(), "poisson", "site", method, rounds=1)
     assert fit.status == "diverged"
+
+
+@pytest.mark.parametrize("far", [3e3, 1e5])
+@pytest.mark.parametrize("errors", ["classical", "robust"])
+def test_a_far_outlier_who_dies_first_is_not_separation(far, errors):
+    table = patients()
+    table.loc[0, ["x", "day", "event"]] = far, 0.5, 1
+    fit, without = (
+        fk.fit("Surv(day, event) ~ x + z", rows, site="site", errors=errors) for rows in (table, table[1:])
+    )
+    assert_same(fit, without)
+    assert fit.llf == pytest.approx(oracles.cox("x + z", table[1:], "day", "event", "site").llf)
+
+
+def test_strata_may_lie_far_apart_in_a_column():
+    table = patients()
+    apart = table.assign(x=table["x"] + 3000 * (table["group"] == "a"))
+    fit = fk.fit("Surv(day, event) ~ x + strata(group)", apart, site="site")
+    assert_same(fit, oracles.cox("x", table, "day", "event", ["site", "group"]), 1e-7)
+
+
+def test_a_cox_model_of_any_spread_has_the_likelihood_of_its_definition():
+    time = np.arange(300.0)
+    x = np.random.default_rng(0).normal(size=300) - 3 * time
+    rows = SurvivalRows(x[:, None], time, np.ones(300), np.zeros(300, int), np.zeros(300), np.ones(300))
+    partial = Partial(rows, np.ones(1))
+    assert partial.loss() == pytest.approx(sum(logsumexp(x[i:]) - x[i] for i in range(300)))
+    assert partial.gradient()[0] == pytest.approx(sum(softmax(x[i:]) @ x[i:] - x[i] for i in range(300)))

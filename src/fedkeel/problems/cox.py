@@ -77,11 +77,8 @@ class Partial:
     """The partial likelihood of one client's rows at given coefficients."""
 
     def __init__(self, rows: SurvivalRows, coefficients: np.ndarray) -> None:
-        self.rows, self.sets = rows, rows.risk_sets
-        predictor = rows.predictor(coefficients)
-        self.predictor = predictor - predictor.max(
-            initial=-np.inf
-        )  # a shift changes nothing but the overflow
+        self.rows = rows
+        self.sets, self.predictor = rows.risk_sets.rescaled(rows.predictor(coefficients), rows.weight)
         self.risk = rows.weight * np.exp(self.predictor)
         self.events = rows.weight * rows.event
         self.efron = Efron(self.sets.tied(rows.event), self.sets.tied(rows.weight), self.sets.sums(self.risk))

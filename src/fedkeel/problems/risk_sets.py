@@ -5,11 +5,16 @@ the rows. The sums at each event time are all that couples rows: a site adds the
 model is stratified by site, and the coordinator adds those of all sites when the baseline is shared.
 """
 
+import copy
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+
+REACH = 200.0
+"""How far below its unit the greatest log risk in a risk set may lie."""
 
 
 class EventTimes(NamedTuple):
@@ -26,15 +31,20 @@ class EventTimes(NamedTuple):
         first[1:] = (strata[1:] != strata[:-1]) | (times[1:] != times[:-1])
         return cls(strata[first], times[first])
 
-    def accumulate(self, values: np.ndarray, backwards: bool = False) -> np.ndarray:
-        """Running sums over the event times of each stratum."""
-        # One stratum at a time: subtracting from a single running sum would drown a stratum of low risk.
-        bounds = [0, *np.flatnonzero(np.diff(self.strata)) + 1, len(self.strata)]
+    def accumulate(self, values: np.ndarray, units: np.ndarray, backwards: bool = False) -> np.ndarray:
+        """Running sums over the event times of each stratum, each in the units of its own time.
+
+        Risks, which add up backwards, come in multiples of exp(units), and hazards in those of exp(−units).
+        """
         way = -1 if backwards else 1
+        values, strata, units = values[::way], self.strata[::way], units[::way]
         sums = np.empty(values.shape)
-        for first, end in pairwise(bounds):
-            np.cumsum(values[first:end][::way], axis=0, out=sums[first:end][::way])
-        return sums
+        # One stratum at a time: subtracting from a single running sum would drown a stratum of low risk.
+        for first, end in _runs((np.diff(strata) != 0) | (np.diff(units) != 0)):
+            np.cumsum(values[first:end], axis=0, out=sums[first:end])
+            if first and strata[first] == strata[first - 1]:
+                sums[first:end] += sums[first - 1] * np.exp(-abs(units[first] - units[first - 1]))
+        return sums[::way]
 
 
 class Sums(NamedTuple):
@@ -60,8 +70,29 @@ class RiskSets:
         last = passed[count:] - 1
         rows = np.flatnonzero(last >= 0)
         rows = rows[self.events.strata[last[rows]] == strata[rows]]
+        self._rows, self._last, self._units = rows, last[rows], np.zeros(count)
         self._leaving = self._incidence(last, rows, count)
         self._tied = self._incidence(last, np.flatnonzero(self.event), count)
+
+    def rescaled(self, predictor: np.ndarray, weight: np.ndarray) -> tuple["RiskSets", np.ndarray]:
+        """These sets with a unit of risk at each event time, and each row's log risk in that of its last.
+
+        The likelihood depends only on ratios within a risk set. In a single unit, one far outlier would
+        round every other row's risk to zero.
+        """
+        predictor = predictor - predictor.max(initial=-np.inf)
+        if not predictor.min(initial=0) < -REACH:
+            return self, predictor
+        counted = weight[self._rows] > 0
+        rows, last = self._rows[counted], self._last[counted]
+        greatest = np.full(len(self._units), -np.inf)
+        np.maximum.at(greatest, last, predictor[rows])
+        for first, end in _runs(np.diff(self.events.strata) != 0):
+            greatest[first:end] = np.maximum.accumulate(greatest[first:end][::-1])[::-1]
+        sets, shifted = copy.copy(self), np.zeros(len(predictor))
+        sets._units = np.ceil(greatest / REACH) * REACH
+        shifted[rows] = predictor[rows] - sets._units[last]
+        return sets, shifted
 
     @staticmethod
     def _incidence(last: np.ndarray, rows: np.ndarray, count: int) -> sparse.csr_array:
@@ -73,7 +104,7 @@ class RiskSets:
 
     def sums(self, values: np.ndarray) -> Sums:
         """Per-row values summed at each event time."""
-        at_risk = self.events.accumulate(_dense(self._leaving @ values), backwards=True)
+        at_risk = self.events.accumulate(_dense(self._leaving @ values), self._units, backwards=True)
         return Sums(at_risk, self.tied(values))
 
     def at_event(self, values: np.ndarray) -> np.ndarray:
@@ -82,7 +113,8 @@ class RiskSets:
 
     def integrate(self, increments: Sums) -> np.ndarray:
         """For each row, the increments added up over its time at risk, less Efron's discount for ties."""
-        return self._leaving.T @ self.events.accumulate(increments.at_risk) - self.at_event(increments.tied)
+        so_far = self.events.accumulate(increments.at_risk, self._units)
+        return self._leaving.T @ so_far - self.at_event(increments.tied)
 
 
 class Efron:
@@ -115,6 +147,11 @@ class Efron:
         """The baseline hazard's increments, each term multiplied by `times`: a number or a row per term."""
         step = self.weight / self._risk * np.transpose(times)
         return Sums(np.add.reduceat(step.T, self._first), np.add.reduceat((step * self._gone).T, self._first))
+
+
+def _runs(changes: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of items, given which differ from the next."""
+    return pairwise([0, *np.flatnonzero(changes) + 1, len(changes) + 1])
 
 
 def _dense(values: np.ndarray | sparse.sparray) -> np.ndarray:

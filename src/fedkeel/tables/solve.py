@@ -109,8 +109,8 @@ def _judge(
     descended = isinstance(result.method, Newton) and result.status != "diverged"
     if distance <= REACHED or not (descended or np.abs(slopes).max() < 1e-6):
         return distance, directions[:, :0]
-    # Overflow can stop a Cox model on its way to infinity, before the curvature has gone.
-    stuck = model.family == "cox" and result.status == "converged" and result.rows[-1].get("step_cuts")
+    # Overflow can stop a shared baseline's model on its way to infinity, before the curvature has gone.
+    stuck = model.shared_baseline and result.status == "converged" and result.rows[-1].get("step_cuts")
     return distance, directions[:, shares < (STUCK if stuck else FLAT)]
 
 
