@@ -218,3 +218,19 @@ def test_none_is_a_level(data):
     federation, design = agreed("mort ~ pupil + motor_score", data / "tbi.csv", "name")
     assert {"pupil[T.None]", "motor_score[T.3]", "motor_score[T.5/6]"} < set(design.columns)
     assert (design.rows, federation.ledger.exchanges) == (11022, 2)
+
+
+@pytest.mark.parametrize("position", [1, 400, 500])
+def test_a_line_that_has_lost_a_cell_is_refused_by_its_line(position, tmp_path):
+    lines = csv(patients(500)).splitlines()
+    lines[position] = lines[position].partition(",")[2]
+    (path := tmp_path / "a.csv").write_bytes("\n".join(["Title", *lines]).encode())
+    with pytest.raises(SiteError, match=f"line {position + 2} has 5 cells where the others have 6"):
+        read_table(path)
+
+
+def test_a_file_may_leave_out_all_its_empty_last_cells(tmp_path):
+    text = csv(CLEAN.assign(note=["two\nlines", None, None] * 20)).replace(",\n", "\n")
+    (path := tmp_path / "a.csv").write_bytes(text.encode())
+    assert_clean(path)
+    assert read_table(path).notes[0].startswith("40 lines end early")

@@ -153,3 +153,42 @@ def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
     assert agreed("y ~ age", paths)[0].names == ["bern", "graz"]
     with pytest.raises(InputError, match="given twice"):
         agreed("y ~ age", [*paths, paths[0]])
+
+
+@pytest.mark.parametrize(
+    ("missing", "rename"),
+    [("chol=0,999,bp=0", "a=b,c=d"), ([("chol", [0, 999]), ("bp", 0)], [("a", "b"), ("c", "d")])],
+)
+def test_several_rules_may_be_one_text_or_a_list_of_pairs(missing, rename):
+    expected = Study.of(missing={"chol": [0, 999], "bp": 0}, rename={"a": "b", "c": "d"})
+    assert Study.of(missing=missing, rename=rename) == expected
+    assert len(expected.rules) == 3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_capital_at_one_site_chooses_neither_the_reference_nor_the_event(order):
+    plain = patients().assign(fate=["alive", "dead"] * 60)
+    sites = [plain, plain.replace({"placebo": "Placebo", "dead": "Dead"})][::order]
+    design = agreed("fate ~ arm", sites)[1]
+    assert (design.factors[0].reference, design.outcome.event.lower()) == ("drug", "dead")
+
+
+def test_unicode_forms_of_a_level_are_one_level():
+    other = patients().replace({"Zürich": "ZU\u0308RICH", "drug": "ｄｒｕｇ", "usual care": "usual\xa0care"})
+    pd.testing.assert_frame_equal(
+        stacked("y ~ arm + town", [patients(), other])[1], stacked("y ~ arm + town", [patients()] * 2)[1]
+    )
+
+
+def test_rows_of_an_unknown_site_are_refused_by_its_name():
+    _, design = agreed("y ~ age", patients(), "town", site_intercepts=True)
+    with pytest.raises(InputError, match='"Bern" as a site is a level that the model has not seen'):
+        design.new_rows(pd.DataFrame({"age": [50], "town": ["Bern"]}))
+    with pytest.raises(InputError, match="a path or a pandas DataFrame, not a ndarray"):
+        design.new_rows(np.ones((1, 2)))
+
+
+def test_levels_among_decimals_are_named_as_decimals():
+    sites = split(patients().assign(dose=[1, 2] * 30 + [0.5, 1] * 30), 60)
+    _, X, _ = stacked("y ~ C(dose)", sites)
+    assert X.sum().round().to_dict() == {"Intercept": 120, "C(dose)[T.1.0]": 60, "C(dose)[T.2.0]": 30}

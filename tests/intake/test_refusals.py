@@ -179,3 +179,81 @@ def test_a_spike_at_a_missing_code_is_refused_until_it_is_declared(kind, codes):
     with pytest.raises(InputError, match=f"--missing x={codes[0]}"):
         agreed("y ~ x", column(values))
     assert agreed("y ~ x", column(values), missing={"x": codes})[1].rows_dropped == 30
+
+
+AMOUNTS = {
+    "large counts": lambda rng, n: rng.poisson(60, n) * (rng.random(n) < 0.5),
+    "days without a ventilator": lambda rng, n: (28 - rng.poisson(5, n)) * (rng.random(n) < 0.8),
+    "pack-years": lambda rng, n: rng.normal(40, 7, n).round(1) * (rng.random(n) < 0.4),
+}
+
+
+@pytest.mark.parametrize("kind", AMOUNTS)
+def test_many_zeros_are_an_amount_unless_they_belong_to_one_site(kind):
+    values = AMOUNTS[kind](np.random.default_rng(0), 600)
+    assert agreed("y ~ x", column(values))[1].rows == 600
+    values[:100] = 0
+    table = pd.concat(column(values), names=["ward"]).reset_index("ward")
+    for data, site in ((column(values), None), (table, "ward")):
+        with pytest.raises(InputError, match="--missing x=0"):
+            agreed("y ~ x", data, site)
+
+
+@pytest.mark.parametrize("small", [[5], [5, 10], [10, 10, 5]])
+def test_any_two_numbers_are_a_binary_outcome_however_small_a_site(small):
+    design, _, y = stacked("y ~ 1", [exposure_site(5, 10), pd.DataFrame({"y": small})])
+    assert (design.outcome.event, y.sum()) == ("10", 4 + small.count(10))
+
+
+def test_sites_of_two_rows_are_not_taken_to_code_a_number_differently():
+    sites = [pd.DataFrame({"y": pair}) for pair in ([0, 1], [1, 2], [7, 9])]
+    assert agreed("y ~ 1", sites)[1].outcome.kind == "number"
+
+
+@pytest.mark.parametrize(
+    "status", [("LIVING", "DECEASED"), ("Survived", "Died"), ("no event", "event"), ("censored", "Relapse")]
+)
+def test_a_survival_status_in_words_is_read_and_not_sorted(status):
+    assert agreed("Surv(x, y) ~ 1", exposure_site(*status))[1].outcome.event == status[1]
+
+
+def test_a_survival_status_in_unknown_words_needs_its_event_named():
+    site = exposure_site("stable", "progressed")
+    with pytest.raises(InputError, match=r"progressed or stable.*--event"):
+        agreed("Surv(x, y) ~ 1", site)
+    assert agreed("Surv(x, y) ~ 1", site, event="progressed")[1].outcome.event == "progressed"
+
+
+def test_a_small_site_does_not_make_a_category_an_identifier():
+    table = patients(1025).assign(code=[f"D{row % 200}" for row in range(1025)])
+    assert len(agreed("y ~ code", split(table, 25))[1].columns) == 200
+
+
+def test_an_identifier_that_every_site_numbers_from_one_is_refused():
+    sites = [patients(seed=seed).assign(number=range(120)) for seed in range(4)]
+    with pytest.raises(InputError, match=r'site 1, row 0: "0" in column number .* identifier'):
+        agreed("y ~ C(number)", sites)
+
+
+@pytest.mark.parametrize("form", ["{}-{}", "{} to {} years", "({}, {}]"])
+def test_many_bands_are_levels(form):
+    bands = [form.format(age, age + 4) for age in range(0, 100, 5)]
+    assert len(agreed("y ~ band", patients().assign(band=bands * 6))[1].columns) == 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rename": {"s0": {"years": "age"}}},
+        {"missing": {"age": {"s0": 0}}},
+        {"missing": "age="},
+        {"where": patients().age > 50},
+        {"where": {"arm": "drug"}},
+        {"site": ["town"]},
+        {"header_line": "2"},
+        {"step": 1},
+    ],
+)
+def test_an_option_in_a_form_that_would_do_nothing_is_refused(options):
+    with pytest.raises(InputError, match=next(iter(options)).replace("_", "-")):
+        agreed("y ~ age", split(patients(), 50), **options)

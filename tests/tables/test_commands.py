@@ -154,3 +154,12 @@ def test_a_name_that_begins_with_an_equals_sign_stays_text(tmp_path):
     table = pd.read_csv(tmp_path / "coefficients.csv")
     assert list(table["term"]) == ["Intercept", "'=1+x"]
     assert table["estimate"].dtype == float
+
+
+def test_predictions_are_utf8_whatever_the_console(tmp_path, monkeypatch):
+    table = patients().replace({"a": "Zürich", "b": "合肥"})
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    fk.fit("binomial ~ group", table).save(tmp_path / "model")
+    monkeypatch.setattr("sys.stdout", console := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["predict", str(tmp_path / "model"), str(tmp_path / "rows.csv")]) == 0
+    assert pd.read_csv(io.BytesIO(console.buffer.getvalue()))["group"].tolist() == table["group"].tolist()

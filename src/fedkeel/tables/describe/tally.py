@@ -10,11 +10,11 @@ from fedkeel.tables.design import Disclosure, Flow, SiteError, Source, Study, sy
 from fedkeel.tables.design.agreement import Said
 from fedkeel.tables.design.columns import Levels, Numbers
 from fedkeel.tables.design.disclosure import selection
-from fedkeel.tables.design.evaluate import Rows
+from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.moments import Moments
 from fedkeel.tables.design.record import Record
 from fedkeel.tables.design.spikes import Spikes
-from fedkeel.tables.design.table import SITE, Table
+from fedkeel.tables.design.table import Table
 from fedkeel.tables.files.cells import tidy
 
 MAX_LEVELS = 40
@@ -124,7 +124,7 @@ class Grouping:
         if isinstance(column, Numbers) or (not column.declared and Rows.mostly_numbers(column)):
             values = known.numbers(code)
             if not np.isin(values, range(-1, 10)).all() or len(np.unique(values)) > MAX_CODES:
-                spikes = None if self.guarded else Spikes.of(values)
+                spikes = None if self.guarded else Spikes.of(values, self.table.per_site(known.positions))
                 return Variable(missing, moments=self._moments(values, absent), spikes=spikes)
         levels = column.as_levels()
         count = np.count_nonzero(levels.counts())

@@ -15,6 +15,7 @@ from fedkeel.tables.design.bases import Basis
 from fedkeel.tables.design.columns import in_order
 from fedkeel.tables.design.design import Design, Outcome
 from fedkeel.tables.design.disclosure import disclose
+from fedkeel.tables.design.evaluate import SITE
 from fedkeel.tables.design.flow import Flow, check_losses, listing
 from fedkeel.tables.design.formula import Factor, Formula, parse_formula
 from fedkeel.tables.design.matrix import column_moments
@@ -25,7 +26,6 @@ from fedkeel.tables.design.spikes import check_spikes
 from fedkeel.tables.design.structure import MAX_COLUMNS, column_names, lay_out
 from fedkeel.tables.design.study import Study
 from fedkeel.tables.design.survey import Facts, Survey, take_survey
-from fedkeel.tables.design.table import SITE
 from fedkeel.tables.files.cells import matching
 
 if TYPE_CHECKING:
@@ -48,14 +48,15 @@ class AskTypes(Task):
     study: str
     categories: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
+    wary: bool = False  # as a guarded node always is, so that an identifier's values never leave it
 
     def client(self, source: Source) -> Said:
         if not source.speaks:
             return Said("")
         table = source.node.table(Study.from_json(self.study))
         source.node.check(lambda: disclose("survey", table.complete, categories=self.categories))
-        survey = take_survey(table, dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False))
-        return Said(survey.json)
+        decided = dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False)
+        return Said(take_survey(table, decided, self.wary or source.node.guard is not None).json)
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,11 @@ def agree(federation: "Federation", study: Study) -> Design:
     if any(category is not None for category in types.values()):
         categories, numbers = (tuple(name for name in types if types[name] is kind) for kind in (True, False))
         surveys = records(federation, AskTypes(study.json, categories, numbers).client, Survey)
-    design = _draft(study, formula, surveys)
+    try:
+        design = _draft(study, formula, surveys)
+    except consensus.IdentifierError:
+        federation.ask(AskTypes(study.json, wary=True).client)  # a node can name the file, line and value
+        raise
     return _standardise(design, records(federation, AskMoments(design.json).client, Spread))
 
 

@@ -18,6 +18,13 @@ from fedkeel.tables.files.cells import to_number
 
 ByNode = Mapping[str, Facts]
 
+_HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
+_CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
+
+
+class IdentifierError(InputError):
+    """A category has nearly as many levels as rows."""
+
 
 def undecided(name: str, facts: ByNode) -> bool | None:
     """None if the nodes agree on the variable's type; otherwise whether it is to be a category."""
@@ -53,11 +60,13 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
     notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
-    rows = sum(part.numbers + part.texts for part in facts.values())
+    rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
         raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")
-    if (len(spelled) > max(FEW_LEVELS, rows / 2) or len(spelled) == rows > 8) and not study.accepts(name):
-        raise InputError(f"{name} has {len(spelled):,} different values in {rows:,} rows. {IDENTIFIER}")
+    many = len(spelled) > max(FEW_LEVELS, rows / 2) or len(spelled) == rows > 8
+    numbered_apart = sum(part.rows for part in facts.values() if part.is_identifier) > rows / 2
+    if (many or numbered_apart) and not study.accepts(name):
+        raise IdentifierError(f"{name} has {len(spelled):,} different values in {rows:,} rows. {IDENTIFIER}")
     if factor.levels:
         stated = {key_of(level, exact) for level in factor.levels}
         if extra := [label for key, label in spelled.items() if key not in stated]:
@@ -70,6 +79,12 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
         full = max(orders, key=len)
         if len(full) == len(spelled) and all(order == sorted(order, key=full.index) for order in orders):
             return tuple(spelled[key] for key in full)
+    numbers = [to_number(label) for label in spelled.values()]
+    if all(map(math.isfinite, numbers)) and not all(number.is_integer() for number in numbers):
+        return tuple(map(repr, sorted(numbers)))  # 0.5 and 1.0, as formulaic names a column of decimals
+    if varied and any(2 * votes[key][label] <= len(facts) for key, label in spelled.items()):
+        # Capitals sort first, so a spelling that won by chance would choose the reference or the event.
+        return tuple(spelled[key] for key in in_order(list(spelled)))
     return tuple(in_order(list(spelled.values())))
 
 
@@ -124,9 +139,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     factor, family = formula.outcome, study.family
     name = factor.name
     if (family == "cox") != bool(formula.time) and family is not None:
-        raise InputError(
-            f"--family cox goes with an outcome Surv(time, event), and no other; this is {family} for {name}"
-        )
+        raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
     categorical = any(part.levels for part in facts.values())
     if family in ("gaussian", "poisson"):
         if categorical:
@@ -149,11 +162,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     if len(values) == 1:
         raise InputError(f"the outcome {name} is {values[0]} in every row, so there is nothing to fit")
     if len(values) == 2:
-        event = (
-            _usual_event(values, factor)
-            if study.event is None
-            else find_level(study.event, values, "--event")
-        )
+        event = _event(values, formula, study)
         other = values[0] if event == values[1] else values[1]
         return Outcome("survival" if formula.time else "binary", name, (other, event), event)
 
@@ -191,9 +200,22 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     return Outcome("levels", name, values)
 
 
-def _usual_event(values: tuple[str, ...], factor: Factor) -> str:
-    """The second level, as in R, unless the first says yes and was not made the reference."""
-    return values[0] if key_of(values[0]) in ("yes", "y") and factor.reference is None else values[1]
+def _event(values: tuple[str, ...], formula: Formula, study: Study) -> str:
+    """The second level, as in R, unless the first says yes. A survival status goes by its words."""
+    if study.event is not None:
+        return find_level(study.event, values, "--event")
+    first, second = map(key_of, values)
+    if formula.outcome.reference is not None or not math.isnan(to_number(first) + to_number(second)):
+        return values[1]
+    if not formula.time:
+        return values[0] if first in ("yes", "y") else values[1]
+    lead = (first in _HAPPENED) + (second in _CENSORED) - (second in _HAPPENED) - (first in _CENSORED)
+    if not lead:
+        raise InputError(
+            f"the status {formula.outcome.name} is {values[0]} or {values[1]}. "
+            "Say which is the event, and not a censored row, with --event"
+        )
+    return values[lead < 0]
 
 
 def _lone(facts: ByNode) -> str:
@@ -204,9 +226,11 @@ def _lone(facts: ByNode) -> str:
 
 def _lone_status(value: str, name: str, study: Study) -> str:
     """The event, where every row has the same survival status."""
-    events = ("1", "2") if study.event is None else (key_of(study.event),)
+    events = {"2", *_HAPPENED} if study.event is None else {key_of(study.event)}
     if key_of(value) not in events:
-        raise InputError(f"there are no events at any site: {name} is {value} in every row")
+        raise InputError(
+            f"there are no events at any site: {name} is {value} in every row. If that is one, use --event"
+        )
     return value
 
 

@@ -11,7 +11,7 @@ from scipy.sparse import csr_matrix
 
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.disclosure import disclose
-from fedkeel.tables.design.evaluate import Rows
+from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.flow import Flow
 from fedkeel.tables.design.formula import Factor
 from fedkeel.tables.design.matrix import level_codes, standardised
@@ -20,7 +20,7 @@ from fedkeel.tables.design.record import Record
 from fedkeel.tables.design.source import Node, Source
 from fedkeel.tables.design.structure import Block
 from fedkeel.tables.design.study import Study, reading_of
-from fedkeel.tables.design.table import SITE, Table
+from fedkeel.tables.design.table import Table
 from fedkeel.tables.files import read_table
 from fedkeel.tables.files.formats import Data, table_name
 

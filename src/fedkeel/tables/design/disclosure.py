@@ -9,10 +9,10 @@ import numpy as np
 
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.columns import Levels
-from fedkeel.tables.design.evaluate import Rows
+from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.formula import Factor
 from fedkeel.tables.design.matrix import entries
-from fedkeel.tables.design.table import SITE, Table
+from fedkeel.tables.design.table import Table
 
 if TYPE_CHECKING:
     from fedkeel.tables.design.design import Design

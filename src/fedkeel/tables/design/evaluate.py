@@ -21,6 +21,7 @@ from fedkeel.tables.files.cells import is_ambiguous, tidy, to_number
 if TYPE_CHECKING:
     from fedkeel.tables.design.table import Table
 
+SITE = "__site__"  # each row's site, whatever the table's own columns are called
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
 
 
@@ -64,7 +65,8 @@ class Rows:
         value = (
             column.values[position] if isinstance(column, Numbers) else column.labels[column.codes[position]]
         )
-        return self.table.sheet.bad_cell(position, tidy(value), f"in column {names[0]} {fault}")
+        place = "as a site" if names[0] == SITE else f"in column {names[0]}"
+        return self.table.sheet.bad_cell(position, tidy(value), f"{place} {fault}")
 
     @functools.cached_property
     def _selection(self) -> Any:

@@ -16,7 +16,7 @@ from fedkeel.tables.design.flow import listing
 from fedkeel.tables.design.study import Study, reading_of
 from fedkeel.tables.design.table import Table
 from fedkeel.tables.files import Reading, Sheet, read_table
-from fedkeel.tables.files.formats import Data, table_name
+from fedkeel.tables.files.formats import Data, check_table, table_name
 
 if TYPE_CHECKING:
     from fedkeel.engines.federation import Federation
@@ -131,6 +131,8 @@ def open_sites(data: Any, site: str | None = None, study: Study | None = None) -
 
 
 def _open_tables(data: Any, site: str | None, study: Study) -> dict[str, Source]:
+    if not isinstance(site, str | None):
+        raise InputError("site is the name of the column that holds each row's site")
     sources: dict[str, Source] = {}
     for name, table in name_tables(data).items():
         found = Node(table, name, site, study.reading).sources(study)
@@ -155,10 +157,7 @@ def name_tables(data: Any) -> dict[str, Data]:
     if not tables:
         raise InputError("no tables were given")
     for table in tables:
-        if not isinstance(table, str | os.PathLike | pd.DataFrame):
-            raise InputError(
-                f"each site's table is a path or a pandas DataFrame, not a {type(table).__name__}"
-            )
+        check_table(table)
     paths = {
         index: Path(os.path.abspath(t)) for index, t in enumerate(tables) if not isinstance(t, pd.DataFrame)
     }

@@ -1,6 +1,6 @@
 """Missing values written as numbers: a spike at a usual code, far outside the rest of its column."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ CODES = np.array(sorted([0, -1, -7, -8, *_LARGE, *(-code for code in _LARGE)]), 
 BANDS = np.array(
     [-np.inf, -5e4, -5e3, -500, -50, -4, 0, 5.5, 15.5, 50, 150, 500, 1500, 5e3, 15e3, 5e4, np.inf]
 )
+MANY = 30  # rows, from which a site with no zero, or with nothing else, differs from one with many
 VARIED = 10  # distinct values, from which a column is a measurement and not a set of codes
 
 
@@ -30,9 +31,11 @@ class Spikes:
     bands: tuple[int, ...]  # the other rows, by band
     whole: bool
     variety: int  # distinct other values, counted up to VARIED
+    patchy: bool  # some site has only zeros, or none
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Spikes":
+    def of(cls, values: np.ndarray, sizes: Sequence[int] = ()) -> "Spikes":
+        """`sizes` are the rows of each site in turn, where the values are those of several."""
         low, high = (values.min(), values.max()) if len(values) else (0, 0)
         hits = {code: values == code for code in CODES if low <= code <= high}
         at = {f"{code:.0f}": count for code, hit in hits.items() if (count := int(np.count_nonzero(hit)))}
@@ -45,7 +48,9 @@ class Spikes:
         whole = all((part == np.rint(part)).all() for part in (rest[:100], rest))
         varied = any(len(pd.unique(part)) >= VARIED for part in (rest[:100], rest))
         variety = VARIED if varied else len(pd.unique(rest))
-        return cls(at, Moments.of(rest), tuple(np.diff(np.array(below)).tolist()), whole, variety)
+        sites = np.split(values, np.cumsum(sizes[:-1], dtype=int))
+        patchy = any(np.count_nonzero(site) in (0, len(site)) for site in sites if len(site) >= MANY)
+        return cls(at, Moments.of(rest), tuple(np.diff(np.array(below)).tolist()), whole, variety, patchy)
 
 
 def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, counted: bool = True) -> None:
@@ -66,6 +71,8 @@ def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, count
         label = f"{code:.0f}"
         if not _is_spike(code, counts[code], near, rest, varied):
             continue
+        if code == 0 and not any(part.patchy for part in parts) and _means_none(counts[code], rest, whole):
+            continue
         if study.accepts(column, label):
             del counts[code]
             continue
@@ -81,6 +88,12 @@ def check_spikes(column: str, by_node: Mapping[str, Spikes], study: Study, count
             f"If {label} stands for missing, add --missing {column}={label}; "
             f"if it is a real value, add --accept {column}={label}"
         )
+
+
+def _means_none(zeros: int, rest: Moments, whole: bool) -> bool:
+    """Whether zeros that every site has are so many as to be an amount: no dose, or no days at home."""
+    small_count = whole and rest.mean < 40
+    return zeros / (zeros + rest.count) >= (0.1 if small_count else 1 / 3)
 
 
 def _is_sibling(other: float, code: float) -> bool:

@@ -1,7 +1,8 @@
 """Everything that the analyst asks of the sites' tables, as one value that is saved with the model."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from fedkeel.errors import InputError
@@ -81,7 +82,11 @@ class Study(Record):
             raise InputError(f"there is no family {family}; choose from {', '.join(FAMILIES)}")
         if not isinstance(weights, str | None):
             raise InputError("weights is the name of a column that every site's table has")
-        filters = [str(text).strip() for text in _listed(where) if str(text).strip()]
+        if isinstance(where, Mapping) or not all(isinstance(text, str) for text in _listed(where)):
+            raise InputError('where is a condition as text, such as "age >= 18", which each site applies')
+        if unknown := reading.keys() - {option.name for option in fields(Reading)}:
+            raise InputError(f"there is no option {min(unknown)}= for tables; see help(fk.fit)")
+        filters = [text.strip() for text in _listed(where) if text.strip()]
         return cls(
             formula=formula,
             family=family,
@@ -140,16 +145,29 @@ def names_of(value: Any) -> tuple[str, ...]:
     return tuple(map(tidy, str(items[0]).split(",") if len(items) == 1 else items))
 
 
-def _pairs(value: Any, form: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        yield from ((tidy(old), tidy(new)) for old, new in value.items())
-        return
-    for text in map(str, _listed(value)):
-        for pair in text.split(",") if text.count("=") > 1 else [text]:
-            old, equals, new = map(tidy, pair.rpartition("="))
-            if not (old and equals and new):
-                raise InputError(f'"{text}" is not of the form {form}')
-            yield old, new
+def _assignments(given: Any) -> Iterator[tuple[Any, Any]]:
+    """The two sides of each item of a dict, of each pair, or of each part of a text such as `a=1,b=2`."""
+    for item in given.items() if isinstance(given, Mapping) else _listed(given):
+        if isinstance(item, tuple | list) and len(item) == 2:
+            yield item[0], item[1]
+        else:
+            text = tidy(item)
+            for part in re.split(r",(?=[^,=]*=)", text) if text.count("=") > 1 else [text]:
+                yield part.rpartition("=")[::2]
+
+
+def _single(value: Any, form: str) -> str:
+    """One name or value, as text. Anything else would match no cell, and the rule would do nothing."""
+    if callable(value) or len(_listed(value)) != 1 or isinstance(value, Mapping) or not tidy(value):
+        raise InputError(f"{value!r:.60} is not one name or value, as {form} needs")
+    return tidy(_listed(value)[0])
+
+
+def _pairs(given: Any, form: str) -> Iterator[tuple[str, str]]:
+    for old, new in _assignments(given):
+        if old == "":
+            raise InputError(f'"{new}" is not of the form {form}')
+        yield _single(old, form), _single(new, form)
 
 
 def _scope(target: Any) -> tuple[str, str | None]:
@@ -158,16 +176,11 @@ def _scope(target: Any) -> tuple[str, str | None]:
 
 
 def _missing_rules(missing: Any) -> Iterator[Rule]:
-    if isinstance(missing, Mapping):
-        declared = [(column, _listed(values)) for column, values in missing.items()]
-    else:
-        texts = (tidy(text).rpartition("=") for text in _listed(missing))
-        declared = [(column, values.split(",")) for column, _, values in texts]
-    for column, values in declared:
-        for value in map(tidy, values):
-            if not value:
-                raise InputError(f"--missing needs a value, as in --missing {column or 'COLUMN'}=999")
-            yield Rule(*_scope(column), value)
+    for column, values in _assignments(missing):
+        if isinstance(values, str) and not isinstance(missing, Mapping):
+            values = values.split(",")
+        for value in [values] if isinstance(values, Mapping) else _listed(values):
+            yield Rule(*_scope(column), _single(value, "--missing COLUMN=VALUE or COLUMN@SITE=VALUE"))
 
 
 def _recode_rules(recode: Any) -> Iterator[Rule]:

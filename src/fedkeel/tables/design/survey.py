@@ -22,6 +22,7 @@ FEW_LEVELS = 20
 USUAL_CODES = (-1, 0, 1, 2)
 _OUTCOME_IS_CATEGORY: dict[str | None, bool] = {"multinomial": True, "gaussian": False, "poisson": False}
 _QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
+_BAND = re.compile(r"\(?\d{1,3}(\.\d+)? ?(-|–|to|, ) ?\d{1,3}(\.\d+)?\D*")  # as of ages
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Facts:
     ordered: bool = False  # `levels` is in an order that the table declares
     coding: Coding | None = None
 
+    @property
+    def rows(self) -> int:
+        return self.numbers + self.texts
+
+    @property
+    def is_identifier(self) -> bool:
+        """Whether nearly every row has a level of its own."""
+        return len(self.levels or ()) > max(FEW_LEVELS, 0.95 * self.rows)
+
 
 @dataclass(frozen=True)
 class Survey(Record):
@@ -62,8 +72,11 @@ class Survey(Record):
     applied: dict[str, bool] = field(default_factory=dict)  # whether each rule changed any row
 
 
-def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
-    """`decided` says of columns whose type the nodes differed on whether they are categories."""
+def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
+    """`decided` says of columns whose type the nodes differed on whether they are categories.
+
+    A `wary` node refuses a category that looks like an identifier here, whatever it is elsewhere.
+    """
     study, flows, rows = table.study, table.flows(), table.complete
     optional = [rule.column for rule in study.rules if rule.column != EVERY_COLUMN] + mentioned(study.formula)
     lacks = tuple(name for name in optional if not table.has(name) and name != "site")
@@ -79,14 +92,18 @@ def take_survey(table: Table, decided: dict[str, bool]) -> Survey:
     categories = {table.spelling(name): category for name, category in decided.items()}
 
     spikes: dict[str, Spikes] = {}
+    sizes = [flow.used for flow in flows]
 
     def look_for_spikes(code: str) -> None:
         for name in syntax.columns_in(code):
             if name not in spikes and isinstance(table.column(name), Numbers):
-                spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)))
+                spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)), sizes)
 
     def look(factor: Factor, category: bool | None = None) -> Facts:
         found = survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
+        if wary and found.is_identifier and not study.accepts(factor.column or factor.name):
+            fault = f"is one of {len(found.levels or ()):,} different values in {len(rows):,} rows"
+            raise rows.refusal(0, factor.code, f"{fault}. {IDENTIFIER}")
         if not found.levels:
             look_for_spikes(factor.code)
         return found
@@ -134,11 +151,8 @@ def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list
                 rows.numbers(factor.code)
             coding = None if texts else _number_coding(rows, Numbers(rows.numbers(factor.code)))
             return Facts(numbers, texts, measured=bool(spelled.sum() > 12), coding=coding)
-        if (
-            len(present) > 12
-            and np.mean([bool(_QUANTITY.fullmatch(levels.labels[i])) for i in present]) > 0.9
-        ):
-            rows.numbers(factor.code)  # dates, percentages or amounts with units
+        if _are_quantities([levels.labels[index] for index in present]):
+            rows.numbers(factor.code)
     _check_count(rows, factor, levels, len(present))
     labels = {levels.labels[index] for index in present}
     merged = [spellings for spellings in levels.merged if labels.intersection(spellings)]
@@ -148,16 +162,18 @@ def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list
     return Facts(numbers, texts, levels=found, ordered=levels.declared, coding=coding)
 
 
+def _are_quantities(labels: list[str]) -> bool:
+    """Whether the labels are dates, percentages or amounts with units, and not bands or numbered names."""
+    found = [label for label in labels if _QUANTITY.fullmatch(label) and not _BAND.fullmatch(label)]
+    units = {re.sub(r"[\W\d]", "", label) for label in found}
+    return len(labels) > 12 and len(found) > 0.9 * len(labels) and len(units) < len(found)
+
+
 def _check_count(rows: Rows, factor: Factor, levels: Levels, count: int) -> None:
-    """An identifier is refused here, so that its values never leave the site."""
     accepted = rows.table.study.accepts(factor.column or factor.name)
     if count > MAX_LEVELS:
         raise rows.refusal(
             0, factor.code, f"is one of {count:,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}"
-        )
-    if count > FEW_LEVELS and count > 0.9 * len(rows) and not accepted:
-        raise rows.refusal(
-            0, factor.code, f"is one of {count:,} different values in {len(rows):,} rows. {IDENTIFIER}"
         )
     if (
         count == 1
@@ -176,11 +192,11 @@ IDENTIFIER = (
 
 
 def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
-    """The column's values, if they are usual codes or else two values that several rows share."""
+    """The column's values, if they are usual codes or else no more than two."""
     if len(set(column.values[:64].tolist())) > len(USUAL_CODES):
         return None
-    values, counts = np.unique(column.values, return_counts=True)
-    if np.isin(values, USUAL_CODES).all() or (len(values) <= 2 and counts.min() >= 3):
+    values = np.unique(column.values)
+    if len(values) <= 2 or np.isin(values, USUAL_CODES).all():
         return _coding(rows, column.as_levels())
     return None
 
@@ -197,9 +213,13 @@ def _coding(rows: Rows, levels: Levels) -> Coding:
     held = dict(zip(rows.table.sites, _held(rows, levels)[1], strict=True))
     sizes = dict(zip(rows.table.sites, rows.table.per_site(rows.positions), strict=True))
     labels = list(map(tidy, levels.labels))
-    # Of several hospitals in one node, the two values of a tiny one would be its patients' own.
-    least = 3 if len(held) > 1 else 0
-    pairs = {s: (labels[c[0]], labels[c[1]]) for s, c in held.items() if len(c) == 2 and sizes[s] >= least}
+    # A small site has only two values by chance, the more readily if they are no usual codes.
+    least = 3 if (np.isnan(levels.numbers) | np.isin(levels.numbers, USUAL_CODES)).all() else 6
+    pairs = {
+        site: (labels[codes[0]], labels[codes[1]])
+        for site, codes in held.items()
+        if len(codes) == 2 and sizes[site] >= least
+    }
     wide = tuple(site for site, codes in held.items() if len(codes) > 2)
     return Coding(tuple(labels[index] for index in np.flatnonzero(levels.counts())), pairs, wide)
 

@@ -7,14 +7,12 @@ import numpy as np
 
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.columns import Column, Levels, apply_rules, in_order, key_of, parse, settle
-from fedkeel.tables.design.evaluate import Rows
+from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.flow import Flow
 from fedkeel.tables.design.formula import Formula, parse_formula
 from fedkeel.tables.design.study import EVERY_COLUMN, Rule, Study
 from fedkeel.tables.files import RequestError, Sheet, SiteError
 from fedkeel.tables.files.cells import name_key
-
-SITE = "__site__"  # each row's site, whatever the table's own columns are called
 
 
 class Table:

@@ -64,14 +64,14 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def level_key(label: str) -> str:
-    """What is left of a level when case and spacing are ignored."""
-    return "".join(label.casefold().split())
+    """What is left of a level when case, spacing and Unicode forms are ignored."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
 @functools.lru_cache(maxsize=65_536)
 def name_key(name: str) -> str:
     """What is left of a column's name when case and word separators are ignored."""
-    return re.sub(r"[\s_.]", "", tidy(name).casefold())
+    return re.sub(r"[_.]", "", level_key(tidy(name)))
 
 
 def matching(name: str, names: Collection[str]) -> list[str]:

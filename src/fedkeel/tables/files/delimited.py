@@ -5,9 +5,12 @@ import io
 import re
 import warnings
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 
 from fedkeel.tables.files.cells import MISSING_MARKS, decimal_mark, is_ambiguous, tidy
@@ -16,6 +19,7 @@ from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
 # The comma comes late because it also serves as a decimal mark inside the others.
 SEPARATORS = "\t;|, "
+HABIT = 3  # short lines, from which they may be a program's way of writing empty cells
 
 
 def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool) -> Sheet:
@@ -49,7 +53,30 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
     except pd.errors.ParserError as error:
         raise _malformed(label, str(error)) from None
     frame.index += layout.start + 1
-    return trim(Sheet(frame, label, "line", decimal), layout)
+    sheet = trim(Sheet(frame, label, "line", decimal), layout)
+    return _check_short_lines(sheet, text, separator, layout)
+
+
+def _check_short_lines(sheet: Sheet, text: str, separator: str, layout: Layout) -> Sheet:
+    """A line that has lost a cell has the rest in the wrong columns, and pandas pads it without a word."""
+    lacking = np.flatnonzero(sheet.frame.iloc[:, -1].isna())
+    if not len(lacking):
+        return sheet
+    width = max(column + 1 for column, name in enumerate(layout.names) if name)
+    lengths = np.fromiter(map(len, _split(io.StringIO(text, newline=None), separator)), int)
+    lengths = lengths[sheet.frame.index[lacking] - 1]
+    short = np.flatnonzero(lengths < width)
+    if not len(short):
+        return sheet
+    if len(short) >= max(HABIT, len(lacking) / 2):
+        note = f"{len(short):,} lines end early, and were read as having missing values at their end"
+        return replace(sheet, notes=(*sheet.notes, note))
+    cure = "Put back the lost cell, or add separators at its end if the last values are missing"
+    place, cells = sheet.place(lacking[short[0]]), lengths[short[0]]
+    raise SiteError(
+        f"{place} has {cells} cells where the others have {width}. {cure}",
+        f"a line has too few cells. {cure}",
+    )
 
 
 def _decode(content: bytes, label: str, encoding: str | None) -> str:
@@ -64,8 +91,8 @@ def _decode(content: bytes, label: str, encoding: str | None) -> str:
     return str(text).replace("\0", "")  # fixed-width exports pad with NUL
 
 
-def _split(lines: list[str], separator: str) -> list[list[str]]:
-    return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
 def _separator(lines: list[str]) -> str:

@@ -44,6 +44,7 @@ def read_table(
     reading = reading or Reading()
     if isinstance(data, pd.DataFrame):
         return _wrap(data, label or "the DataFrame", reading)
+    check_table(data)
     label = label or str(data)
     try:
         content, suffix = unpack(Path(data))
@@ -63,6 +64,11 @@ def read_table(
         raise SiteError(f"{label} cannot be read: {getattr(error, 'strerror', None) or error}") from error
     frame.index = pd.RangeIndex(1, len(frame) + 1)
     return _wrap(frame, label, reading)
+
+
+def check_table(data: object) -> None:
+    if not isinstance(data, str | os.PathLike | pd.DataFrame):
+        raise InputError(f"a table is a path or a pandas DataFrame, not a {type(data).__name__}")
 
 
 def unpack(path: Path) -> tuple[bytes, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fedkeel.errors import InputError
+from fedkeel.values import check_count
 
 
 class SiteError(InputError):
@@ -42,8 +43,7 @@ class Reading:
             raise InputError(f'--decimal is "." or ",", not "{self.decimal}"')
         if self.separator is not None and len(self.separator) != 1:
             raise InputError(f'--separator is one character or the word tab, not "{self.separator}"')
-        if self.header_line is not None and self.header_line < 1:
-            raise InputError("--header-line counts from 1")
+        check_count("--header-line", self.header_line, optional=True)
 
 
 @dataclass(frozen=True, eq=False)
