@@ -42,7 +42,12 @@ def test_the_map_is_the_closed_form_with_the_guaranteed_region_inside_the_stable
 
 
 def test_dear_exchanges_call_for_more_local_steps():
-    chart = fk.stability_map(fk.quadratic([np.diag([1, 0.1]), np.diag([0.9, 0.14])]), steps=[1])
+    hessians = np.array([np.diag([1, 0.02]), np.diag([0.9, 0.01])])
+    chart = fk.stability_map(fk.quadratic(hessians), steps=[1])
+    rounds = [
+        -1 / np.log10(radius(round_matrix("lagged", hessians, [0.5, 0.5], 1, k))) for k in chart.local_steps
+    ]
+    assert chart.rounds_per_tenfold[:, 0] == pytest.approx(rounds)
     free, dear = chart.best(exchange_cost=0), chart.best(exchange_cost=1e4)
     assert free.local_steps < dear.local_steps
     assert dear.cost == pytest.approx((1e4 + dear.local_steps + 1) * dear.rounds_per_tenfold)

@@ -136,6 +136,12 @@ def test_a_nearly_flat_direction_is_slow_and_not_flat():
     assert 1 - verdict.radius == pytest.approx(2e-9, rel=1e-4)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_steps_that_bounce_back_to_their_start_are_no_flat_direction(kind):
+    verdict = fk.stability(fk.quadratic([np.diag([4, 1]), np.diag([4, 2])]), method(kind, 0.5, 2))
+    assert (verdict.radius, verdict.stable, verdict.flat_directions) == (pytest.approx(1), False, 0)
+
+
 def test_an_oscillation_that_never_dies_down_is_not_stable():
     verdict = fk.stability(fk.quadratic([[[4]]]), fk.GradientDescent(step=0.5))
     assert (verdict.radius, verdict.stable, verdict.period) == (pytest.approx(1), False, pytest.approx(2))

@@ -47,6 +47,8 @@ class Curvature:
     pooled_lowest: float
     softest: np.ndarray
     """The direction of `pooled_lowest`."""
+    stiffest: np.ndarray
+    """That of the highest pooled curvature."""
     flat_directions: int
     hessians: np.ndarray | None = None
     bounds: tuple[np.ndarray, np.ndarray] | None = None
@@ -149,6 +151,7 @@ def _from_matrices(problem: Problem, at: Vector) -> Curvature:
         shares,
         float(values[0]),
         vectors[:, np.abs(values).argmin() if flat.size else 0],
+        vectors[:, -1],
         flat.shape[1],
         hessians,
         None if bounds is None else (np.asarray(bounds[0], float), np.asarray(bounds[1], float)),
@@ -193,6 +196,7 @@ def _from_products(problem: Problem, at: Vector, rows: int | None) -> Curvature:
         _shares(problem.weights * parts),
         whole.lowest,
         whole.softest,
+        whole.stiffest,
         int(abs(whole.lowest) <= rounding(at) * highest.max()),
         sampled_rows=rows if rows is not None and rows < problem.rows.max() else None,
     )

@@ -86,7 +86,20 @@ def _spectrum(derivative: Linear, curvature: Curvature, tolerance: float, unit: 
     cause, leading = modes.judge(curvature, count)
     asked = tolerance * np.abs(modes.values).max(initial=1)
     reached = 0.0 if modes.projection.complete else float(modes.residuals[:1].max(initial=asked))
+    if cause is None and _stalls(derivative, curvature, unit):
+        return Spectrum(np.r_[1, modes.values], slowest <= unit, "method", 1, reached)
     return Spectrum(modes.values, slowest <= unit, cause, leading, reached)
+
+
+def _stalls(derivative: Linear, curvature: Curvature, unit: float) -> bool:
+    """Whether an error in a curved direction stays as it is, as with ηL = 2 and an even number of steps."""
+    stiffest, count = curvature.stiffest, derivative.model_size
+    state = np.pad(stiffest, (0, derivative.size - count))
+    for _ in range(2):
+        state = derivative(state)
+        if np.linalg.norm(state[:count] - stiffest) > unit:
+            return False
+    return bool(stiffest @ curvature.pooled(stiffest) > unit * curvature.smoothness)
 
 
 def _search(

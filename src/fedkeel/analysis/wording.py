@@ -88,7 +88,7 @@ def stable(verdict: Verdict) -> str:
         return f"yes. {radius}{flat}. {scope}"
     if verdict.cause == "negative curvature":
         return f"no, but gradient descent would leave this model too. {radius}. {scope}"
-    if verdict.eta_L is not None and verdict.eta_L >= 2:
+    if verdict.eta_L is not None and verdict.eta_L >= 2 - 1e-9:
         cure = f"A site's own steps overshoot (ηL ≥ 2): take a step below {2 / verdict.smoothness:.4g}."
     elif (verdict.local_steps or 1) > 1:
         cure = (
