@@ -22,6 +22,7 @@ BATCH_SIZE = 32
 
 def train(
     target: str,
+    /,
     *files: Path,
     out: Path | None = None,
     eval_every: int | None = None,

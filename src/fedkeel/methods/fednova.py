@@ -48,7 +48,8 @@ class FedNova(LocalMethod):
             rho = self.momentum
             work = steps = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
         elif self.mu is not None:
-            pull = self.mu * (self.step if step is None else step)
+            eta: Any = self.step if step is None else step
+            pull = self.mu * eta
             work = where(pull > 0, (1 - (1 - pull) ** steps) / where(pull > 0, pull, 1), steps)
         change = (path.end - x) / work
         square = change.square()

@@ -80,7 +80,7 @@ class StatefulLoss(JaxLoss):
     def _mean(self, x: Vector, batch: Any) -> Any:
         return self._both(x, batch)[0]
 
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:  # type: ignore[override]
         return JaxLoss.loss(self._evaluating(), x, batch, weights)
 
     @jax.jit
