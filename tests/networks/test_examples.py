@@ -7,6 +7,16 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.fixture
+def one_thread():
+    """On a busy machine, PyTorch's threads spend each small operation waiting for one another."""
+    torch = pytest.importorskip("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def example(name, *needs):
     for library in needs:
         pytest.importorskip(library)
@@ -45,6 +55,7 @@ def test_equinox_trains_and_keeps_its_state():
     assert own == pytest.approx(losses.iloc[-1], rel=1e-4)
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_fine_tuning_a_pretrained_model_sends_only_its_head():
     hub = pytest.importorskip("huggingface_hub")
     try:
