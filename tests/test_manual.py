@@ -30,6 +30,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_a_new_method_takes_under_forty_lines():
+    example = BLOCK.search((ROOT / "docs" / "new-method.md").read_text())[1]
+    assert len(example.partition("problem = ")[0].strip().splitlines()) < 40
+
+
 def test_the_reference_lists_every_public_name():
     import fedkeel
 

@@ -163,12 +163,13 @@ def minimum(a: Any, b: Any) -> Any:
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return where(a > b, a, b)
+    # A PyTorch tensor is not compared in Python, which would fetch it from its device.
+    return a.clamp(min=b) if hasattr(a, "clamp") else where(a > b, a, b)
 
 
 def sqrt(value: Any) -> Any:
     """The root of a scalar that only rounding can have made negative."""
-    value = where(value < 0, 0, value)
+    value = maximum(value, 0) if hasattr(value, "clamp") else where(value < 0, 0, value)
     return math.sqrt(as_float(value)) if isinstance(value, Real | np.ndarray) else value**0.5
 
 

@@ -32,7 +32,6 @@ def test_feddyn_reaches_the_pooled_least_squares_with_public_names_only():
     assert names["verdict"].stable
     assert "FedDyn" in str(names["comparison"])
     text = (EXAMPLES / "feddyn.py").read_text()
-    assert sum(map(bool, text.splitlines())) < 40
     assert "from fedkeel" not in text
 
 

@@ -72,9 +72,12 @@ class EagerEngine(Engine):
             lambda part: collect(self.answers(request, part), self.problem.weights), parts, threaded
         )
 
+    def site(self, index: int, key: Any) -> EagerSite:
+        return self.site_type(self.problem, index, key, self.buffers)
+
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
         for index in cohort.tolist():
-            site = self.site_type(self.problem, index, request.key, self.buffers)
+            site = self.site(index, request.key)
             memory = self.memory.get(index, self.first_memory) if request.remember else None
             answer, memory = serve(site, request, memory)
             if request.remember and memory is not None:

@@ -1,0 +1,135 @@
+"""The PyTorch engine for accelerators: clients take their local steps side by side, through `torch.func.vmap`.
+
+A client half is written for one client. So each is first run up to its local loop, the loops are taken
+together, and then each half is run again and handed its loop's result.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from fedkeel.engines.eager import Answer, serve
+from fedkeel.engines.engine import Request
+from fedkeel.engines.pytorch import TorchEngine, TorchSite
+from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.site import Batches
+from fedkeel.problems.arrays import form
+from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.objective import CHUNK
+from fedkeel.vector import Vector, is_traced
+
+MOST_VALUES = 2**27  # of the models that are on the device at once
+MOST_ROWS = 8 * CHUNK  # in one step of all clients together
+
+
+class Loop(NamedTuple):
+    """A client's local loop, about to start."""
+
+    site: TorchSite
+    rule: Rule
+    walker: Walker
+    lines: list[Any]
+
+
+class _Reached(Exception):
+    pass
+
+
+class _PausingSite(TorchSite):
+    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        raise _Reached(Loop(self, rule, walker, self.batch_rows(batches)))
+
+
+class _ResumingSite(TorchSite):
+    finished: tuple[Walker, Any] | None = None
+
+    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        if self.finished is None:
+            return super()._walk(rule, walker, batches)
+        (walker, self.buffers), self.finished = self.finished, None
+        self.new_buffers = self.buffers
+        return walker
+
+
+class BatchedTorchEngine(TorchEngine):
+    name = "torch-batched"
+    batchable = True
+
+    def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
+        width = max(MOST_VALUES // self.problem.start.size, 1)
+        for block in np.split(cohort, range(width, len(cohort), width)):
+            self._finished = self._loops_together(request, block) if request.remember else {}
+            yield from super().answers(request, block)
+
+    def site(self, index: int, key: Any) -> _ResumingSite:
+        site = _ResumingSite(self.problem, index, key, self.buffers)
+        site.finished = self._finished.pop(index, None)
+        return site
+
+    def _loops_together(self, request: Request, cohort: np.ndarray) -> dict[int, tuple[Walker, Any]]:
+        """The results of those clients' first local loops that have the same shapes as another's."""
+        if not self.batchable or is_traced(request.message):
+            return {}
+        alike = collections.defaultdict(list)
+        for index in cohort.tolist():
+            site = _PausingSite(self.problem, index, request.key, self.buffers)
+            try:
+                serve(site, request, self.memory.get(index, self.first_memory))
+                break  # this half takes no local steps
+            except _Reached as reached:
+                loop = reached.args[0]
+            if loop.lines and not isinstance(site.data, data.Lazy):
+                lengths = tuple(site.rows if rows is None else len(rows) for rows in loop.lines)
+                alike[lengths, str(form(site.data))].append(loop)
+        finished: dict[int, tuple[Walker, Any]] = {}
+        for (lengths, _), loops in alike.items():
+            width = max(MOST_ROWS // lengths[0], 1)
+            for group in (loops[start : start + width] for start in range(0, len(loops), width)):
+                if len(group) > 1 and self.batchable and lengths[0] > 1:
+                    self.batchable = False
+                    # vmap refuses recurrent layers and branches on values; those clients then go one by one.
+                    with contextlib.suppress(RuntimeError):
+                        finished |= _walk_together(group)
+                        self.batchable = True
+        return finished
+
+
+def _walk_together(loops: list[Loop]) -> dict[int, tuple[Walker, Any]]:
+    first = loops[0].site
+    objective, network = first.objective, first.objective.network
+    module = network.loaded(loops[0].walker.model, first.buffers).module
+
+    def loss(leaves: tuple[Any, ...], buffers: Any, batch: Any) -> Any:
+        values = dict(zip(network.names, leaves, strict=True)) | (buffers or {})
+        return network.loss(
+            torch.func.functional_call(module, values, *network.arguments(batch[0])), batch[1]
+        )
+
+    def step(*leaves: Any) -> list[Any]:
+        rule, walker, buffers, batch = jax.tree.unflatten(structure, leaves)
+        gradient = torch.func.grad(loss)(walker.model.leaves, buffers, batch)
+        return jax.tree.leaves(advance(rule, walker, Vector(gradient, walker.model.structure)))
+
+    def on_device(*leaves: Any) -> Any:
+        return network.tensor(np.stack(leaves, dtype=float if np.ndim(leaves[0]) == 0 else None))
+
+    rule, walker = jax.tree.map(on_device, *((loop.rule, loop.walker) for loop in loops))
+    buffers = network.tensors(jax.tree.map(lambda *v: np.stack(v), *(loop.site.buffers for loop in loops)))
+    streams = zip(*(loop.site.batches(loop.lines) for loop in loops), strict=True)
+    with objective.given(None, 0).seeded():
+        for key, batches in zip(first.step_keys(len(loops[0].lines)), streams, strict=True):
+            if objective.random:
+                network.seed(key)
+            batch = jax.tree.map(lambda *columns: torch.stack(columns), *batches)
+            leaves, structure = jax.tree.flatten((rule, walker, buffers, batch))
+            leaves = torch.func.vmap(step, randomness="different")(*leaves)
+            walker = jax.tree.unflatten(jax.tree.structure(walker), leaves)
+    stacked = jax.tree.map(data.as_array, (walker, buffers))
+    return {loop.site.index: jax.tree.map(lambda v, i=i: v[i, ...], stacked) for i, loop in enumerate(loops)}
