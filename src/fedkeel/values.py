@@ -53,6 +53,12 @@ def fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
 
 
+def given_fields(value: Any) -> dict[str, Any]:
+    """The fields that are not at their defaults."""
+    pairs = ((field, getattr(value, field.name)) for field in fields(value))
+    return {f.name: v for f, v in pairs if getattr(v, "ndim", 0) or v != f.default}
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 

@@ -41,6 +41,9 @@ run(3, {str(tmp_path / "a")!r}); run(3, {str(tmp_path / "b")!r}, adam())"""
         ({"problem": fk.glm(CLIENTS, l2=0.1)}, "problem"),
         ({"problem": fk.glm([*CLIENTS[:3], (CLIENTS[3][0], 1 - CLIENTS[3][1])])}, "problem"),
         ({"seed": 1}, "seed"),
+        ({"tol": 1e-3}, "tol"),
+        ({"stop_early": False}, "stop_early"),
+        ({"validation": CLIENTS[1]}, "validation"),
         ({"start": np.ones(3)}, "start"),
     ],
 )
@@ -54,14 +57,34 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path, change, nam
 def test_optimisers_and_schedules_are_told_apart(tmp_path):
     import optax
 
-    def method(rate, decay):
-        return fk.FedAvg(step=lambda r: 0.1 * decay**r, server_optimizer=optax.adam(rate))
+    def method(rate=0.1, drop=40, server_drop=50):
+        optimizer = optax.adam(optax.piecewise_constant_schedule(rate, {server_drop: 0.1}))
+        return fk.FedAvg(step=lambda r: 0.1 if r < drop else 0.01, server_optimizer=optimizer)
 
-    run(2, tmp_path, method(0.1, 0.9))
-    for other in (method(0.2, 0.9), method(0.1, 0.8)):
+    run(2, tmp_path, method())
+    for other in (method(rate=0.2), method(drop=41), method(server_drop=51)):
         with pytest.raises(fk.InputError, match="another method"):
             run(4, tmp_path, other)
-    assert run(4, tmp_path, method(0.1, 0.9)).resumed_from == 2
+    assert run(4, tmp_path, method()).resumed_from == 2
+
+
+def test_other_held_out_rows_and_a_slightly_other_penalty_are_refused(tmp_path):
+    def call(rounds, penalty, held):
+        def loss(w, batch):
+            return ((batch[0] @ w - batch[1]) ** 2).mean() + penalty * w @ w
+
+        return run(rounds, tmp_path, problem=fk.Problem(loss, CLIENTS, np.zeros(3, "f4")), test=CLIENTS[held])
+
+    call(1, 1e-6, 0)
+    for penalty, held, named in [(2e-6, 0, "problem"), (1e-6, 1, "validation, test")]:
+        with pytest.raises(fk.InputError, match=f"another {named}"):
+            call(2, penalty, held)
+    assert call(1, 1e-6, 0).resumed_from == 1
+
+
+def test_a_file_in_place_of_the_folder_is_named():
+    with pytest.raises(fk.InputError, match="must name a folder"):
+        run(1, __file__)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""])

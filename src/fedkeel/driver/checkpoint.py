@@ -28,8 +28,7 @@ class Checkpoints:
     def __init__(
         self, folder: str | os.PathLike[str], every: int | None, identity: dict[str, str], model: Vector
     ) -> None:
-        self.folder, self.every, self.identity, self.model = Path(folder), every, identity, model
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.every, self.identity, self.model = made_folder(folder), every, identity, model
         self._next_time = time.monotonic() + LEAST_SECONDS
         self._damaged: list[Path] = []
 
@@ -92,6 +91,14 @@ class Checkpoints:
         for old in self._files()[KEPT:]:
             old.unlink()
         return True
+
+
+def made_folder(folder: str | os.PathLike[str]) -> Path:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except (OSError, TypeError) as error:
+        raise InputError(f"checkpoint must name a folder to save in, not {folder!r}: {error}") from None
+    return Path(folder)
 
 
 def _digest(body: bytes) -> bytes:

@@ -57,8 +57,11 @@ class Loop:
         except NonFiniteReply as error:
             raise InputError(f"{error} at the start; check the loss, the rows and the start") from None
         if self.settings.eval_every:
+            # Row 0 is the user's model, whatever the method's start has done to the running statistics.
+            buffers, self.engine.buffers = self.engine.buffers, self.engine.problem.buffers
             self._evaluate(self.rows, flat[None], None)
             self._score(self.rows[0], flat)
+            self.engine.buffers = buffers
         self.watch.alarm(self.rows[0])
 
     def _resume(self, stepper: Stepper, saved: dict[str, Any]) -> None:
@@ -188,7 +191,7 @@ class Loop:
             self._score(self.rows[-1], last)
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
         if status == "diverged":
-            # In a bounded cycle the average is near the minimiser, where the curvature may be other than at the start.
+            # A bounded cycle's average is near the minimiser, whose curvature may not be the start's.
             bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)
             models = [start, start.like(average)] if bounded else [start]
             message += " " + cure(self.engine.problem, self.engine.method, self.rows, models)

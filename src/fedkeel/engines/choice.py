@@ -26,7 +26,9 @@ ENGINES = {
     "eager": "fedkeel.engines.eager:EagerEngine",
     "exact": "fedkeel.engines.eager:ExactEngine",
     "torch": "fedkeel.engines.pytorch:TorchEngine",
+    "torch-batched": "fedkeel.engines.pytorch_batched:BatchedTorchEngine",
 }
+IN_TORCH = ("torch", "torch-batched")
 
 
 def default_engine(problem: Problem, method: Method, start: Any = None) -> str:
@@ -67,7 +69,9 @@ def connect(
         problem = problem.replaced(objective=in_floats(problem.objective))
     if engine == "compiled" and (needed := problem.objective.engine(problem)) != "compiled":
         raise InputError(f"this problem cannot be compiled whole; it runs on the {needed} engine")
-    if isinstance(engine, str):
+    if engine in IN_TORCH and problem.objective.engine(problem) not in IN_TORCH:
+        raise InputError(f"the {engine} engine runs problems from fk.from_torch(..., compile=False)")
+    if not callable(engine):
         check_choice("engine", engine, ENGINES)
         module, name = ENGINES[engine].split(":")
         return getattr(importlib.import_module(module), name)(problem, method, seed, clients_per_round)

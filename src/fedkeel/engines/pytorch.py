@@ -24,13 +24,14 @@ class TorchSite(EagerSite):
 
     def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
         lines = self.batch_rows(batches)
-        if not lines or is_traced((rule, walker)) or (lines[0] is None and self.rows > CHUNK):
-            return super()._walk(rule, walker, batches)
         objective, network = self.objective, self.objective.network
-        replica = network.replica().load(walker.model, self.buffers)
+        in_chunks = self.rows > CHUNK and objective.separable and not network.stateful
+        if not lines or (lines[0] is None and in_chunks) or is_traced((rule, walker)):
+            return super()._walk(rule, walker, batches)
+        replica = network.loaded(walker.model, self.buffers)
         rule, walker = jax.tree.map(self._on_device, (rule, walker._replace(model=None)))  # type: ignore[arg-type]
         model = Vector(replica.values, self.problem.start.structure)
-        next_batch = self._batches(lines)
+        next_batch = self.batches(lines)
         with objective.given(None, 0).seeded(), torch.enable_grad():
             for key in self.step_keys(len(lines)):
                 if objective.random:
@@ -50,7 +51,7 @@ class TorchSite(EagerSite):
     def _on_device(self, leaf: Any) -> Any:
         return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
 
-    def _batches(self, lines: list[Any]) -> Iterator[Any]:
+    def batches(self, lines: list[Any]) -> Iterator[Any]:
         """Each step's tensors. Rows held in memory go to the device once for the whole loop."""
         network = self.objective.network
         if isinstance(self.data, data.Lazy):
@@ -59,9 +60,8 @@ class TorchSite(EagerSite):
         elif lines[0] is None:
             yield from [network.tensors(self.data)] * len(lines)
         else:
-            longest = max(
-                self.rows // len(lines[0]), 1
-            )  # steps per transfer: no more than a copy of the rows
+            # The steps per transfer, which is no more than a copy of the rows.
+            longest = max(self.rows // len(lines[0]), 1)
             for start in range(0, len(lines), longest):
                 block = lines[start : start + longest]
                 columns, structure = jax.tree.flatten(

@@ -27,6 +27,9 @@ WORK_PER_CALL = 2e8  # multiply-adds: short enough for the progress bar and Ctrl
 def can_scan(engine: Engine) -> bool:
     if not isinstance(engine, CompiledEngine) or engine.sampled or engine.method.adaptive:
         return False
+    # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
+    if callable(getattr(getattr(engine.method, "method", engine.method), "step", None)):
+        return False
     return not engine.schedule.threaded and engine.schedule.work < WORK_PER_CALL
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from fedkeel.errors import InputError
 from fedkeel.exchange import Half, Task
-from fedkeel.values import fields
+from fedkeel.values import given_fields
 from fedkeel.vector import Vector
 
 Observed = dict[str, Any]
@@ -89,7 +89,7 @@ class Method(Task):
     @property
     def label(self) -> str:
         """The call that makes this method, without its defaults."""
-        given = [(f.name, getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default]
+        given = given_fields(self).items()
         return f"{type(self).__name__}({', '.join(f'{name}={_short(value)}' for name, value in given)})"
 
 

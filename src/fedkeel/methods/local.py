@@ -1,5 +1,6 @@
 """What the methods with local steps share: their settings, the server's step and the clients' spread."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from fedkeel.methods.base import SERVER_ONLY, Clients, Method, Observed
 from fedkeel.methods.descent import Path
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number
-from fedkeel.vector import Vector, maximum, on_host, sqrt
+from fedkeel.vector import Vector, is_traced, maximum, on_host, sqrt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +60,21 @@ class LocalMethod(Method):
         if self.clip is not None:
             check_number("clip", self.clip)
 
+    @property
+    def rational(self) -> bool:  # type: ignore[override]
+        return self.clip is None and self.server_optimizer is None
+
     def traced_counts(self) -> tuple[str, ...]:
         return ("local_steps",) if self.batch_size is None else ()
 
     def scheduled_step(self, clients: Clients) -> Any:
         """This round's step if it follows a schedule, which only the server has; otherwise None."""
-        return on_host(self.step(clients.round - 1)) if callable(self.step) else None
+        if not callable(self.step):
+            return None
+        step = on_host(self.step(clients.round - 1))
+        if not is_traced(step) and not 0 <= step < math.inf:
+            raise InputError(f"the schedule gives a step of {step}; each must be finite and at least 0")
+        return step
 
     def descend(self, site: Site, x: Vector, scheduled_step: Any = None, **more: Any) -> Path:
         """The local steps with these settings. `more` goes to `Site.descend`, and may replace `steps`."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from fractions import Fraction
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -12,16 +12,20 @@ import numpy as np
 from fedkeel.errors import InputError
 from fedkeel.vector import Vector
 
+MOST_COPIED_BYTES = 2**25
+
 
 def numeric(value: Any, what: str) -> np.ndarray:
     """`value` as an array of finite numbers. Fractions are kept."""
+    if hasattr(value, "toarray"):
+        raise InputError(f"{what} is sparse, which only fk.glm takes; give its .toarray()")
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"{what} is not a rectangular array: {error}") from None
     if array.dtype == object and all(isinstance(v, Real | np.bool_) for v in array.flat):
-        if not all(isinstance(v, Fraction | int) for v in array.flat):
-            array = array.astype(float)
+        exact = all(isinstance(v, Fraction | Integral) for v in array.flat)
+        array = fractions(array) if exact else array.astype(float)
     elif not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
         raise InputError(f"{what} must hold real numbers, not values of type {array.dtype}")
     if array.dtype.kind in "fV" and not (finite := np.isfinite(array)).all():
@@ -34,7 +38,17 @@ def numeric(value: Any, what: str) -> np.ndarray:
 
 def fractions(value: Any) -> np.ndarray:
     array = np.asarray(value)
-    return np.array([Fraction(v) for v in array.ravel().tolist()], dtype=object).reshape(array.shape)
+    # A fraction of NumPy's whole numbers would overflow.
+    values = [Fraction(int(v) if isinstance(v, Integral) else v) for v in array.ravel().tolist()]
+    return np.array(values, dtype=object).reshape(array.shape)
+
+
+def private(clients: Any) -> Any:
+    """A copy that the user's later changes do not reach, unless the rows are too many to hold twice."""
+    arrays = (leaf.data if hasattr(leaf, "indptr") else leaf for leaf in jax.tree.leaves(clients))
+    if sum(getattr(array, "nbytes", 0) for array in arrays) > MOST_COPIED_BYTES:
+        return clients
+    return jax.tree.map(lambda leaf: leaf.copy() if hasattr(leaf, "shape") else leaf, clients)
 
 
 def has_fractions(tree: Any) -> bool:

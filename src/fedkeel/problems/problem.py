@@ -17,6 +17,7 @@ from fedkeel.problems.jax_loss import JaxLoss
 from fedkeel.problems.jax_state import StatefulLoss, checked_buffers
 from fedkeel.problems.keywords import wanted
 from fedkeel.problems.objective import Objective
+from fedkeel.problems.pinned import Pinned
 from fedkeel.vector import Vector
 
 
@@ -38,6 +39,9 @@ class Problem:
     buffers: Any = None
     """What a model holds besides its trainable parameters. No method sees it."""
 
+    constants = ""
+    """A digest of the numbers in a JAX loss, since a small penalty may not show in its value."""
+
     connect: Callable[..., Any] | None = None
     """Where the rows are elsewhere: `connect(problem, method, seed, clients_per_round)` gives the engine."""
 
@@ -54,9 +58,12 @@ class Problem:
         self.names, self.clients = named(clients)
         self.start = arrays.model(params, "params")
         if not isinstance(loss, Objective):
-            self.clients = arrays.checked_clients(self.names, self.clients)
+            self.clients = arrays.private(arrays.checked_clients(self.names, self.clients))
+            self.buffers = checked_buffers(buffers)
+            if callable(loss):
+                loss = Pinned(loss, self.start, self.clients[0], self.buffers)
+                self.constants = loss.constants
             if buffers is not None or (callable(loss) and wanted(loss)):
-                self.buffers = checked_buffers(buffers)
                 loss = StatefulLoss.tried(loss, self.start, self.clients[0], self.buffers, couples_rows)
             else:
                 loss = JaxLoss.checked(loss, self.start, self.clients[0], couples_rows)
@@ -94,7 +101,7 @@ class Problem:
 
     @property
     def has_formulas(self) -> bool:
-        """Whether the loss is a built-in one, such as a table's: smooth, in float64, with a Hessian in closed form."""
+        """Whether the loss is built in, as a table's is: smooth, in float64, with a closed-form Hessian."""
         kind = type(self.objective)
         built_in = not kind.jittable and kind.hessian is not Objective.hessian
         return built_in or (self.connect is not None and self.double)
@@ -130,8 +137,12 @@ class Problem:
         objective = self.objective.given(self.buffers, np.uint32(0))
         batch = objective.take(self.clients[0], np.arange(min(self.rows[0], 8)))
         with jax.enable_x64(self.double):
-            loss = float(objective.loss(arrays.nudged(self.start), batch, None))
-        return arrays.digest((self.names, self.clients, self.sizes, f"{loss:.{10 if self.double else 4}e}"))
+            loss = objective.loss(arrays.nudged(self.start), batch, None)
+        return arrays.digest((self.names, self.clients, self.sizes, self.constants, self.rounded(loss)))
+
+    def rounded(self, value: Any) -> str:
+        """The digits of a computed number that do not depend on the order of its sums."""
+        return f"{float(value):.{10 if self.double else 4}e}"
 
     def in_fractions(self) -> Problem:
         if not self.objective.rational:

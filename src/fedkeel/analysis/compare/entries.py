@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fedkeel.driver.identity import describe
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
+from fedkeel.problems.arrays import digest
 from fedkeel.values import check_count, fields
 
 CENTRALISED = "Centralised descent"
@@ -71,8 +71,7 @@ def trials(name: str, methods: list[Method], seeds: list[int], clients_per_round
     settings: dict[str, Method] = {}
     seen = set()
     for method in methods:
-        # Two functions may be equal in all that `describe` tries, and still be different settings.
-        if (key := (describe(method), repr(method))) not in seen:
+        if (key := (repr(method), digest(method))) not in seen:  # the text leaves out most of a long array
             seen.add(key)
             label = method.label
             settings[f"{label} #{len(settings) + 1}" if label in settings else label] = method

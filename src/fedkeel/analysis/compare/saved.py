@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from fedkeel.analysis.compare.sweep import SETTINGS, Finished, Sweep
-from fedkeel.driver.identity import describe
+from fedkeel.driver.checkpoint import made_folder
+from fedkeel.driver.identity import describe, held_out
 from fedkeel.engines import wire
-from fedkeel.problems.arrays import digest, nudged
+from fedkeel.problems.arrays import digest
 
 FORMAT = 1
 
@@ -20,18 +20,17 @@ class Saved:
     """
 
     def __init__(self, folder: str | os.PathLike[str], sweep: Sweep) -> None:
-        self.folder = Path(folder)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder = made_folder(folder)
         problem, keywords = sweep.problem, sweep.keywords
         start = problem.model(keywords["start"])
         shared = [FORMAT, problem.fingerprint(), start]
         shared += [getattr(keywords[name], "__qualname__", str(keywords[name])) for name in SETTINGS]
-        if sweep.held_out:  # rows and metrics of any kind are known by the scores that they give
-            scores = sweep.scores(nudged(start), problem.buffers)
-            shared += [f"{name}={value:.{10 if problem.double else 4}e}" for name, value in scores.items()]
-        whole = digest(shared)
+        whole = digest([*shared, held_out(problem, start, sweep.settings)])
+        methods = {id(trial.method): trial.method for trial in sweep.trials}  # seeds share their method
+        described = {key: describe(method) for key, method in methods.items()}
         self.paths = [
-            self.folder / f"run-{digest([whole, describe(method), setting, seed, str(sampled)])[:32]}.fedkeel"
+            self.folder
+            / f"run-{digest([whole, described[id(method)], setting, seed, str(sampled)])[:32]}.fedkeel"
             for _, setting, method, seed, sampled in sweep.trials
         ]
 

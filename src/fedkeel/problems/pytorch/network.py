@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,12 +24,23 @@ from fedkeel.vector import Vector
 class Network:
     """The module as it was given. Each thread computes on a `Replica` of its own."""
 
+    stateful = True
+    """Whether `forward` may change the module's Python attributes. Each client then gets a fresh copy."""
+    other_generators = True
+    """Whether the module or a dataset may draw from Python's or NumPy's global generator."""
+    doubles_lone_rows = False
+    """Whether a batch of one row is passed twice over, as a module that calls `squeeze()` needs."""
+
     def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise InputError("a TorchScript module cannot be copied for training; give the plain module")
+        if isinstance(loss, type):
+            raise InputError(f"loss is the class {loss.__name__}; give {loss.__name__}()")
         if not callable(loss):
             raise InputError(f"loss must be a function loss(output, target), not {type(loss).__name__}")
-        self.module, self.was_training = copy.deepcopy(module), module.training
+        self.module, self.was_training = _copied(module), module.training
         if not module.training:  # otherwise the parts that the user set to evaluation stay so
             self.module.train()
         trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
@@ -60,13 +72,23 @@ class Network:
         return {name: as_array(self.module.get_parameter(name).contiguous()) for name in self.names}
 
     def replica(self) -> Replica:
-        if not hasattr(self._local, "replica"):
-            frozen = {id(p): p for p in self.module.parameters() if not p.requires_grad}
-            self._local.replica = Replica(self, copy.deepcopy(self.module, frozen))
+        """This thread's replica, as it was last left."""
+        return getattr(self._local, "replica", None) or self.fresh()
+
+    def fresh(self) -> Replica:
+        module = _copied(self.module, shared=[p for p in self.module.parameters() if not p.requires_grad])
+        for part in module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # whole gradients are sent in any case
+        self._local.replica = Replica(self, module)
         return self._local.replica
 
+    def loaded(self, x: Vector, buffers: Any) -> Replica:
+        """A replica that holds these values, and nothing of an earlier client."""
+        return (self.fresh() if self.stateful else self.replica()).load(x, buffers)
+
     def trained(self, x: Vector, buffers: Any) -> nn.Module:
-        module = Replica(self, copy.deepcopy(self.module)).load(x, buffers).module
+        module = Replica(self, _copied(self.module)).load(x, buffers).module
         return module if self.was_training else module.eval()
 
     def tensor(self, value: Any) -> Any:
@@ -95,11 +117,34 @@ class Network:
     def own_random_state(self) -> Iterator[None]:
         """Leave the user's random number generators as they were."""
         devices = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda")
+            )
+            if self.other_generators:
+                stack.callback(random.setstate, random.getstate())
+                stack.callback(np.random.set_state, np.random.get_state(legacy=False))
             yield
 
     def seed(self, key: Any) -> None:
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(int(key))
+        if self.other_generators:
+            random.seed(int(key))
+            np.random.seed([int(key), 1])  # so that no two of the three give one stream
+
+
+def _copied(module: nn.Module, shared: Sequence[torch.Tensor] = ()) -> nn.Module:
+    """A deep copy with the gradient hooks, and the computed weights that pruning or `weight_norm` leave."""
+    memo = {id(tensor): tensor for tensor in shared}
+    for part in module.modules():
+        for value in vars(part).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    copied = copy.deepcopy(module, memo)
+    for old, new in zip(module.parameters(), copied.parameters(), strict=True):
+        for hook in (old._backward_hooks or {}).values() if old.requires_grad else ():
+            new.register_hook(hook)
+    return copied
 
 
 class Replica:
@@ -126,8 +171,10 @@ class Replica:
         return self.module(*positional, **named)
 
     def loss(self, batch: Any) -> torch.Tensor:
-        if not self.batch_norms or count_rows(batch) > 1:
+        if not (self.batch_norms or self.network.doubles_lone_rows) or count_rows(batch) > 1:
             return self.network.loss(self.output(batch[0]), batch[1])
+        if self.network.doubles_lone_rows:
+            batch = jax.tree.map(lambda v: torch.cat([v, v]) if isinstance(v, torch.Tensor) else v, batch)
         with _evaluating(self.batch_norms):  # one row has no variance, so it takes the running statistics
             return self.network.loss(self.output(batch[0]), batch[1])
 

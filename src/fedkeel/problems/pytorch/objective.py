@@ -38,6 +38,8 @@ class TorchLoss(Objective):
     """Whether the module or a dataset may draw from PyTorch's generator, which all threads share."""
     separable: bool
     """Whether the loss is a mean over rows, so that a large client can be summed in chunks."""
+    hooked: bool = True
+    """Whether the module has hooks, which may write where all threads would."""
     buffers: Any = None
     key: Any = 0
 
@@ -52,11 +54,12 @@ class TorchLoss(Objective):
         return data.checked(name, given)
 
     def engine(self, problem: Any) -> str:
-        return "torch"
+        plain = self.network.device.type == "cpu" or self.network.stateful or self.hooked
+        return "torch" if plain else "torch-batched"
 
     def threaded(self, problem: Any) -> bool:
         on_cpu = self.network.device.type == "cpu"
-        return on_cpu and not self.random and problem.start.size >= THREADED_PARAMETERS
+        return on_cpu and not (self.random or self.hooked) and problem.start.size >= THREADED_PARAMETERS
 
     def count_rows(self, name: str, client: Any) -> int:
         return data.count_rows(client)
@@ -88,7 +91,7 @@ class TorchLoss(Objective):
     def _mean(
         self, x: Vector, batch: Any, compute: Callable[[Replica, Any], Any], training: bool = True
     ) -> Any:
-        replica = self.network.replica().load(x, self.buffers)
+        replica = self.network.loaded(x, self.buffers)
         with self.seeded(), torch.enable_grad() if training else replica.evaluating():
             parts = (
                 [share * value.detach() for value in compute(replica, piece)]
@@ -123,10 +126,18 @@ class TorchLoss(Objective):
                 gradient = replica.gradients(replica.loss(piece), create_graph=True)
             return replica.gradients(Vector(gradient, x.structure).dot(along))
 
-        return Vector(self._mean(x, batch, product), x.structure)
+        try:
+            return Vector(self._mean(x, batch, product), x.structure)
+        except RuntimeError as error:
+            if "not implemented" not in str(error):
+                raise
+        # Some layers, such as EmbeddingBag, have no second derivative in PyTorch.
+        reach = torch.finfo(self.network.dtype).eps ** (1 / 3) / (direction.norm() or 1)
+        ahead, behind = (self.gradient(x + side * direction, batch, weights) for side in (reach, -reach))
+        return (ahead - behind) / (2 * reach)
 
     def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
-        replica = self.network.replica().load(x, self.buffers)
+        replica = self.network.loaded(x, self.buffers)
         inputs, targets = self.network.tensors(batch)
         with self.seeded(), replica.evaluating():
             return replica.output(inputs), targets

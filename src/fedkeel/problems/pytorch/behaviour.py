@@ -1,0 +1,118 @@
+"""What one training step shows of a module, besides its loss."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+from fedkeel.errors import InputError
+from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.network import Network
+
+FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+BROADCAST = "Using a target size"  # PyTorch's warning that it compares each output with every target
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Behaviour(NamedTuple):
+    draws: bool
+    other_generators: bool
+    """Whether it draws from Python's or NumPy's generator."""
+    buffers: Any
+    """The buffers that it changes, at their start."""
+    stateful: bool
+    """Whether it changes the module's Python attributes."""
+    hooked: bool
+    own_backward: bool
+    """Whether it runs a `torch.autograd.Function`."""
+
+    @property
+    def plain(self) -> bool:
+        """Whether the operators of its forward pass say all that it does."""
+        return not any(self)
+
+
+def observe(network: Network, batch: Any, original: nn.Module, client: str) -> Behaviour:
+    """Take the loss of a batch on a fresh copy of the user's module, `original`."""
+    replica, tensors = network.fresh(), network.tensors(batch)
+    module = replica.module
+    buffers = {key: (value._version, value.clone()) for key, value in module.named_buffers()}
+    attributes = _attributes(module)
+    with network.own_random_state(), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", BROADCAST)
+        own, others = torch.get_rng_state(), _other_random_states()
+        try:
+            loss = replica.loss(tensors)
+        except (*FAULTS, UserWarning) as error:
+            raise InputError(f"loss(module(inputs), targets) fails on client {client}: {error}") from error
+        other_generators = others != _other_random_states()
+        draws = other_generators or network.device.type != "cpu" or not own.equal(torch.get_rng_state())
+    if not isinstance(loss, torch.Tensor) or loss.ndim or not loss.requires_grad:
+        raise InputError("loss must return one number that depends on the parameters: the batch's mean")
+    nodes = list(_graph(loss))
+    used = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    if name := next((name for name, value in original.named_parameters() if id(value) in used), None):
+        raise InputError(
+            f"the loss reads {name} from your module, but it is a copy that trains. For a penalty, give the "
+            "method weight_decay=, or have forward return the penalty beside its output"
+        )
+    changed = {
+        key: data.as_array(buffers[key][1])
+        for key, value in module.named_buffers()
+        if key in buffers and (value._version != buffers[key][0] or not value.equal(buffers[key][1]))
+    }
+    parts = [*module.modules(), *module.parameters()]
+    return Behaviour(
+        draws,
+        other_generators,
+        changed or None,
+        stateful=[mark for mark, _ in attributes] != [mark for mark, _ in _attributes(module)],
+        hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS),
+        own_backward=any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes),
+    )
+
+
+def fails_on_a_lone_row(network: Network, batch: Any) -> bool:
+    """As it does where `squeeze()` takes the rows' axis with the outputs'."""
+    row = network.tensors(jax.tree.map(lambda column: column[:1], batch))
+    with network.own_random_state(), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", BROADCAST)
+        try:
+            network.replica().loss(row)
+        except (*FAULTS, UserWarning):
+            return True
+    return False
+
+
+def _attributes(module: nn.Module) -> list[tuple[Any, Any]]:
+    """For each attribute, a mark that changes with it, and its value, kept so that no id is reused."""
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, int | float | str):
+            return repr(value)
+        if isinstance(value, list | dict | set):
+            return id(value), len(value)
+        return id(value), value._version if isinstance(value, torch.Tensor) else None
+
+    return [(mark(value), value) for part in module.modules() for value in vars(part).values()]
+
+
+def _graph(loss: torch.Tensor) -> Iterator[Any]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+def _other_random_states() -> tuple[Any, ...]:
+    state = np.random.get_state(legacy=False)
+    return random.getstate(), state["state"]["pos"], state["state"]["key"][0], state["has_gauss"]
