@@ -4,13 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import pytest
+from deploy.hospitals import FORMULA, written
 
 import fedkeel as fk
 from fedkeel.deploy.envelope import Envelope
 from fedkeel.deploy.federation import RemoteFederation
 from fedkeel.deploy.guards import Limits
 from fedkeel.deploy.node import Node
-from fedkeel.deploy.roll_call import RollCall
+from fedkeel.deploy.roll_call import Refused, RollCall
+from fedkeel.deploy.site import SiteSettings
 from fedkeel.engines import wire
 from fedkeel.engines.federation import Recipe
 
@@ -135,3 +138,19 @@ def logistic_sites(rows=(40, 70, 120), columns=3, seed=0):
         X = rng.normal(rng.normal(size=columns), size=(count, columns))
         clients[name] = X, (rng.random(count) < 1 / (1 + np.exp(-X.sum(axis=1)))).astype(float)
     return fk.glm(clients)
+
+
+def network_of(folder, tables, **settings):
+    def maker(path):
+        site = SiteSettings(data=str(path), folder=str(folder / path.stem), **settings)
+        return lambda: site.node(path.stem)
+
+    network = Network({path.stem: maker(path) for path in written(folder, **tables)})
+    network.record = []
+    return network
+
+
+def refusal(network, formula=FORMULA, **options):
+    with pytest.raises(Refused) as refused:
+        fk.fit(formula, network.connect(), **options)
+    return {site: "; ".join(reasons) for site, reasons in refused.value.reasons.items()}

@@ -22,6 +22,7 @@ from fedkeel.deploy.connection import greet
 from fedkeel.deploy.flower import analyst, credentials
 from fedkeel.deploy.flower.loopback import free_port
 from fedkeel.deploy.papers import Invitation, Pass, Roll
+from fedkeel.deploy.processes import postponing_ctrl_c
 from fedkeel.tables.design import Study
 from fedkeel.tables.model import specify
 
@@ -156,6 +157,43 @@ def test_ctrl_c_stops_all_that_a_rehearsal_started(tmp_path):
     assert (process.returncode, len(started), b"Traceback" in errors) == (130, 2, False), errors.decode()
     assert not any(map(is_running, started))
     assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_an_interrupt_that_arrives_during_garbage_collection_is_not_lost():
+    probe = """
+import gc, signal, time
+from fedkeel.deploy.processes import heeding_ctrl_c
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(*_):
+    gc.callbacks.clear()
+    signal.raise_signal(signal.SIGINT)
+try:
+    with heeding_ctrl_c():
+        gc.callbacks.append(interrupt)
+        gc.collect()
+        for _ in range(3000):
+            time.sleep(0.01)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "stopped\n"
+
+
+@pytest.mark.parametrize(("presses", "finished"), [(1, True), (2, False)])
+def test_only_a_second_interrupt_breaks_into_a_call_of_flowers(presses, finished):
+    def call():
+        with postponing_ctrl_c():
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+            done.append(True)
+
+    done, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call()
+        assert (bool(done), signal.getsignal(signal.SIGINT)) == (finished, signal.default_int_handler)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_the_analysts_commands_give_what_they_give_on_the_files(consortium, capsys):

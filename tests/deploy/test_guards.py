@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from deploy.hospitals import FORMULA, table, written
-from deploy.simulated import Network
+from deploy.simulated import network_of, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +19,6 @@ from fedkeel.deploy.envelope import Envelope
 from fedkeel.deploy.guards import Limits
 from fedkeel.deploy.requests import Ask, Release
 from fedkeel.deploy.roll_call import Absent, Refused
-from fedkeel.deploy.site import SiteSettings
 from fedkeel.engines import wire
 from fedkeel.exchange import Task
 from fedkeel.tables.design import Study
@@ -27,22 +26,6 @@ from fedkeel.tables.design.agreement import AskTypes
 from fedkeel.tables.model import specify
 
 HEART = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
-
-
-def network_of(folder, tables, **settings):
-    def maker(path):
-        site = SiteSettings(data=str(path), folder=str(folder / path.stem), **settings)
-        return lambda: site.node(path.stem)
-
-    network = Network({path.stem: maker(path) for path in written(folder, **tables)})
-    network.record = []
-    return network
-
-
-def refusal(network, formula=FORMULA, **options):
-    with pytest.raises(Refused) as refused:
-        fk.fit(formula, network.connect(), **options)
-    return {site: "; ".join(reasons) for site, reasons in refused.value.reasons.items()}
 
 
 @pytest.fixture

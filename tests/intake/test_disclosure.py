@@ -29,7 +29,7 @@ def test_the_guard_sees_each_request_once_for_the_whole_node():
     assert (survey.purpose, moments.purpose) == ("survey", "moments")
     assert (moments.rows, moments.parameters) == (len(kept), 7)
     assert set(survey.columns) == {"y", "age", "arm", "town", "bmi"}
-    assert survey.cells == {"arm:town": tuple(sorted(kept.groupby(["arm", "town"]).size()))}
+    assert survey.cells["arm:town"] == tuple(sorted(kept.groupby(["arm", "town"]).size()))
     assert survey.singled_out["bmi > 20"] == 120 - len(kept)
 
 

@@ -130,11 +130,13 @@ class DeployOptions:
     ) -> Iterator["RemoteFederation"]:
         from fedkeel.deploy.connection import dial, greet
         from fedkeel.deploy.guards import Limits
+        from fedkeel.deploy.processes import heeding_ctrl_c
         from fedkeel.deploy.rehearsal import local_sites
         from fedkeel.deploy.roll_call import TIMEOUT_SECONDS
 
         with contextlib.ExitStack() as stack:
             if self.federation is not None:
+                stack.enter_context(heeding_ctrl_c())
                 transport = dial(self.federation)
             else:
                 chosen = {field.name: getattr(self, field.name) for field in fields(Limits)}

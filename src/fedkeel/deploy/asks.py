@@ -6,7 +6,7 @@ from typing import Any
 from fedkeel.deploy.guards import Declined, Limits
 from fedkeel.deploy.requests import Ask, bound
 from fedkeel.deploy.vetting import fields_reduced_by
-from fedkeel.exchange import EACH, gather
+from fedkeel.exchange import EACH, TOTAL, gather
 from fedkeel.problems.problem import Problem
 
 
@@ -19,14 +19,24 @@ def merged_reply(ask: Ask, sources: Mapping[str, Any], limits: Limits) -> Any:
     check_held_out(recipe, sources, limits)
 
     def replies() -> Iterator[tuple[Any, int]]:
+        others = []
         for source in sources.values():
             reply = client(source, *ask.message)
-            own_figures = not all(isinstance(value, str) for value in fields_reduced_by(reply, EACH))
-            if own_figures and len(sources) > 1:
+            if len(sources) > 1 and _has_own_figures(reply, len(sources), recipe):
                 _check_apart(recipe, [source], limits)
+            else:
+                others.append(source)
             yield reply, 1
+        if 0 < len(others) < len(sources) and fields_reduced_by(reply, TOTAL):  # by subtraction
+            _check_apart(recipe, others, limits)
 
     return gather(replies())
+
+
+def _has_own_figures(reply: Any, hospitals: int, recipe: Any) -> bool:
+    # A sum of fewer outer products than it has rows can be taken apart again.
+    clustered = getattr(reply, "clusters", 0) and hospitals <= max(recipe.size, 2)
+    return clustered or not all(isinstance(value, str) for value in fields_reduced_by(reply, EACH))
 
 
 def check_held_out(recipe: Any, sources: Mapping[str, Any], limits: Limits) -> None:

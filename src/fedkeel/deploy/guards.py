@@ -58,10 +58,10 @@ class Limits:
         ):
             raise Refusal(*reasons)
 
-    def check_batch(self, rows: int) -> None:
-        """The gradient of one row is that row, scaled."""
-        if rows < self.min_cell:
-            raise Refusal(f"a batch would hold fewer than {self.min_cell} rows")
+    def check_batch(self, rows: int, parameters: int = 0) -> None:
+        """The gradient of one row is that row, scaled. A table's batch is judged as a table of its size."""
+        if reasons := self._too_few_rows(rows, parameters, "a batch"):
+            raise Refusal(*reasons)
 
     def _too_few_rows(self, rows: int, parameters: int, subject: str) -> list[str]:
         if 0 < rows < self.min_cell:

@@ -1,11 +1,16 @@
 """Starting a SuperLink or a SuperNode as a child that cannot outlive its parent."""
 
+import _thread
 import contextlib
 import logging
+import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fedkeel.deploy.site import SiteSettings
 
@@ -56,14 +61,52 @@ class Child:
             self.process.wait()
 
 
+@contextlib.contextmanager
+def heeding_ctrl_c() -> Iterator[None]:
+    """Repeat an interrupt that Python dropped.
+
+    One that arrives during garbage collection is raised in JAX's callback there, and is only printed.
+    """
+    previous = sys.unraisablehook
+
+    def hook(dropped: Any) -> None:
+        if issubclass(dropped.exc_type, KeyboardInterrupt):
+            threading.Timer(0.05, _thread.interrupt_main).start()
+        else:
+            previous(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
+
+
+@contextlib.contextmanager
+def postponing_ctrl_c() -> Iterator[None]:
+    """Hold a first interrupt until the block ends.
+
+    Raised inside an HTTP client or a pool of threads, it can leave a lock held that closing then waits for.
+    """
+    usual = signal.default_int_handler
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) != usual:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield
+    finally:
+        if signal.signal(signal.SIGINT, usual) is usual:
+            raise KeyboardInterrupt
+
+
 def stay_joined(settings: SiteSettings) -> int:
     """Keep a site connected until interrupted. Returns an exit status if it cannot join.
 
     Flower's SuperNode ends when a restarted SuperLink no longer knows it, so it is started again.
     """
-    refused_since: float | None = float(
-        "-inf"
-    )  # a first refusal is final; a later one may be a stale connection
+    # A first refusal is final; a later one may be a stale connection.
+    refused_since: float | None = float("-inf")
     while True:
         child = Child("supernode")
         try:

@@ -11,6 +11,7 @@ from fedkeel.deploy.connection import greet
 from fedkeel.deploy.federation import RemoteFederation
 from fedkeel.deploy.guards import Limits
 from fedkeel.deploy.papers import file_name
+from fedkeel.deploy.processes import heeding_ctrl_c
 from fedkeel.deploy.roll_call import TIMEOUT_SECONDS, Absent
 from fedkeel.deploy.site import SiteSettings
 from fedkeel.deploy.transport import Transport
@@ -67,7 +68,7 @@ def local_sites(
             for name, path in named.items()
         }
         try:
-            with _started(sites, Path(scratch), flower) as transport:
+            with heeding_ctrl_c(), _started(sites, Path(scratch), flower) as transport:
                 yield transport
         except Absent as error:
             if keep is not None:

@@ -14,6 +14,7 @@ from fedkeel.deploy.envelope import Envelope
 from fedkeel.deploy.guards import Declined, Limits
 from fedkeel.deploy.holding import Holding
 from fedkeel.deploy.requests import Build, Built, Exchange, Work, bound
+from fedkeel.deploy.training import OwnModel
 from fedkeel.deploy.versions import Shelf, version_name
 from fedkeel.deploy.vetting import fields_reduced_by
 from fedkeel.engines import wire
@@ -91,7 +92,8 @@ class Runs:
         first = next(iter(held.values()))
         request = Request(bound(work.task, work.half), work.message, work.key)
         buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
-        site_type = _guarded_site(first.objective.engine(first), self.limits)
+        parameters = 0 if isinstance(exchange.recipe, OwnModel) else first.start.size
+        site_type = _guarded_site(first.objective.engine(first), self.limits, parameters)
         recall = functools.cache(functools.partial(self._recall, exchange, first.start))
         for name, index in exchange.indices.items():
             site, memory = site_type(held[name], 0, work.key, buffers, index, weights[index]), None
@@ -111,14 +113,14 @@ class Runs:
 
 
 @functools.cache
-def _guarded_site(engine: str, limits: Limits) -> type[EagerSite]:
+def _guarded_site(engine: str, limits: Limits, parameters: int) -> type[EagerSite]:
     """The kind of site that this engine would use if it is an eager one, with a floor on its batches."""
     base = getattr(pkgutil.resolve_name(ENGINES[engine]), "site_type", EagerSite)
 
     class GuardedSite(base):  # type: ignore[valid-type, misc]
         def batch_rows(self, batches: Batches) -> list[np.ndarray | None]:
             if batches.size is not None and batches.size < self.rows:
-                limits.check_batch(batches.size)
+                limits.check_batch(batches.size, parameters)
             return super().batch_rows(batches)
 
     return GuardedSite

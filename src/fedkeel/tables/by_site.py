@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from fedkeel.engines.federation import LocalFederation
 from fedkeel.errors import InputError
 from fedkeel.exchange import EACH, Task
 from fedkeel.tables import inference, rank
+from fedkeel.tables.design import Design
+from fedkeel.tables.design.disclosure import disclose
 from fedkeel.tables.likelihood import Likelihood
 from fedkeel.tables.model import Model, parameter_names, survey
 from fedkeel.tables.recipe import TableRecipe, intercepts, site_columns
@@ -43,11 +46,25 @@ class FitAlone(Task):
             return Own("no events")
         if self.recipe.family != "cox" and np.ptp(rows.outcome) == 0:
             return Own("only one outcome value")
+        if _has_small_cell(self.recipe.design, source):
+            return Own("too few rows in a cell")
         try:
             model = survey(alone)
         except InputError:
             return Own("no term varies")
         return Own(_estimates(model))
+
+
+def _has_small_cell(design: Design, source: Any) -> bool:
+    """The guard has judged the whole node, but one hospital's coefficient of a rare level is its patient."""
+    node = source.node
+    if node.least <= 1 or len(node.table(design.study).sites) == 1:
+        return False
+    rows = design.unchecked_rows(node)
+    own = replace(rows, positions=rows.positions[rows.table.site_codes[rows.positions] == source.index])
+    found = disclose("fit", own, design=design)
+    counts = itertools.chain(found.singled_out.values(), *found.cells.values())
+    return any(0 < count < node.least for count in counts)
 
 
 def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:

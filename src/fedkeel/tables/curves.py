@@ -16,7 +16,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange import Task
 from fedkeel.problems.arrays import numeric
 from fedkeel.tables.design import Design, Study, agree, open_sites
-from fedkeel.tables.design.disclosure import disclose
+from fedkeel.tables.design.disclosure import cell_sizes, disclose
 from fedkeel.tables.likelihood import Total
 from fedkeel.tables.model import Model
 
@@ -42,7 +42,8 @@ class CountIntervals(Task):
         fate = np.where(event, EVENT, np.where(np.isin(time, grid), CENSORED_AT_END, CENSORED_WITHIN))
         group = np.zeros(len(time), int) if strata is None else strata
         cell = np.ravel_multi_index((group, interval, fate * (interval < len(grid))), shape)
-        cells = {"an interval of the survival curves": tuple(np.unique(cell, return_counts=True)[1].tolist())}
+        counted = np.full(len(cell), True) if weights is None else weights > 0
+        cells = {"an interval of the survival curves": cell_sizes([cell], counted)}
         source.node.check(lambda: dataclasses.replace(disclose("curves", rows, design=design), cells=cells))
         return Total(np.bincount(cell, weights, np.prod(shape)).reshape(shape).astype(float))
 

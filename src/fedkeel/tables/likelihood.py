@@ -28,6 +28,8 @@ class Appraisal(NamedTuple):
     """Over rows for robust standard errors, and over sites for clustered ones."""
     overflows: Annotated[int, TOTAL] = 0
     """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
+    clusters: Annotated[int, TOTAL] = 0
+    """The sites whose own score is in `score_products`, which a node's guard needs to know."""
 
     def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
         """The loss, gradient and Hessian of what a fit minimises."""
@@ -73,7 +75,7 @@ class Appraise(Task):
             elif errors == "cluster":
                 products = np.outer(score, score)
             hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
-            reply = Appraisal(count * loss, score, hessian, products)
+            reply = Appraisal(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 
     def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:

@@ -60,7 +60,7 @@ class Score(Task):
         predicted = predict(design, family, fits[source.name], rows)
         sums = scores.sums(family, predicted, rows, weight)
         if family == "binomial":
-            tenth = _tenths(predicted, getattr(source.node.guard, "min_cell", 1))
+            tenth = _tenths(predicted, source.node.least)
             bins += [
                 np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
             ]

@@ -31,6 +31,7 @@ from flwr.superlink.grid import HttpGrid
 
 from fedkeel.deploy.flower.messages import from_content, to_content
 from fedkeel.deploy.papers import Pass
+from fedkeel.deploy.processes import postponing_ctrl_c
 from fedkeel.errors import InputError
 
 # Flower starts no run without a bundle. This one holds no code.
@@ -139,7 +140,8 @@ class FlowerTransport:
         The old run may have expired, or hold half a message that a site would wait minutes for.
         """
         try:
-            yield
+            with postponing_ctrl_c():
+                yield
         except (httpx.HTTPError, ObjectPushError):
             self._running = False
             time.sleep(0.5)

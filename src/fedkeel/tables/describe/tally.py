@@ -8,11 +8,13 @@ from fedkeel.exchange import Task
 from fedkeel.tables.describe.suppression import HIDDEN, suppress
 from fedkeel.tables.design import Disclosure, Flow, SiteError, Source, Study, syntax
 from fedkeel.tables.design.agreement import Said
+from fedkeel.tables.design.apart import unlike_the_rest
 from fedkeel.tables.design.columns import Levels, Numbers
-from fedkeel.tables.design.disclosure import selection
+from fedkeel.tables.design.disclosure import hospitals, selection
 from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.moments import Moments
 from fedkeel.tables.design.record import Record
+from fedkeel.tables.design.source import Node
 from fedkeel.tables.design.spikes import Spikes
 from fedkeel.tables.design.table import Table
 from fedkeel.tables.files.cells import tidy
@@ -58,7 +60,7 @@ class AskTally(Task):
             return Said("")
         node = source.node
         table = node.table(Study.from_json(self.study))
-        tally = Grouping(table, self.by, self.least, guarded=node.guard is not None).tally(self.variables)
+        tally = Grouping(table, self.by, self.least, node).tally(self.variables)
         node.check(lambda: _disclosure(table, self.by, tally))
         return Said(tally.json)
 
@@ -66,9 +68,10 @@ class AskTally(Task):
 class Grouping:
     """A table's chosen rows in groups, counted with every cell under `least` hidden."""
 
-    def __init__(self, table: Table, by: str | None, least: int, guarded: bool) -> None:
+    def __init__(self, table: Table, by: str | None, least: int, node: Node) -> None:
+        guarded, self.floor = node.guard is not None, node.least
         # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
-        least *= guarded
+        least = max(least, node.least) * guarded
         self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
         groups = self.rows.value(syntax.quoted(by or SITE)).as_levels()
         labels, self.codes = np.unique(groups.codes, return_inverse=True)
@@ -144,13 +147,15 @@ class Grouping:
         counts = self._count(-absent.astype(np.intp), 1)
         shown = suppress(counts, self.least, closed=self.shown < 0)[0]
         groups = np.split(values[np.argsort(self.codes[~absent], kind="stable")], np.cumsum(counts[0, :-2]))
-        return tuple(
-            Moments.of([*groups, values][index]) if shown[index] >= 0 else None for index in self.sent
-        )
+        groups.append(values)
+        if self.guarded:  # where nearly all rows are alike, the mean gives the values of the others
+            odd = [0 < unlike_the_rest(group) < min(self.floor, len(group) / 2) for group in groups]
+            shown = suppress(np.where(odd, HIDDEN, shown)[None], self.least)[0]
+        return tuple(Moments.of(groups[index]) if shown[index] >= 0 else None for index in self.sent)
 
 
 def _disclosure(table: Table, by: str | None, tally: Tally) -> Disclosure:
-    """The guard judges the cells that would really be sent, so asking for a lower threshold gains nothing."""
+    """The guard judges the cells that would really be sent."""
     cells = {by or "site": [*tally.sizes]}
     for name, variable in tally.variables.items():
         cells[name] = [count for counts in (variable.levels or {}).values() for count in counts]
@@ -158,4 +163,6 @@ def _disclosure(table: Table, by: str | None, tally: Tally) -> Disclosure:
     sizes = {name: tuple(sorted(count for count in counts if count > 0)) for name, counts in cells.items()}
     where = table.study.where
     columns = tuple(dict.fromkeys([*tally.variables, *filter(None, [by]), *syntax.columns_in(where or "0")]))
-    return Disclosure("describe", columns, where, (), len(table.chosen), 0, sizes, selection(table))
+    return Disclosure(
+        "describe", columns, where, (), len(table.chosen), 0, sizes | hospitals(table), selection(table)
+    )

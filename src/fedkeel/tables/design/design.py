@@ -106,12 +106,15 @@ class Design(Record):
 
     def used_rows(self, node: Node, purpose: str) -> Rows:
         """A node's rows of the study, in the order of its sites, once its guard has allowed their use."""
+        rows = self.unchecked_rows(node)
+        node.check(lambda: disclose(purpose, rows, design=self))
+        return rows
+
+    def unchecked_rows(self, node: Node) -> Rows:
         table = node.table(self.study)
         positions = table.complete.positions
         aside = table.at_sites(flow.site for flow in self.sites if flow.set_aside)
-        rows = Rows(table, positions[~aside[positions]], dict(self.pooled))
-        node.check(lambda: disclose(purpose, rows, design=self))
-        return rows
+        return Rows(table, positions[~aside[positions]], dict(self.pooled))
 
     def arrays(self, source: Source) -> Arrays:
         """One site's rows of the design."""

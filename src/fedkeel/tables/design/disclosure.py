@@ -1,17 +1,16 @@
 """What a request would reveal of a node's rows, in the terms that a site's guard decides on."""
 
-import ast
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedkeel.tables.design import syntax
-from fedkeel.tables.design.columns import Levels
+from fedkeel.tables.design import apart, syntax
+from fedkeel.tables.design.bases import Basis
 from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.formula import Factor
-from fedkeel.tables.design.matrix import entries
 from fedkeel.tables.design.table import Table
 
 if TYPE_CHECKING:
@@ -54,80 +53,102 @@ def disclose(
         *table.needed,
         *(name for code in [*codes, study.where or "0"] for name in syntax.columns_in(code)),
     ]
-    cells, apart = {}, selection(table)
+    weights = _weights(rows)
+    counted = weights > 0  # a row of no weight hides nobody
+    cells, counts = hospitals(table), list(selection(table).items())
     if len(rows):
         groups = {
             factor: _groups(rows, factor, factor.column in categories) for term in terms for factor in term
         }
         if study.family == "multinomial":
             groups[formula.outcome] = rows.value(formula.outcome.code).as_levels().codes
-        for term in terms:
-            if grouped := [group for factor in term if (group := groups[factor]) is not None]:
-                cells[":".join(factor.name for factor in term)] = cell_sizes(grouped)
-        apart |= _set_apart(rows, codes)
-        for name, at, _, values in entries(design, rows) if design is not None else ():
-            if isinstance(at, slice) and name not in (*columns, "Intercept"):
-                apart[name] = min(filter(None, [apart.get(name), _outstanding(values)]), default=0)
+        cells |= _cells(terms, groups, counted)
+        counts += apart.by_expressions(rows, codes)
+        if not counted.all():
+            counts += apart.by_expressions(Rows(table, rows.positions[counted], rows.pooled), codes)
+        if study.weights:
+            counts += apart.by_weights(rows, weights)
+        if design is not None:
+            counts += [*apart.by_design(design, rows, weights), *apart.by_combination(design, rows)]
+    if study.site_intercepts and table.site_column is not None:
+        cells["--site-intercepts"] = tuple(sorted(filter(None, table.per_site(table.complete.positions))))
+    singled_out: dict[str, int] = {}
+    for words, count in counts:
+        singled_out[words] = min(filter(None, [singled_out.get(words), count]), default=0)
     classes = len(design.outcome.levels) - 1 if design is not None and design.outcome.kind == "levels" else 1
-    least = len(formula.terms) + (formula.intercept and not formula.time)
+    least = sum(math.prod(map(_width, term)) for term in formula.terms) + (
+        formula.intercept and not formula.time
+    )
     parameters = least if design is None else len(design.columns) * classes
     named = tuple(dict.fromkeys(name for name in columns if name != SITE))
-    return Disclosure(purpose, named, study.where, expressions, len(rows), parameters, cells, apart)
+    size = int(counted.sum()) or len(rows)
+    return Disclosure(purpose, named, study.where, expressions, size, parameters, cells, singled_out)
 
 
 def selection(table: Table) -> dict[str, int]:
     """The rows that each choice of rows sets apart, which two requests that differ in it would reveal."""
-    study, apart = table.study, {}
+    study, counts = table.study, {}
     eligible, chosen = len(table.eligible), len(table.chosen)
     if study.where:
-        apart[study.where] = min(chosen, eligible - chosen)
+        counts[study.where] = min(chosen, eligible - chosen)
     if study.exclude_sites:
-        apart["--exclude-site"] = min(eligible, int((table.site_codes >= 0).sum()) - eligible)
+        counts["--exclude-site"] = min(eligible, int((table.site_codes >= 0).sum()) - eligible)
     for rule, changed in table.changed.items():
         count = int(changed[table.chosen.positions].sum())
-        apart[str(rule)] = min(count, chosen - count)
-    return apart
+        counts[str(rule)] = min(count, chosen - count)
+    return counts
 
 
-def cell_sizes(groupings: Sequence[np.ndarray]) -> tuple[int, ...]:
-    """Sorted, so that a size cannot be matched to its level."""
-    return tuple(sorted(np.unique(np.column_stack(groupings), axis=0, return_counts=True)[1].tolist()))
+def hospitals(table: Table) -> dict[str, tuple[int, ...]]:
+    """Each hospital's count of rows is sent, so a choice of rows by value tells of a tiny one's patients."""
+    choices = [f'--where "{table.study.where}"'] if table.study.where else []
+    choices += [str(rule) for rule, rows in table.changed.items() if rule.new is None and rows.any()]
+    if len(table.sites) == 1 or not choices:
+        return {}
+    sizes = tuple(sorted(filter(None, table.per_site(table.eligible.positions))))
+    return {f"the count by hospital under {choice}": sizes for choice in choices}
+
+
+def cell_sizes(groupings: Sequence[np.ndarray], counted: np.ndarray) -> tuple[int, ...]:
+    """Sorted, so that a size cannot be matched to its level. Unweighted counts are sent too."""
+    cells = np.column_stack(groupings)
+    parts = [cells] if counted.all() else [cells, cells[counted]]
+    return tuple(sorted(int(n) for part in parts for n in np.unique(part, axis=0, return_counts=True)[1]))
+
+
+def _cells(
+    terms: Sequence[tuple[Factor, ...]], groups: Mapping[Factor, np.ndarray | None], counted: np.ndarray
+) -> dict[str, tuple[int, ...]]:
+    """Those of each term, and those between the cuts of one column, as in I(age > 70) + I(age > 71)."""
+    cells = {}
+    for term in terms:
+        if grouped := [group for factor in term if (group := groups[factor]) is not None]:
+            cells[":".join(factor.name for factor in term)] = cell_sizes(grouped, counted)
+    cuts: dict[str, dict[str, np.ndarray]] = {}
+    for factor, group in groups.items():
+        if group is not None and len(names := set(syntax.columns_in(factor.code))) == 1:
+            cuts.setdefault(names.pop(), {})[factor.name] = group
+    for cut in cuts.values():
+        if len(cut) > 1:
+            cells[" with ".join(cut)] = cell_sizes(list(cut.values()), counted)
+    return cells
 
 
 def _groups(rows: Rows, factor: Factor, category: bool) -> np.ndarray | None:
     """Each row's group if the factor is a category or a number with two values."""
     if factor.basis or (syntax.scaled_in(factor.code) and not rows.pooled):
         return None
-    column, category = rows.value(factor.code), category or factor.category
-    if isinstance(column, Levels):
-        if not (category or column.declared) and Rows.mostly_numbers(column):
-            return None
-        return column.codes
-    values, codes = np.unique(column.values, return_inverse=True)
-    return codes if category or len(values) <= 2 else None
+    if category or factor.category or (numbers := apart.as_numbers(rows, factor.code)) is None:
+        return rows.value(factor.code).as_levels().codes
+    values, codes = np.unique(numbers, return_inverse=True)
+    return codes if len(values) <= 2 else None
 
 
-def _set_apart(rows: Rows, codes: Iterable[str]) -> dict[str, int]:
-    """For each number that is computed on the way to these expressions, the rows that stand out in it."""
-    apart = {}
-    for node in (node for code in codes for node in syntax.walk(syntax.tree(code))):
-        code, name = ast.unparse(node), syntax.column_of(node)
-        if not syntax.columns_in(code) or (syntax.scaled_in(code) and not rows.pooled):
-            continue
-        column = rows.value(code)
-        if isinstance(column, Levels):
-            continue
-        if name is None:
-            apart[code] = _outstanding(column.values)
-        else:  # a column may have outliers of its own, but not be the same in all rows save a few
-            apart[name] = int((column.values != np.median(column.values)).sum())
-    return apart
+def _weights(rows: Rows) -> np.ndarray:
+    name = rows.table.study.weights
+    return np.abs(rows.numbers(syntax.quoted(name))) if name and len(rows) else np.ones(len(rows))
 
 
-def _outstanding(values: np.ndarray) -> int:
-    """How many rows carry 99% of the variation, which also catches a smooth bump round one patient's age."""
-    away = np.abs(np.nan_to_num(values - np.median(values))) if len(values) else values
-    if not away.any():
-        return 0
-    squares = np.sort((away / away.max()) ** 2)[::-1].cumsum()
-    return int(np.searchsorted(squares, 0.99 * squares[-1])) + 1
+def _width(factor: Factor) -> int:
+    """The columns that a factor has at least. A polynomial's moments could give a few rows away."""
+    return len(Basis(factor.basis).suffixes) if factor.basis else 1

@@ -74,6 +74,11 @@ class Node:
 
         return self.keep("table", study.json, prepare)
 
+    @property
+    def least(self) -> int:
+        """The fewest people of whom its guard lets a figure be sent."""
+        return getattr(self.guard, "min_cell", 1)
+
     def check(self, disclosure: Callable[[], Disclosure]) -> None:
         """Let the node's guard, if it has one, refuse a request before anything is sent."""
         if self.guard is not None:
