@@ -94,6 +94,24 @@ def test_unlike_quadratics_take_a_quarter_of_the_exchanges_of_one_local_step():
     assert np.median([count["one step"] / count["trigger"] for count in counts]) >= 4
 
 
+@pytest.mark.parametrize("step", [1e-2, 1e-4, 1e-9])
+def test_a_short_step_that_float32_loses_is_not_taken_for_convergence(step):
+    curvatures = np.array([[[1, 0.02]], [[0.3, 0.01]]], "float32")
+    problem = fk.Problem(
+        lambda w, batch: (batch[0] * (w - 7) ** 2).sum() / 2,
+        [(c,) for c in curvatures],
+        np.ones(2, "float32"),
+    )
+    result = fk.run(problem, fk.TriggeredScaffold(step=step), rounds=300)
+    assert (result.status, result.params) == ("converged", pytest.approx([7, 7], abs=1e-3))
+
+
+def test_a_step_halved_for_a_steep_start_does_not_end_the_run_short_of_the_minimiser():
+    problem = fk.glm([(np.ones((4, 1)), [1, 2, 3, 4]), (np.ones((4, 1)), [0, 5, 9, 2])], "poisson")
+    result = fk.run(problem, fk.TriggeredScaffold(step=0.1), rounds=400, start=[40], engine="eager")
+    assert (result.status, result.params) == ("converged", pytest.approx([math.log(26 / 8)], abs=1e-10))
+
+
 def test_like_clients_work_to_the_cap_and_pay_for_each_step():
     problem = fk.quadratic([np.diag([1, 1e-3])] * 2, [[1, 1], [3, 0]])
     history = fk.run(problem, fk.TriggeredScaffold(step=0.5, local_steps=50), rounds=2).history

@@ -20,6 +20,10 @@ from fedkeel.vector import Vector, sqrt, where
 Moves = tuple[tuple[Vector, Vector], ...]
 """The last accepted moves, newest first, each with the gradient's change over it; zero at first."""
 
+FAIR_STEP = 0.1  # ηL
+LENGTHENING = 1.9  # under 2, so that one halving undoes it
+NEARBY = 100  # in moves that rounding loses
+
 
 class Control(NamedTuple):
     """What a client remembers: the last good model p, and its own gradient c_i there."""
@@ -59,6 +63,8 @@ class State(NamedTuple):
     """δ̂; NaN until two controls have been seen."""
     moves: Moves
     start_norm: float
+    halved: bool = False
+    """Whether η has been found too long, with no move to speak of since."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +131,7 @@ class TriggeredScaffold(Method):
     def start(self, clients: Clients, model: Vector) -> State:
         reply = clients.exchange(self.client, model, model.zeros(), self.step, -1.0)
         trial, moves = model - self.step * reply.gradient, ((model.zeros(), model.zeros()),) * self.secants
-        return State(
+        state = State(
             model,
             reply.loss,
             reply.gradient,
@@ -137,6 +143,7 @@ class TriggeredScaffold(Method):
             moves,
             model.norm(),
         )
+        return _lengthened(state)
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         rounding = rounding_of(state.model)
@@ -147,8 +154,10 @@ class TriggeredScaffold(Method):
         else:
             observed |= self._observe(state, reply)
             state = self._advance(state, reply, observed["dissimilarity"])
-        least = 4 * rounding * max(state.model.norm(), state.start_norm) if rounding else 0
-        return state, observed | {"converged": (state.step * state.gradient).square() <= least**2}
+        # A step that is lost in rounding marks the minimiser only if η is known not to be far too short.
+        if not (state.halved or observed.get("eta_L", 0) >= FAIR_STEP):
+            state = _lengthened(state)
+        return state, observed | {"converged": (state.step * state.gradient).square() <= _least(state) ** 2}
 
     def _judge(self, clients: Clients, state: State, rounding: float) -> Reply | None:
         """The reply at the trial if f(trial) ≤ f(p) − (η/4)‖∇f(p)‖², and otherwise None."""
@@ -173,8 +182,9 @@ class TriggeredScaffold(Method):
         plain = bool(reply.most_steps == 1)
         change = -state.step * gradient if plain else _corrected(reply.change, gradient, moves)
         threshold = min(1.25 * state.threshold, self.threshold)
+        halved = state.halved and bool((x - state.model).square() <= (NEARBY * _least(state)) ** 2)
         state = state._replace(model=x, loss=reply.loss, gradient=gradient, trial=x + change, plain=plain)
-        return state._replace(threshold=threshold, dissimilarity=dissimilarity, moves=moves)
+        return state._replace(threshold=threshold, dissimilarity=dissimilarity, moves=moves, halved=halved)
 
     def _observe(self, state: State, reply: Reply) -> Observed:
         move, change = state.trial - state.model, reply.gradient - state.gradient
@@ -192,9 +202,24 @@ def _retreat(state: State) -> State:
     """Try one gradient step from the last good model next. If that is what failed, η was too long."""
     step = state.step / 2 if state.plain else state.step
     threshold = state.threshold if state.plain else state.threshold / 2
-    return state._replace(
-        trial=state.model - step * state.gradient, plain=True, step=step, threshold=threshold
-    )
+    return _plain(state._replace(threshold=threshold, halved=state.halved or state.plain), step)
+
+
+def _plain(state: State, step: Any) -> State:
+    return state._replace(trial=state.model - step * state.gradient, plain=True, step=step)
+
+
+def _least(state: State) -> float:
+    """The length of a move that is lost in the model's rounding; 0 for fractions."""
+    rounding = rounding_of(state.model)
+    return 4 * rounding * max(state.model.norm(), state.start_norm) if rounding else 0
+
+
+def _lengthened(state: State) -> State:
+    """The state with an η whose plain step shows in the model."""
+    if (least := _least(state)) and 0 < (length := (state.step * state.gradient).norm()) <= least:
+        return _plain(state, state.step * float(LENGTHENING * least / length))
+    return state
 
 
 def _corrected(change: Vector, gradient: Vector, moves: Moves) -> Vector:
