@@ -214,3 +214,56 @@ def test_runs_near_the_minimiser_of_real_tables_do_as_the_verdict_says(data):
     frame = study(data, 10, seed=4, tables=("heart",))
     assert frame.agrees.sum() == 10
     assert 0 < frame.unstable.sum() < 10
+
+
+SEPARATED = np.c_[np.ones(20), np.linspace(-1, 1, 20)]
+WITHOUT_MINIMISER = {
+    "separated": fk.glm([(SEPARATED, SEPARATED[:, 1] > 0)] * 2),
+    "sloping": fk.quadratic([np.diag([1.0, 0]), np.diag([2.0, 0])], [[1, 1], [1, 1]]),
+}
+
+
+@pytest.mark.parametrize("at", [None, [0, 0]])
+@pytest.mark.parametrize("name", WITHOUT_MINIMISER)
+def test_nothing_is_guaranteed_without_a_minimiser_wherever_the_verdict_is_taken(name, at):
+    verdict = fk.stability(WITHOUT_MINIMISER[name], method("lagged", 0.1, 1), at=at)
+    assert (verdict.guaranteed, verdict.stable) == (False, True)
+    assert "needs a minimiser" in verdict.guarantee
+    assert ("No minimiser was found" in verdict.sentence) == (at is None)
+    assert not verdict.map([0.1], [1]).guaranteed.any()
+
+
+def test_a_guarantee_holds_far_from_the_minimiser_too(logistic_clients):
+    assert fk.stability(fk.glm(logistic_clients), method("lagged", 0.01, 1), at=[500, 0, 0]).guaranteed
+
+
+@pytest.mark.parametrize("kind", ["fedavg", "fresh", "lagged"])
+def test_a_step_too_short_to_see_is_slow_and_not_unstable(example, kind):
+    verdict = fk.stability(example, method(kind, 1e-14, 1))
+    assert (verdict.stable, verdict.radius) == (True, pytest.approx(1))
+
+
+def test_a_stall_is_unstable_in_a_direction_that_is_not_the_stiffest():
+    problem = fk.quadratic([np.diag([2.0, 0.5]), np.diag([0, 1.8])])  # (1 − 2)² = (1 − 0)² = 1
+    verdict = fk.stability(problem, method("fedavg", 1, 2))
+    assert (verdict.stable, verdict.radius) == (False, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_clients_whose_curvatures_cancel_have_their_closed_form_radius(kind):
+    hessians = np.array([np.diag([-1.0, 1]), np.diag([1.0, 2])])
+    verdict = fk.stability(fk.quadratic(hessians), method(kind, 0.1, 4))
+    assert verdict.radius == pytest.approx(radius(round_matrix(kind, hessians, [0.5, 0.5], 0.1, 4)))
+    assert verdict.stable is (kind != "fedavg")
+
+
+def test_a_minimiser_of_exactly_zero_is_found_in_a_few_newton_steps(monkeypatch):
+    from fedkeel.engines.eager_site import EagerSite
+
+    hessian, calls = EagerSite.hessian, []
+    monkeypatch.setattr(EagerSite, "hessian", lambda *args: calls.append(1) or hessian(*args))
+    rows = np.random.default_rng(0).normal(size=(30, 6))
+    problem = fk.Problem(lambda w, batch: jnp.mean((batch[0] @ w) ** 2), [(rows,)], np.ones(6))
+    verdict = fk.stability(problem, fk.Newton())
+    assert (verdict.point.place, verdict.at) == ("the minimiser", pytest.approx(np.zeros(6), abs=1e-25))
+    assert len(calls) <= 6

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from scipy.optimize import brentq
 from stability.closed_forms import radius, random_clients, round_matrix
 
 import fedkeel as fk
@@ -18,8 +19,9 @@ def lagged(local_steps, step=1 / 9):
 
 
 def suggested(result):
-    step, local_steps = re.search(r"Try step=([\d.e-]+)(?:, local_steps=(\d+))?", result.message).groups()
-    return replace(result.method, step=float(step), local_steps=int(local_steps or 1))
+    named = re.findall(r"(\w+)=([\d.e-]+)", result.message.partition("Try ")[2])
+    changes = {name: int(value) if name == "local_steps" else float(value) for name, value in named}
+    return replace(result.method, local_epochs=None, **changes)
 
 
 @pytest.mark.parametrize("eval_every", [0, 1, 7])
@@ -32,6 +34,25 @@ def test_a_growing_oscillation_is_stopped_with_its_cause_and_a_setting_that_work
     assert fk.run(example, lagged(9), start=[1.0], stop_early=False).status == "budget"
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        fk.FedProx(step=0.3, local_steps=5, mu=30),
+        fk.FedAvg(step=0.1, local_steps=5, weight_decay=300),
+        fk.FedAvg(step=0.1, local_steps=5, server_step=5),
+        fk.FedAvg(step=0.5, local_steps=3, server_step=4),
+        fk.Scaffold(step=1 / 9, local_epochs=100, controls="lagged"),
+    ],
+)
+def test_the_setting_named_is_stable_whatever_else_the_method_has(example, method):
+    assert fk.stability(example, suggested(fk.run(example, method, start=[1.0]))).stable
+
+
+def test_a_proximal_term_counts_towards_a_sites_overshoot(example):
+    verdict = fk.stability(example, fk.FedProx(step=0.1, local_steps=5, mu=31))
+    assert "take a step below 0.05." in dict(verdict.statements)["Stable"]  # 2 / (9 + 31)
+
+
 def test_an_exact_run_is_stopped_too():
     problem = fk.quadratic([[[Fraction(1)]], [[Fraction(9)]]], [[10], [-10]])
     result = fk.run(problem, lagged(9, Fraction(1, 9)), start=[Fraction(1)])
@@ -41,6 +62,13 @@ def test_an_exact_run_is_stopped_too():
 
 def test_an_oscillation_that_dies_down_very_slowly_runs_on(example):
     assert fk.run(example, lagged(8), 3000, [1.0], eval_every=0).status == "budget"  # its radius is 0.99914
+
+
+@pytest.mark.parametrize(("target", "status"), [(0.9998, "budget"), (0.99995, "budget"), (1, "diverged")])
+def test_only_an_oscillation_that_really_persists_is_stopped(example, target, status):
+    hessians = np.array([[[1.0]], [[9.0]]])
+    step = brentq(lambda s: radius(round_matrix("lagged", hessians, [0.5, 0.5], s, 9)) - target, 0.08, 1 / 9)
+    assert fk.run(example, lagged(9, step), 1000, [1.0], eval_every=0).status == status
 
 
 @pytest.mark.parametrize("start", [0.0, 1e-14, 1e9])

@@ -27,7 +27,7 @@ MOST_EAGER_STEPS = 40_000  # that take as long as a compilation
 MOST_GROWTH = 1e100
 LATE = 10**6
 SEEDS = 5
-KINKED = "is not differentiable where it comes to rest"
+KINKED = "is not differentiable where it comes to rest, or its steps are lost in rounding"
 
 
 class NoDerivative(Exception):
@@ -126,11 +126,6 @@ class Derivative:
         push = push or self.push
         after = self.round(self.method, self.layout.shifted(self.rest, push * vector))
         return (self.layout.flat(after) - self._after) / push
-
-    @property
-    def remembers(self) -> bool:
-        """Whether the clients' memory is in the loop."""
-        return any(map(self.layout.in_memory, self.layout.scales))
 
     def is_linear(self) -> bool:
         """Whether large moves follow the derivative too, as they do not under clipping or Adam."""

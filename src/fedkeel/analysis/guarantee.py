@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedkeel.analysis.curvature import Curvature, spread
+from fedkeel.analysis.minimiser import Point
 from fedkeel.methods.base import Method
 from fedkeel.methods.scaffold import Scaffold
 
@@ -60,9 +61,7 @@ def outside(method: Method) -> str | None:
     return None
 
 
-def guarantee(
-    bounds: Bounds | None, method: Method, sampled: bool, attained: bool
-) -> tuple[bool | None, str]:
+def guarantee(bounds: Bounds | None, method: Method, sampled: bool, point: Point) -> tuple[bool | None, str]:
     """Whether the average iterate is sure to converge from any start, and the reason in words."""
     if bounds is None:
         return None, "unknown. No bounds on this loss's curvature are known that hold at every model."
@@ -70,7 +69,7 @@ def guarantee(
         return False, f"no. {reason}."
     if sampled:
         return False, "no. Proposition 1 needs every client in every round."
-    if not (bounds.convex and attained):
+    if not (bounds.convex and point.has_minimiser()):
         return False, f"no. Proposition 1 needs {'a minimiser' if bounds.convex else 'convex clients'}."
     assert isinstance(method, Scaffold)
     step, local_steps = float(method.step), method.local_steps or method.local_epochs or 1  # type: ignore[arg-type]

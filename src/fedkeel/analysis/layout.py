@@ -54,6 +54,11 @@ class Layout:
         """Whether a part is the clients' and not the server's."""
         return self.parts[part][0] >= self._server_leaves
 
+    @property
+    def remembers(self) -> bool:
+        """Whether some of the clients' memory is among the chosen parts."""
+        return any(map(self.in_memory, self.scales))
+
     def vectors(self, clients: int) -> list[np.ndarray]:
         """The flat places of each chosen part that is shaped like the model, with a row for each holder."""
         found, start = [], 0

@@ -29,6 +29,14 @@ class Point(NamedTuple):
     curvature: Curvature
     place: Place
 
+    def has_minimiser(self) -> bool:
+        """Whether one was found. A given model says nothing about that, so it is then looked for."""
+        if self.place != "the given model":
+            return self.place == "the minimiser"
+        problem = self.curvature.problem
+        with arithmetic(problem.double):
+            return minimise(problem, problem.start)[1]
+
 
 def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
     """The curvature at `at`: parameters, a run's result, or None for the minimiser."""
@@ -54,9 +62,11 @@ def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
 def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
     """The lowest model found from `start`, and whether the search ended by converging."""
     dense = fits_in_matrices(problem)
+    # Towards a minimiser of exactly zero there is always a little more to gain.
+    negligible = 1e-30 * float(start.norm())
     result = run(
         problem,
-        Newton() if dense else LBFGS(pairs=10),
+        Newton(tolerance=negligible) if dense else LBFGS(pairs=10),
         NEWTON_ROUNDS if dense else LBFGS_ROUNDS,
         start.tree,
         eval_every=0,
@@ -67,6 +77,5 @@ def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
     # With a separated outcome Newton marches on at an even pace, until rounding hides what is left to gain.
     moves = [row["move"] for row in result.rows[1:]]
     marches = dense and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
-    # Towards a minimiser of exactly zero there is always a little more to gain.
     rests = result.status == "budget" and moves[-1] <= 1e-12 * max(moves)
     return problem.model(result.params), rests or (result.status == "converged" and not marches)

@@ -12,6 +12,7 @@ from fedkeel.analysis.curvature import Curvature
 from fedkeel.analysis.krylov import Projection, probe, projections
 from fedkeel.analysis.layout import Layout
 from fedkeel.errors import NonFiniteReply
+from fedkeel.methods.base import Method
 
 MOST_DENSE = 150
 SLOW_TURN = 0.1  # radians a round, below which a growing mode leaves in one direction
@@ -22,6 +23,7 @@ class Linear(Protocol):
     size: int
     model_size: int
     layout: Layout
+    method: Method
 
     def __call__(self, vector: np.ndarray) -> np.ndarray: ...
 
@@ -81,25 +83,45 @@ def _spectrum(derivative: Linear, curvature: Curvature, tolerance: float, unit: 
         identity = np.eye(size)
         matrix = np.array([derivative(column) for column in identity]).T
         modes = Modes(Projection(identity, matrix, np.zeros(size), size), unit)
+        suspect = _stiffest_unmoved(matrix[:count, :count], curvature, unit)
     else:
         modes = _search(derivative, curvature, softest, slowest, tolerance, unit)
+        suspect = curvature.stiffest
     cause, leading = modes.judge(curvature, count)
     asked = tolerance * np.abs(modes.values).max(initial=1)
     reached = 0.0 if modes.projection.complete else float(modes.residuals[:1].max(initial=asked))
-    if cause is None and _stalls(derivative, curvature, unit):
-        return Spectrum(np.r_[1, modes.values], slowest <= unit, "method", 1, reached)
-    return Spectrum(modes.values, slowest <= unit, cause, leading, reached)
+    marginal = slowest <= unit or _rests_along_flat(derivative, curvature)
+    if cause is None and _stalls(derivative, curvature, suspect, unit):
+        return Spectrum(np.r_[1, modes.values], marginal, "method", 1, reached)
+    return Spectrum(modes.values, marginal, cause, leading, reached)
 
 
-def _stalls(derivative: Linear, curvature: Curvature, unit: float) -> bool:
+def _rests_along_flat(derivative: Linear, curvature: Curvature) -> bool:
+    """Controls let a round rest at every minimiser, even if only the clients' mean is flat between them."""
+    decays = getattr(derivative.method, "weight_decay", None)
+    return curvature.flat_directions > 0 and derivative.layout.remembers and not decays
+
+
+def _stiffest_unmoved(block: np.ndarray, curvature: Curvature, unit: float) -> np.ndarray:
+    """The most curved direction that `block` leaves as it is; zero if there is none."""
+    _, singular, directions = np.linalg.svd(block - np.eye(len(block)))
+    if not len(unmoved := directions[singular <= unit]):
+        return np.zeros(len(block))
+    return np.linalg.eigh(unmoved @ curvature.pooled(unmoved.T))[1][:, -1] @ unmoved
+
+
+def _stalls(derivative: Linear, curvature: Curvature, direction: np.ndarray, unit: float) -> bool:
     """Whether an error in a curved direction stays as it is, as with ηL = 2 and an even number of steps."""
-    stiffest, count = curvature.stiffest, derivative.model_size
-    state = np.pad(stiffest, (0, derivative.size - count))
+    step = getattr(derivative.method, "step", None) or 1 / (curvature.smoothness or 1)
+    if step * (direction @ curvature.pooled(direction)) <= 1000 * unit:
+        return False  # a step does move it, by too little to see
+    count = derivative.model_size
+    state = np.pad(direction, (0, derivative.size - count))
     for _ in range(2):
         state = derivative(state)
-        if np.linalg.norm(state[:count] - stiffest) > unit:
+        if np.linalg.norm(state[:count] - direction) > unit:
             return False
-    return bool(stiffest @ curvature.pooled(stiffest) > unit * curvature.smoothness)
+    return True
 
 
 def _search(

@@ -68,7 +68,7 @@ def judge(
         modes, traits = _modes(curvature, fixed, tolerance)
     settles, drift = _drift(point, fixed) if traits.drifts else (None, None)
     bounds = global_bounds(curvature)
-    guaranteed, reason = guarantee(bounds, method, sampled, point.place != "the best model found")
+    guaranteed, reason = guarantee(bounds, method, sampled, point)
     return Verdict(
         optimiser=fixed,
         method=method.label,
@@ -102,8 +102,8 @@ def _modes(curvature: Curvature, method: Method, tolerance: float) -> tuple[Spec
         return None, Traits(obstacle=str(error))
     problem, linear, steady = curvature.problem, frozen.is_linear(), frozen.is_steady()
     real = curvature.convex and curvature.sampled_rows is None and reachable(problem, method)
-    walks = not frozen.remembers and not curvature.constant
-    drifts = real and steady and not frozen.remembers
+    walks = not frozen.layout.remembers and not curvature.constant
+    drifts = real and steady and not frozen.layout.remembers
     traits = Traits(None, linear, steady, held=walks and not (real and linear), drifts=drifts)
     if traits.held or not walks:
         return spectrum(frozen, curvature, tolerance), traits

@@ -13,7 +13,7 @@ from fedkeel.analysis.curvature import Curvature, arithmetic
 from fedkeel.analysis.derivative import Derivative, NoDerivative
 from fedkeel.analysis.frozen import EagerRound
 from fedkeel.analysis.guarantee import global_bounds, outside
-from fedkeel.analysis.minimiser import locate
+from fedkeel.analysis.minimiser import Point, locate
 from fedkeel.analysis.spectrum import Spectrum, spectrum
 from fedkeel.analysis.stability import LARGE_TOLERANCE, with_fixed_step
 from fedkeel.driver.run import checked_method
@@ -105,7 +105,7 @@ def stability_map(
         raise InputError(
             f"a map needs a method with a fixed step and local_steps, which {method.label} is not"
         )
-    return chart(locate(problem, at).curvature, with_fixed_step(method), steps, local_steps)
+    return chart(locate(problem, at), with_fixed_step(method), steps, local_steps)
 
 
 def has_grid(method: Method) -> bool:
@@ -137,7 +137,8 @@ def sweep(curvature: Curvature, method: Method, tolerance: float) -> Callable[[f
     return at
 
 
-def chart(curvature: Curvature, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
+def chart(point: Point, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
+    curvature = point.curvature
     if curvature.hessians is None and (steps is None or local_steps is None):
         raise InputError(
             "on a model this large each pair costs a whole verdict: list the steps and local_steps to try"
@@ -153,7 +154,7 @@ def chart(curvature: Curvature, method: Method, steps: Any, local_steps: Any) ->
 
     plain = setting(method, 1, 1)
     bounds = None if outside(method) else global_bounds(curvature)
-    bounds = bounds if bounds and bounds.convex else None
+    bounds = bounds if bounds and bounds.convex and point.has_minimiser() else None
     exchanges, gradients = EagerRound(curvature).bill(setting(method, 1 / (curvature.smoothness or 1), 1))
     return StabilityMap(
         method=plain.label.replace("step=1, local_steps=1", "").replace("(, ", "("),

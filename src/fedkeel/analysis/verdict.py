@@ -14,6 +14,7 @@ from fedkeel.analysis import wording
 from fedkeel.analysis.guarantee import Bounds
 from fedkeel.analysis.minimiser import Point
 from fedkeel.analysis.spectrum import Cause, Spectrum
+from fedkeel.driver.local_work import added_curvature, most_steps
 from fedkeel.driver.result import Result
 from fedkeel.methods.base import Method
 
@@ -132,11 +133,7 @@ class Verdict:
     @property
     def local_steps(self) -> int | None:
         """K; where it differs between clients, the largest."""
-        method = self.optimiser
-        if self.step is None or not (epochs := getattr(method, "local_epochs", None)):
-            return None if self.step is None else getattr(method, "local_steps", 1)
-        batch_size = getattr(method, "batch_size", None)
-        return epochs * (math.ceil(self.point.curvature.problem.rows.max() / batch_size) if batch_size else 1)
+        return None if self.step is None else most_steps(self.optimiser, self.point.curvature.problem)
 
     @property
     def eta_L(self) -> float | None:
@@ -154,7 +151,7 @@ class Verdict:
 
         curvature, method = self.point.curvature, self.optimiser
         problem, ends = curvature.problem, np.array([curvature.lowest, curvature.highest])
-        pull = sum(getattr(method, name, None) or 0 for name in ("mu", "weight_decay"))
+        pull = added_curvature(method)
         columns = {
             "rows": problem.rows,
             "weight": problem.weights,
@@ -175,7 +172,7 @@ class Verdict:
         too_large = self.point.curvature.hessians is None and steps is None and local_steps is None
         if self.spectrum is None or too_large or not has_grid(self.optimiser):
             return None
-        return chart(self.point.curvature, self.optimiser, steps, local_steps)
+        return chart(self.point, self.optimiser, steps, local_steps)
 
     @property
     def sentence(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fedkeel.analysis.frozen import ROUND
 from fedkeel.analysis.minimiser import Point
+from fedkeel.driver.local_work import added_curvature
 from fedkeel.methods.base import Method
 
 if TYPE_CHECKING:
@@ -40,6 +41,13 @@ def _where(verdict: Verdict) -> str:
 
 
 def sentence(verdict: Verdict) -> str:
+    text = _finding(verdict)
+    if verdict.point.place == "the best model found":
+        return f"{text} No minimiser was found, so a run may have nowhere to settle."
+    return text
+
+
+def _finding(verdict: Verdict) -> str:
     modes, where = verdict.spectrum, _where(verdict)
     if modes is None:
         return f"No radius: this method {verdict.traits.obstacle}, so no one linear map describes its round."
@@ -88,8 +96,9 @@ def stable(verdict: Verdict) -> str:
         return f"yes. {radius}{flat}. {scope}"
     if verdict.cause == "negative curvature":
         return f"no, but gradient descent would leave this model too. {radius}. {scope}"
-    if verdict.eta_L is not None and verdict.eta_L >= 2 - 1e-9:
-        cure = f"A site's own steps overshoot (ηL ≥ 2): take a step below {2 / verdict.smoothness:.4g}."
+    smoothness = verdict.smoothness + added_curvature(verdict.optimiser)
+    if (verdict.step or 0) * smoothness >= 2 - 1e-9:
+        cure = f"A site's own steps overshoot (ηL ≥ 2): take a step below {2 / smoothness:.4g}."
     elif (verdict.local_steps or 1) > 1:
         cure = (
             "No site's own steps overshoot; the server's rounds do. Take fewer local steps or a smaller step."

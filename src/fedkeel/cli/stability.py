@@ -111,7 +111,7 @@ def _verdict(
     point, pairs = locate(problem, None), None
     if method is None:
         if point.curvature.hessians is not None:
-            pairs = chart(point.curvature, checked, None, None)
+            pairs = chart(point, checked, None, None)
         if pairs is None or (best := pairs.best(exchange_cost)) is None:
             raise InputError("no step could be chosen for this model; give --step and --local-steps")
         checked = Scaffold(step=float(f"{best.step:.4g}"), local_steps=best.local_steps)

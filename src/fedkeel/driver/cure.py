@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedkeel.driver.history import Row
+from fedkeel.driver.local_work import added_curvature, most_steps
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
@@ -24,27 +25,32 @@ def cure(problem: Problem, method: Method, rows: Sequence[Row], models: Sequence
         return "Check the loss and the rows; a penalty gives a loss a minimum."
     if step is None or callable(step):
         return "Try a smaller step or fewer local steps, or Auto, which needs neither."
-    step, local_steps = float(step), getattr(method, "local_steps", None) or 1
+    step, local_steps = float(step), most_steps(method, problem)
     seen = {name: _largest(rows, name) for name in ("smoothness", "dissimilarity")}
-    smoothness = max(_smoothness(problem, models), seen["smoothness"])
+    smoothness = max(_smoothness(problem, models), seen["smoothness"]) + added_curvature(method)
     safe = min(step, 1 / smoothness) if smoothness else step / 2
     fewer = local_steps
     if getattr(method, "controls", "path") != "path":
         # A stale control adds about Kηδ times the last error to a round, so keep that below 1.
         fewer = int(min(1 / (safe * seen["dissimilarity"]), local_steps)) if seen["dissimilarity"] else 1
 
-    server = getattr(method, "server_step", 1) > 1 or getattr(method, "optimizer", None) is not None
+    optimiser = getattr(method, "optimizer", None) is not None
+    stretched = getattr(method, "server_step", 1) > 1 and not optimiser
     if step * smoothness >= 2:
         cause = f"A site's own steps overshoot (ηL ≈ {step * smoothness:.3g}). "
-    elif server:
+    elif optimiser:
         return "No site's own steps were seen to overshoot. Try a smaller step at the server, or Auto."
+    elif stretched:
+        cause = "No site's own steps were seen to overshoot, but the server's may. "
     elif fewer < local_steps:
         cause = f"The controls grow too stale over {local_steps} local steps. "
     else:
         cause, safe, fewer = "", safe / 2, local_steps // 2
-    setting = f"step={_rounded_down(safe, step)}" + (
-        f", local_steps={max(fewer, 1)}" if local_steps > 1 else ""
-    )
+    setting = f"step={_rounded_down(safe, step)}"
+    if local_steps > 1:
+        setting += f", local_steps={max(fewer, 1)}"
+        setting += " in place of local_epochs" if getattr(method, "local_epochs", None) else ""
+    setting += ", server_step=1" if stretched else ""
     return f"{cause}Try {setting}; or Auto, which needs no step."
 
 

@@ -20,7 +20,7 @@ OPENING = 3  # rounds whose moves set the scale
 BLOW_UP, RUNAWAY = 1e6, 1e14
 TURNING = 0.7  # the mean cosine between successive moves, below which they swing
 SHORT, LONG = 5, 12  # the fewest rounds in the windows that show growth, and a cycle
-SLOWEST_DECAY = 0.9997  # a round; a tenfold gain would take 7,700 of them
+SLOWEST_DECAY = 0.99999  # a round; a tenfold gain would take 230,000 of them
 STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
 
 
