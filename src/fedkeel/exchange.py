@@ -79,7 +79,8 @@ def reductions(reply_type: type) -> tuple[Reduction, ...]:
 
 def by_field(function: Callable[..., Any], reply: Any, *others: Any) -> Any:
     """A reply whose fields are `function(reduction, field, *fields of others)`."""
-    return type(reply)(*map(function, reductions(type(reply)), reply, *others))
+    kind: Any = type(reply)
+    return kind(*map(function, reductions(kind), reply, *others))
 
 
 def _scaled(operation: Callable[[Any, Any], Any], tree: Any, factor: Any) -> Any:

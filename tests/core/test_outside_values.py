@@ -76,3 +76,14 @@ def test_a_method_may_hold_an_array(tmp_path):
 def test_an_engine_that_cannot_run_the_problem_is_refused(engine):
     with pytest.raises(fk.InputError, match="engine"):
         fk.run(SLOPE, fk.FedAvg(step=1), engine=engine)
+
+
+def test_a_callback_adds_plain_numbers_and_cannot_replace_the_runs_own(tmp_path):
+    def run(rounds, callback, **more):
+        return fk.run(SLOPE, fk.FedAvg(step=1), rounds, callback=callback, **more)
+
+    for rounds in (1, 2):
+        history = run(rounds, lambda row, x: row | {"size": jnp.abs(x)}, checkpoint=tmp_path).history
+    assert (history["size"].dtype, history["size"][1:].tolist()) == (float, [1, 2])
+    with pytest.raises(fk.InputError, match="returned 'loss'"):
+        run(1, lambda row, x: {"loss": 0.0})

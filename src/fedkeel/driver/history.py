@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.rounds import Stretch
+from fedkeel.errors import InputError
 from fedkeel.vector import as_float
 
 Row = dict[str, Any]
@@ -57,6 +59,17 @@ class Entries:
 
 def first_row() -> Row:
     return {"round": 0, **Ledger()._asdict()}
+
+
+def from_callback(returned: Any, row: Row) -> Row:
+    """The columns that a callback adds to `row`. It may hand back the row itself with them."""
+    added = {}
+    for name, value in returned.items() if isinstance(returned, Mapping) else ():
+        if name not in row:
+            added[name] = value.tolist() if hasattr(value, "tolist") else value
+        elif value is not row[name]:
+            raise InputError(f"the callback returned {name!r}, a column of the run's own; use another name")
+    return added
 
 
 def _shifted(first: np.ndarray, lines: np.ndarray) -> np.ndarray:

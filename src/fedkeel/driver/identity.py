@@ -61,7 +61,7 @@ def describe(value: Any) -> str:
 
 def _try_optimizer(optimizer: Any) -> str:
     params = np.array([[1.0, -2.0]], np.float32)
-    gradients = np.resize(np.float32([0.3, -0.02, 5.0]), TRIED_UPDATES)
+    gradients = np.resize(np.array([0.3, -0.02, 5.0], np.float32), TRIED_UPDATES)
 
     def step(state: Any, gradient: Any) -> tuple[Any, Any]:
         update, state = optimizer.update(gradient * params, state, params)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedkeel.driver.checkpoint import Checkpoints
 from fedkeel.driver.cure import cure
-from fedkeel.driver.history import Entries, Row, Trail, first_row
+from fedkeel.driver.history import Entries, Row, Trail, first_row, from_callback
 from fedkeel.driver.identity import identity
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.result import Result, Status
@@ -148,7 +148,7 @@ class Loop:
             self._score(row, model)
         if self.settings.callback is not None:
             extra = self.settings.callback(dict(row), self.start.like(model.copy()).tree)
-            row.update(extra if isinstance(extra, dict) else {})
+            row.update(from_callback(extra, row))
         self.ending = self._verdict(row)
 
     def _at_which_site(self, model: np.ndarray) -> str:

@@ -24,7 +24,8 @@ def differentiable(objective: Objective, quantity: str, batch: Any, weights: Any
     @function.defjvp
     def derivative(primals: tuple[Vector], tangents: tuple[Vector]) -> tuple[Any, Any]:
         x, direction = on_host((*primals, *tangents))
-        value, slopes = function(x), []
+        value = function(x)
+        slopes: list[Any] = []
         if quantity != "gradient":
             loss = jax.tree.leaves(value)[0]
             slopes.append(np.asarray(objective.gradient(x, batch, weights).dot(direction), loss.dtype))

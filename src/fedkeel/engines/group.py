@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,9 +36,7 @@ class _Slice(NamedTuple):
 
 
 def all_finite(tree: Any) -> Any:
-    return functools.reduce(
-        jnp.logical_and, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), True
-    )
+    return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), True)
 
 
 def run_group(
@@ -73,7 +72,8 @@ def run_group(
 
     clients = _Slice(group.indices, group.present, memory)
     if turns == 1:
-        return Replies(*side_by_side(clients), reply_bytes)
+        total, memory, tally = side_by_side(clients)
+        return Replies(total, memory, tally, reply_bytes)
 
     def turn(total: Any, numbered: tuple[Any, _Slice]) -> tuple[Any, Any]:
         part, *rest = side_by_side(numbered[1])

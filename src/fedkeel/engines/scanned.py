@@ -115,7 +115,8 @@ def scan(
     taken, _, whole, lines = jax.lax.while_loop(
         lambda c: (c[0] < count) & c[1], body, (zero, True, whole, lines)
     )
-    return taken, whole, *lines
+    models, records = lines
+    return taken, whole, models, records
 
 
 @jax.jit

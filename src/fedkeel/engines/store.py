@@ -38,7 +38,8 @@ class Store:
         rows = problem.rows
         weights = problem.weights.astype(np.promote_types(problem.start.leaves[0].dtype, np.float32))
         sizes = int(rows.min()), int(rows.max()), int(np.gcd.reduce(rows))
-        return cls(problem.objective, None, *jax.device_put((np.cumsum(rows) - rows, rows, weights)), *sizes)
+        starts, rows, weights = jax.device_put((np.cumsum(rows) - rows, rows, weights))
+        return cls(problem.objective, None, starts, rows, weights, *sizes)
 
     @classmethod
     def of(cls, problem: Problem) -> Store:

@@ -58,7 +58,7 @@ def encode(value: Any, model: Vector | None = None) -> bytes:
         if type(node) in _CONTAINERS.values():
             items = sorted(node, key=repr) if isinstance(node, set | frozenset) else node
             return [type(node).__name__, [outline(v) for v in items]]
-        if model is not None and jax.tree.structure(node) == model.structure:
+        if model is not None and jax.tree.structure(node) == model.structure != _LEAF:
             return ["tree", [outline(leaf) for leaf in jax.tree.leaves(node)]]
         raise TypeError(f"a {type(node).__name__} cannot be sent or saved")
 

@@ -103,6 +103,10 @@ def _short(value: Any) -> str:
 
 def grid(method: type[Method], **choices: Any) -> list[Method]:
     """Every combination of the listed settings. A setting that is not a list is the same in all."""
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(
+            f"fk.grid takes a class, as in fk.grid(fk.FedAvg, step=[0.1, 1]), not {method!r:.60}"
+        )
     known = [field.name for field in dataclasses.fields(method)]  # type: ignore[arg-type]
     if unknown := [name for name in choices if name not in known]:
         raise InputError(f"{method.__name__} has no setting {unknown[0]}; it has {', '.join(known)}")

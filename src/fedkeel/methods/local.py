@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class LocalMethod(Method):
         clip: the greatest length of a local (corrected) gradient.
     """
 
-    step: float | Callable[[Any], Any]
+    step: float | Fraction | Callable[[Any], Any]
     local_steps: int | None = None
     local_epochs: int | None = None
     batch_size: int | None = None

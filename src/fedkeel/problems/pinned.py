@@ -25,12 +25,14 @@ class Pinned:
 
     def __init__(self, function: Callable[..., Any], start: Vector, client: Any, buffers: Any) -> None:
         self.__wrapped__ = function  # which also gives this its signature
+
+        def training(params: Any, batch: Any, buffers: Any) -> Any:
+            return call(function, params, batch, buffers, np.uint32(0), training=True)
+
         double = any(leaf.dtype == np.float64 for leaf in start.leaves)
         # A loss that fails is tried again by its objective, which names the fault.
         with jax.enable_x64(double), contextlib.suppress(TypeError, ValueError, LookupError):
-            traced = jax.make_jaxpr(lambda *given: call(function, *given, np.uint32(0), training=True))(
-                start.tree, client, buffers
-            )
+            traced = jax.make_jaxpr(training)(start.tree, client, buffers)
             text = re.sub(r"0x[0-9a-f]+", "", str(traced))
             arrays = [jax.random.key_data(value) if _is_key(value) else value for value in traced.consts]
             self.constants = digest((sorted(set(re.findall(r"([-+.\de]+):f\d+\[\]", text))), arrays))
@@ -43,7 +45,7 @@ class Pinned:
         return (
             isinstance(other, Pinned)
             and self.program == other.program
-            and (self.__wrapped__ is other.__wrapped__)
+            and self.__wrapped__ is other.__wrapped__
         )
 
     def __hash__(self) -> int:
