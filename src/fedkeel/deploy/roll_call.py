@@ -37,7 +37,7 @@ class Refused(Unanswered):
         super().__init__(
             "\n".join(lines) + "\nThere is no result. Simplify the model, ask these sites to join with other "
             "limits, or leave them out with --exclude-site, which changes the result. "
-            "--dry-run lists every refusal."
+            "--dry-run lists every refusal of a formula."
         )
         self.reasons = {site: list(listed) for site, listed in reasons.items()}
 
