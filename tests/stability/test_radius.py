@@ -208,6 +208,12 @@ def test_lagged_controls_are_unstable_on_the_burn_data_and_runs_agree(burn):
     assert cycling.history.loss.iloc[-1] < cycling.history.loss.iloc[0]
 
 
+def test_a_swing_that_sinks_slowly_onto_a_cycle_is_stopped(burn):
+    lagged = method("lagged", 1 / 0.7249, 24)
+    assert fk.stability(burn, lagged).radius == pytest.approx(1.0012, abs=1e-4)
+    assert fk.run(burn, lagged, 1500, eval_every=0).status == "diverged"
+
+
 def test_runs_near_the_minimiser_of_real_tables_do_as_the_verdict_says(data):
     from studies.verdicts import study
 

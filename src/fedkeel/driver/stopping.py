@@ -14,13 +14,15 @@ from fedkeel.driver.history import Row
 from fedkeel.methods.base import Method
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
+from fedkeel.problems.quadratic import Quadratic
 from fedkeel.vector import Vector, as_float
 
 OPENING = 3  # rounds whose moves set the scale
 BLOW_UP, RUNAWAY = 1e6, 1e14
 TURNING = 0.7  # the mean cosine between successive moves, below which they swing
 SHORT, LONG = 5, 12  # the fewest rounds in the windows that show growth, and a cycle
-SLOWEST_DECAY = 0.99999  # a round; a tenfold gain would take 230,000 of them
+SLOWEST_DECAY = 0.9997  # a round; a swing that is sinking onto a cycle shrinks more slowly
+SLOWEST_QUADRATIC_DECAY = 0.99999  # a quadratic loss has no cycle to sink onto
 STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
 
 
@@ -39,6 +41,9 @@ class Watch:
             or not type(method).__module__.startswith("fedkeel.")
             or type(problem.objective).given is not Objective.given
         )
+        objective = problem.objective
+        quadratic = isinstance(objective, Quadratic) or getattr(objective, "family", None) == "gaussian"
+        self.slowest_decay = SLOWEST_QUADRATIC_DECAY if quadratic else SLOWEST_DECAY
         # Moves as small as rounding swing for ever, and mean nothing.
         self.rounding = 1e-10 if problem.double or problem.exact else 1e-4
         self.scale, self.opening = max(as_float(start.norm()), 1e-2), 0.0
@@ -110,7 +115,7 @@ class Watch:
         width = max(len(self.moves) // 4, LONG)
         self._next_look = len(self.moves) + width // 3
         first, second, third = self._levels(width)
-        holds = SLOWEST_DECAY**width
+        holds = self.slowest_decay**width
         steady = third >= holds * second > 0 and third >= holds**2 * first
         if not (steady and self._turning(width)) or self._gaining(width):
             return None
