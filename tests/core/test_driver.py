@@ -38,6 +38,13 @@ def test_newton_finds_scikit_learns_pooled_fit(form):
     np.testing.assert_allclose(result.params, pooled.fit(x, y).coef_[0], atol=1e-9)
 
 
+def test_newton_ends_where_the_minimiser_is_zero():
+    roots = np.random.default_rng(0).normal(size=(3, 20, 20))
+    result = fk.run(fk.quadratic(roots @ roots.transpose(0, 2, 1)), fk.Newton(), 5, start=np.ones(20))
+    assert result.status == "converged"
+    assert np.abs(result.params).max() < 1e-20
+
+
 def test_newton_cuts_a_step_that_would_overshoot():
     problem = fk.Problem(lambda x, b: jnp.mean(jnp.sqrt(1 + (x - b[0]) ** 2)), [(np.ones(2),)], 6.0)
     result = fk.run(problem, fk.Newton())

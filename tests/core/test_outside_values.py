@@ -87,3 +87,26 @@ def test_a_callback_adds_plain_numbers_and_cannot_replace_the_runs_own(tmp_path)
     assert (history["size"].dtype, history["size"][1:].tolist()) == (float, [1, 2])
     with pytest.raises(fk.InputError, match="returned 'loss'"):
         run(1, lambda row, x: {"loss": 0.0})
+
+
+def test_later_changes_to_the_users_arrays_do_not_reach_a_glm():
+    x, y = np.ones((2, 1)), np.array([1.0, 3.0])
+    problem = fk.glm([(x, y)], family="gaussian")
+    x[:], y[:] = 5, 0
+    assert fk.run(problem, fk.Newton()).params == pytest.approx([2])
+
+
+def test_class_weights_keep_their_meaning_when_the_largest_client_has_one_class():
+    def loss(x, batch):
+        weights = 1 + 2 * batch[0]
+        return x * (weights * batch[0]).sum() / weights.sum()
+
+    problem = fk.Problem(loss, [(np.zeros(8, int),), (np.array([0, 1]),)], 0.0)
+    assert fk.run(problem, fk.GradientDescent(step=1), rounds=1).params == pytest.approx(-0.2 * 3 / 4)
+
+
+def test_a_loss_that_takes_no_lone_row_runs_on_whole_clients():
+    problem = fk.Problem(
+        lambda x, b: x * b[0].squeeze()[:, 0].mean(), [(np.ones((n, 2)),) for n in (2, 3)], 0.0
+    )
+    assert fk.run(problem, fk.GradientDescent(step=1), rounds=1).params == pytest.approx(-1)

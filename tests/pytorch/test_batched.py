@@ -50,6 +50,7 @@ def assert_as_one_by_one(problem, method):
         (fk.FedProx(step=0.1, local_epochs=1, batch_size=8, mu=1, momentum=0.5, clip=0.3), [2, 2]),
         (fk.Scaffold(step=0.1, local_steps=2, controls="lagged"), [2, 2]),
         (fk.Auto(batch_size=4, local_steps=3), [3, 3]),
+        (fk.FedAvg(step=0.1, local_epochs=1, batch_size=11), []),  # the last batch has one row
         (fk.GradientDescent(step=0.1), []),
     ],
     ids=lambda value: getattr(value, "label", ""),

@@ -200,10 +200,27 @@ def test_dict_inputs_and_datasets_give_the_result_of_tensors(kind, lazy):
     clients = [({"left": x[:, :2], "right": x[:, 2:]}, y) for x, y in tensors]
     clients = [Counted(*client) for client in clients] if lazy else clients
     method = fk.Scaffold(step=0.1, local_steps=3, batch_size=4)
-    result = fk.run(fk.from_torch(module, F.cross_entropy, clients), method, rounds=2, eval_every=0)
+    problem = fk.from_torch(module, F.cross_entropy, clients)
+    tried = clients[0].reads if lazy else 0
+    result = fk.run(problem, method, rounds=2, eval_every=0)
     expected = fk.run(fk.from_torch(plain, F.cross_entropy, tensors), method, rounds=2, eval_every=0)
     np.testing.assert_allclose(result.params["weight"], expected.params["weight"], atol=1e-12)
-    assert not lazy or clients[0].reads == 2 * 3 * 4
+    assert tried < 60
+    assert not lazy or clients[0].reads - tried == 2 * 3 * 4
+
+
+def test_a_method_that_stalls_in_dropouts_noise_has_not_converged():
+    result = fk.run(
+        fk.from_torch(net(nn.Dropout(0.5)), F.cross_entropy, classes()), fk.LBFGS(), 400, eval_every=0
+    )
+    assert result.status == "budget"
+    assert "noise" in result.message
+
+
+def test_a_lazy_dataset_that_draws_nothing_keeps_auto_exact():
+    clients = [Counted({"left": x[:, :2], "right": x[:, 2:]}, y) for x, y in classes()]
+    result = fk.run(fk.from_torch(Keywords(5, 3).double(), F.cross_entropy, clients), eval_every=0)
+    assert result.status == "converged"
 
 
 def test_sites_may_pad_their_texts_to_different_lengths():

@@ -62,11 +62,9 @@ def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
 def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
     """The lowest model found from `start`, and whether the search ended by converging."""
     dense = fits_in_matrices(problem)
-    # Towards a minimiser of exactly zero there is always a little more to gain.
-    negligible = 1e-30 * float(start.norm())
     result = run(
         problem,
-        Newton(tolerance=negligible) if dense else LBFGS(pairs=10),
+        Newton() if dense else LBFGS(pairs=10),
         NEWTON_ROUNDS if dense else LBFGS_ROUNDS,
         start.tree,
         eval_every=0,

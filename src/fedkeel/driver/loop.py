@@ -165,6 +165,9 @@ class Loop:
         tol, number = self.settings.tol, row["round"]
         if tol is not None and row.get("gradient_norm", math.inf) <= tol:
             return "converged", f"The pooled gradient's length fell to {tol:g} in round {number}."
+        if row.get("converged") and self.engine.problem.objective.noisy:
+            noise = "the loss is random, and its noise hides any further gain"
+            return "budget", f"Stopped after round {number}: {noise}. fk.Auto() can go on through noise."
         if row.get("converged"):
             return "converged", f"The method could improve no further after round {number}."
         if self.settings.stop_early and (cause := self.watch.alarm(row)):

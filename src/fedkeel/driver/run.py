@@ -125,6 +125,6 @@ def checked_method(problem: Problem, method: Method | None, clients_per_round: i
         raise InputError(
             f"clients_per_round is {clients_per_round}, but there are only {len(problem)} clients"
         )
-    if getattr(problem.objective, "random", False):
+    if problem.objective.noisy:
         method = method.for_random_loss()
     return method.resolve(size=problem.start.size, sampled=(clients_per_round or len(problem)) < len(problem))

@@ -1,4 +1,4 @@
-"""The PyTorch engine for accelerators: clients take their local steps side by side, through `torch.func.vmap`.
+"""The PyTorch engine for accelerators: clients take their local steps side by side, through `vmap`.
 
 A client half is written for one client. So each is first run up to its local loop, the loops are taken
 together, and then each half is run again and handed its loop's result.
@@ -92,7 +92,7 @@ class BatchedTorchEngine(TorchEngine):
         for (lengths, _), loops in alike.items():
             width = max(MOST_ROWS // lengths[0], 1)
             for group in (loops[start : start + width] for start in range(0, len(loops), width)):
-                if len(group) > 1 and self.batchable and lengths[0] > 1:
+                if len(group) > 1 and self.batchable and min(lengths) > 1:
                     self.batchable = False
                     # vmap refuses recurrent layers and branches on values; those clients then go one by one.
                     with contextlib.suppress(RuntimeError):

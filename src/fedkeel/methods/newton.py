@@ -28,6 +28,8 @@ class State(NamedTuple):
     model: Vector
     at_model: Reply
     """After a last step within the tolerance, this is the reply from just before it."""
+    first_square: Any
+    """The start's squared length: the only scale there is where the minimiser is zero."""
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,18 @@ class Newton(Method):
         return Reply(*site.loss_and_gradient(x), site.hessian(x)), None
 
     def start(self, clients: Clients, model: Vector) -> State:
-        return State(model, clients.exchange(self.client, model))
+        return State(model, clients.exchange(self.client, model), model.square())
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         after, observed = self._step(clients, state)
         return after, {"loss_before": state.at_model.loss, **observed}
 
     def _step(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        x, (loss, gradient, hessian) = state
+        x, (loss, gradient, hessian), first_square = state
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
         direction = -x.like(solve(hessian, gradient.flat()))
         slope = gradient.dot(direction)
-        if direction.square() <= rounding**1.5 * x.square():
+        if direction.square() <= rounding**1.5 * (x.square() + rounding**2 * first_square):
             return state, {"converged": True}
         length = np.abs(direction.flat()).max()
         if length <= self.tolerance:
@@ -89,9 +91,12 @@ class Newton(Method):
             # Where the loss can no longer tell the two apart, the gradient can.
             if -slope <= rounding * abs(loss):
                 better = reply.gradient.square() < gradient.square()
-                return State(trial, reply) if better else state, {"step_cuts": cuts, "converged": True}
+                return State(trial, reply, first_square) if better else state, {
+                    "step_cuts": cuts,
+                    "converged": True,
+                }
             if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:
-                return State(trial, reply), {"step_cuts": cuts}
+                return State(trial, reply, first_square), {"step_cuts": cuts}
         return state, {"step_cuts": cuts, "converged": True}
 
 

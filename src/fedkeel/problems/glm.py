@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from fedkeel.errors import InputError
+from fedkeel.problems.arrays import private
 from fedkeel.problems.linear import OUTCOMES, Linear, checked_rows
 from fedkeel.problems.multinomial import Multinomial
 from fedkeel.problems.problem import Problem, named
@@ -30,7 +31,7 @@ def glm(
     check_choice("family", family, OUTCOMES)
     check_number("l2", l2, zero=True)
     names, pairs = named(clients)
-    rows = [checked_rows(name, pair, family) for name, pair in zip(names, pairs, strict=True)]
+    rows = private([checked_rows(name, pair, family) for name, pair in zip(names, pairs, strict=True)])
     columns = rows[0].design.shape[1]
     for name, client in zip(names, rows, strict=True):
         if client.design.shape[1] != columns:

@@ -13,6 +13,7 @@ import numpy as np
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import nudged
 from fedkeel.problems.objective import Objective
+from fedkeel.problems.trial import telling_rows
 from fedkeel.vector import Vector
 
 EAGER_CHUNK = 128
@@ -38,7 +39,7 @@ class JaxLoss(Objective):
         with jax.enable_x64(any(leaf.dtype == np.float64 for leaf in start.leaves)):
             try:
                 program = jax.make_jaxpr(function)(start.tree, client)
-            except (TypeError, ValueError, IndexError) as error:
+            except (TypeError, ValueError, LookupError) as error:
                 raise InputError(f"loss(params, batch) fails on the first client: {error}") from error
         if [out.shape for out in program.out_avals] != [()]:
             raise InputError(f"loss must return one number, the mean over the batch, not {program.out_avals}")
@@ -61,10 +62,11 @@ class JaxLoss(Objective):
         if self.couples_rows:
             return True
         if "couples rows" not in problem.cache:
-            client = problem.clients[problem.rows.argmax()]
-            rows = np.linspace(0, problem.rows.max() - 1, min(problem.rows.max(), 16)).astype(int)
-            with jax.enable_x64(problem.double):
-                whole, by_row = self._both_ways(nudged(problem.start), self.take(client, rows))
+            try:
+                with jax.enable_x64(problem.double):
+                    whole, by_row = self._both_ways(nudged(problem.start), telling_rows(problem.clients))
+            except (TypeError, ValueError, IndexError):  # it takes no lone row, as with squeeze()
+                whole = by_row = np.nan
             tolerance = 1e-11 if problem.double else 1e-5
             alike = np.isclose(float(whole), float(by_row), rtol=tolerance, atol=tolerance * 1e-2)
             problem.cache["couples rows"] = not alike

@@ -51,7 +51,7 @@ class StatefulLoss(JaxLoss):
         return objective
 
     @property
-    def random(self) -> bool:
+    def noisy(self) -> bool:
         return "key" in wanted(self.function)
 
     def traced_counts(self) -> tuple[str, ...]:

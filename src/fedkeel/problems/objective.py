@@ -32,6 +32,11 @@ class Objective(Value):
     """Whether `outputs` is known, so that a metric can be `metric(output, target)`."""
 
     @property
+    def noisy(self) -> bool:
+        """Whether the loss in training changes from call to call, as it does with dropout."""
+        return False
+
+    @property
     def threshold(self) -> float | None:
         """Where the model has one output per row and two classes, the output above which it says 1."""
         return None

@@ -38,6 +38,7 @@ class TorchLoss(Objective):
     """Whether the module or a dataset may draw from PyTorch's generator, which all threads share."""
     separable: bool
     """Whether the loss is a mean over rows, so that a large client can be summed in chunks."""
+    noisy: bool = False
     hooked: bool = True
     """Whether the module has hooks, which may write where all threads would."""
     buffers: Any = None
@@ -54,8 +55,11 @@ class TorchLoss(Objective):
         return data.checked(name, given)
 
     def engine(self, problem: Any) -> str:
-        plain = self.network.device.type == "cpu" or self.network.stateful or self.hooked
-        return "torch" if plain else "torch-batched"
+        network = self.network
+        one_by_one = (
+            network.device.type == "cpu" or network.stateful or network.other_generators or self.hooked
+        )
+        return "torch" if one_by_one else "torch-batched"
 
     def threaded(self, problem: Any) -> bool:
         on_cpu = self.network.device.type == "cpu"

@@ -48,15 +48,18 @@ class TorchProblem(Problem):
         groups: dict[str, list[int]] = {}
         for index in np.argsort(-self.rows, kind="stable").tolist():
             client = self.clients[index]
-            groups.setdefault("lazy" if isinstance(client, data.Lazy) else str(form(client)), []).append(
-                index
-            )
+            kind = "lazy" if isinstance(client, data.Lazy) else str(form(client))
+            groups.setdefault(kind, []).append(index)
         (self.trial, seen), *_ = [self._tried(module, indices) for indices in groups.values()]
 
         self.buffers, network = seen.buffers, self.network
         network.stateful, network.other_generators = seen.stateful, seen.other_generators or lazy
         self.objective = self.in_torch = TorchLoss(
-            network, random=seen.draws or lazy, separable=self._separable(), hooked=seen.hooked
+            network,
+            random=seen.draws or lazy,
+            separable=self._separable(),
+            noisy=(seen.draws or lazy) and self._noisy(),
+            hooked=seen.hooked,
         )
         network.doubles_lone_rows = self.in_torch.separable and fails_on_a_lone_row(network, self.trial)
         if compile and len(groups) == 1 and not lazy and seen.plain and self.in_torch.separable:
@@ -84,6 +87,18 @@ class TorchProblem(Problem):
             for owner in sorted({owner for owner, _ in places}):  # to name the client at fault
                 tried([place for place in places if place[0] == owner])
             raise
+
+    def _noisy(self) -> bool:
+        """Whether other seeds give another loss. A dataset or a device may draw nothing after all."""
+        lazy = next((client for client in self.clients if isinstance(client, data.Lazy)), None)
+
+        def loss(key: int) -> float:
+            objective = self.in_torch.given(self.buffers, 2 * key)
+            batch = self.trial if lazy is None else objective.take(lazy, spaced(len(lazy), LAZY_TRIAL_ROWS))
+            return float(objective.loss_and_gradient(nudged(self.start), batch, None)[0])
+
+        first, *others = map(loss, range(3))
+        return not np.allclose(others, first, rtol=self._tolerance / 20, atol=0)
 
     def _separable(self) -> bool:
         batch, x = self.trial, nudged(self.start)
