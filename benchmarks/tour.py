@@ -5,7 +5,6 @@ python -m benchmarks.tour [methods] [families] [commands]
 Python calls are timed on their first use, compilation included. Commands are whole processes.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,13 @@ from fedkeel.cli.method_options import METHODS
 ROWS = (400, 50_000, 500_000)
 SITES, COLUMNS = 8, 12
 TERMS = " + ".join(f"x{j}" for j in range(COLUMNS)) + " + ward"
+# getrusage would report the peak of this process too, from which the command is forked.
+WITH_PEAK_MEMORY = """
+from fedkeel.cli import main
+status = main()
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+raise SystemExit(status)
+"""
 FAMILIES = {
     "gaussian": "weight",
     "binomial": "ill",
@@ -90,14 +96,9 @@ def commands(rows):
             "stability --out": ["stability", *model, *scaffold, "--out", "verdict"],
             "compare": ["compare", *model, "--rounds", "20", "--out", "comparison"],
         }.items():
-            began, quiet = time.perf_counter(), subprocess.DEVNULL
-            process = subprocess.Popen(
-                [sys.executable, "-m", "fedkeel", *arguments], cwd=folder, stdout=quiet
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                raise SystemExit(f"fedkeel {name} failed on {rows} rows")
-            yield name, f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB"
+            began, command = time.perf_counter(), [sys.executable, "-c", WITH_PEAK_MEMORY, *arguments]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+            yield name, f"{time.perf_counter() - began:.1f} s, {int(done.stdout.split()[-1]) / 1024:.0f} MB"
 
 
 def main(*names):

@@ -121,6 +121,11 @@ def test_tol_is_about_the_pooled_gradient_so_a_drifted_run_never_meets_it():
     assert fk.run(problem, fk.FedAvg(step=0.1, local_steps=9), tol=1e-6).status == "budget"
 
 
+def test_a_run_at_rest_stops_without_claiming_to_have_converged():
+    result = fk.run(fk.quadratic([[[2.0]]]), fk.GradientDescent(step=0.25), start=[1.0], rest=0.5**9.5)
+    assert (result.status, result.rounds) == ("budget", 11)
+
+
 def test_looking_and_calling_back_change_nothing():
     problem, method, seen = fk.glm(sites([9, 20])), fk.Scaffold(step=0.1, local_steps=3, batch_size=4), []
     blind = fk.run(problem, method, 40, eval_every=0)

@@ -13,6 +13,7 @@ from fedkeel.errors import InputError
 from fedkeel.vector import as_float
 
 Row = dict[str, Any]
+PIECE = 2**15
 
 
 class Trail(NamedTuple):
@@ -77,8 +78,11 @@ def _shifted(first: np.ndarray, lines: np.ndarray) -> np.ndarray:
 
 
 def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    sums = (a * b).sum(axis=1)
-    return np.array([as_float(value) for value in sums]) if sums.dtype == object else sums.astype(float)
+    if a.dtype == object:
+        return np.array([as_float(value) for value in (a * b).sum(axis=1)])
+    # In pieces that stay in the cache.
+    pieces = (slice(start, start + PIECE) for start in range(0, a.shape[1], PIECE))
+    return sum(((a[:, piece] * b[:, piece]).sum(axis=1) for piece in pieces), np.zeros(len(a)))
 
 
 def _plain(observed: Row) -> Row:

@@ -170,6 +170,8 @@ class Loop:
             return "budget", f"Stopped after round {number}: {noise}. fk.Auto() can go on through noise."
         if row.get("converged"):
             return "converged", f"The method could improve no further after round {number}."
+        if number and row["move"] < (self.settings.rest or 0) * self.rows[1]["move"]:
+            return "budget", f"The model came to rest in round {number}."
         if self.settings.stop_early and (cause := self.watch.alarm(row)):
             return "diverged", f"Diverged in round {number}: {cause}."
         return None

@@ -40,6 +40,7 @@ def run(
     checkpoint_every: int | None = None,
     *,
     tol: float | None = None,
+    rest: float | None = None,
     validation: Any = None,
     test: Any = None,
     metrics: Any = None,
@@ -61,6 +62,7 @@ def run(
         checkpoint: a folder to save in as the run goes. The same call continues from it.
         checkpoint_every: the rounds between saves; by default they are spaced by time.
         tol: stop once the pooled gradient is no longer than this.
+        rest: stop once the server's move is under this share of its first. That is no sign of a right answer.
         validation, test: held-out clients, whose loss and `metrics` join the history.
         callback: `callback(row, params)` after each round. A dict that it returns joins the row.
         secants: estimate L and δ in each round even where that costs an exchange.
@@ -81,6 +83,7 @@ def run(
         keep_iterates=keep_iterates,
         stop_early=stop_early,
         tol=tol,
+        rest=rest,
         checkpoint=checkpoint,
         checkpoint_every=checkpoint_every,
         scores=scores,

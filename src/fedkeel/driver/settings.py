@@ -18,6 +18,7 @@ class Settings:
     keep_iterates: bool
     stop_early: bool
     tol: float | None
+    rest: float | None = None
     checkpoint: str | PathLike[str] | None
     checkpoint_every: int | None
     scores: Callable[[Any, Any], dict[str, Any]] | None
@@ -30,6 +31,8 @@ class Settings:
             check_count(name, getattr(self, name), least=0)
         for name in ("clients_per_round", "checkpoint_every"):
             check_count(name, getattr(self, name), optional=True)
+        if self.rest is not None:
+            check_number("rest", self.rest, below=1)
         if self.tol is not None:
             check_number("tol", self.tol, zero=True)
         if self.checkpoint_every is not None and self.checkpoint is None:

@@ -21,11 +21,17 @@ from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
+THREADED_OPTIONS = {
+    # Each core has clients of its own, so splitting a loop across cores only adds waiting.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # Without this, each local step copies every layer that the backward pass reads.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 
 
 @functools.cache
-def _compiled(splits_loops: bool) -> Callable[..., Replies]:
-    options = None if splits_loops else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+def _compiled(threaded: bool) -> Callable[..., Replies]:
+    options = THREADED_OPTIONS if threaded else None
     return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
 
@@ -74,7 +80,7 @@ class CompiledEngine(Engine):
         return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
 
     def _run(self, request: Request, schedule: Schedule, group: Group) -> Outcome:
-        compiled = _compiled(schedule.splits_loops)
+        compiled = _compiled(schedule.threaded)
         store = self._streamed.holding(self.problem, group.indices) if self.streams else self.store
         memory = self.memory.get(group.indices) if request.remember else None
         arguments = store, group, *split_half(request.half), memory, request.message, request.key

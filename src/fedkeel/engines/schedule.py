@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from fedkeel.engines.engine import CORES
-from fedkeel.engines.store import STREAMED_BYTES, row_bytes
+from fedkeel.engines.store import row_bytes
 from fedkeel.problems.problem import Problem
 
 CPU_VALUES = 2**17  # the values that clients run side by side may touch, so that they stay in a core's cache
@@ -18,6 +18,7 @@ ACCELERATOR_VALUES = 2**26
 THREADED_WORK = 3e6  # multiply-adds in an exchange from which threads repay their start
 CHEAP_PADDING = 2**13  # values of padding that cost less than another compiled shape
 LEAST_CHUNK = 256
+STREAMED_GROUP_BYTES = 2**22
 KERNEL_USES = 100  # about how often a convolution uses each weight on one row
 
 
@@ -61,8 +62,6 @@ class Schedule:
             float(used.mean()) * per_round * steps * max(size, row_values) * (KERNEL_USES if convolves else 1)
         )
         self.threaded = on_cpu and CORES > 1 and per_round > 1 and self.work >= THREADED_WORK
-        # Where each core has clients of its own, splitting short loops across cores only adds waiting.
-        self.splits_loops = convolves or not self.threaded
 
         one_at_a_time = 2 * size > budget // 2 or (convolves and on_cpu)
         if one_at_a_time or batch_size is not None:
@@ -78,7 +77,9 @@ class Schedule:
             values = 2 * size + min(batch_size or chunk, top) * row_values
             count = math.ceil(len(members) * per_round / len(rows) / (CORES if self.threaded else 1))
             if streams:
-                count = _even_split(count, max(STREAMED_BYTES // (int(rows.max()) * row_bytes(problem)), 1))
+                count = _even_split(
+                    count, max(STREAMED_GROUP_BYTES // (int(rows.max()) * row_bytes(problem)), 1)
+                )
             alone = one_at_a_time or (on_cpu and batch_size is None and top > chunk)
             width = 1 if alone else _even_split(count, max(budget // values, 1))
             self.shapes.append(Shape(math.ceil(count / width), width, chunk, top <= chunk))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class JaxLoss(Objective):
             problem.cache["couples rows"] = not alike
         return problem.cache["couples rows"]
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # it runs once
     def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
         return self._mean(x, batch), self._by_row(x, batch).mean()
 

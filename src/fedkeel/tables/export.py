@@ -13,7 +13,9 @@ def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | IO[Any], index:
     frame = frame.reset_index() if index else frame.copy()
     for place, kind in enumerate(frame.dtypes):
         if kind.kind == "O":
-            frame.isetitem(place, frame.iloc[:, place].map(_as_text))
+            column = frame.iloc[:, place]
+            if any(_as_text(value) is not value for value in column.unique()):
+                frame.isetitem(place, column.map(_as_text))
     frame.to_csv(target, index=False, header=[_as_text(name) for name in frame.columns], lineterminator="\n")
 
 

@@ -23,6 +23,9 @@ Status = Literal["converged", "separated", "diverged", "drifted", "budget"]
 REACHED = 1e-6
 """The most that one more Newton step may move a standardised coefficient of a finished fit."""
 
+AT_REST = 1e-12
+"""The share of a run's first move below which it has settled."""
+
 NEWTON_ROUNDS, OTHER_ROUNDS, MOST_PRODUCTS = 50, 1000, 200
 
 STUCK, FLAT, LOST = 1e-2, 1e-7, 1e-13
@@ -90,6 +93,8 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
         options = {**usual, "eval_every": 0, **options}
     elif model.shared_baseline:
         raise InputError("with a shared baseline a site has no loss of its own, so only Newton can fit it")
+    elif not method.adaptive and not {"rounds", "clients_per_round"} & set(options):
+        options = {"rest": AT_REST, **options}  # further rounds would only add to the bill
     if model.shared_baseline and options.get("checkpoint"):
         raise InputError("a fit with a shared baseline takes a few exchanges and keeps no checkpoint")
     if model.likelihood.federation.engine:
@@ -141,7 +146,7 @@ def _shortfall(result: Result, distance: float) -> Status:
     if result.status == "diverged" or result.rows[-1].get("loss", 0) > result.rows[0].get("loss", np.inf):
         return "diverged"
     moves = [row["move"] for row in result.rows[1:]]
-    if result.status == "converged" or (moves and moves[-1] <= 1e-12 * moves[0]):
+    if result.status == "converged" or (moves and moves[-1] <= AT_REST * moves[0]):
         return "drifted"
     if len(moves) > 2 and moves[-1] < min(moves[-2], 1e-4 * moves[0]):
         still_to_go = moves[-1] ** 2 / (moves[-2] - moves[-1])  # if the moves go on shrinking as they do
