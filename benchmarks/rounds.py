@@ -43,11 +43,10 @@ def measure(name, workload):
     python = sys.executable if venv is None else VENVS / venv / "bin" / "python"
     command = [python, *arguments.split(), workload]
     done = subprocess.run(command, cwd=PEERS, env=os.environ | environment, capture_output=True, text=True)
-    if done.returncode:
+    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    if not lines:  # the exit status says less: pfl's processes sometimes abort as they shut down
         raise SystemExit(f"{name} failed on {workload}:\n{done.stderr[-2000:]}")
-    return {"name": name} | json.loads(
-        [line for line in done.stdout.splitlines() if line.startswith("{")][-1]
-    )
+    return {"name": name} | json.loads(lines[-1])
 
 
 def matrix_multiply_peak():

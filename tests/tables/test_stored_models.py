@@ -1,0 +1,26 @@
+"""Models of each released format still open. Never write these files again: migrate on reading."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import fedkeel as fk
+
+FORMULA = "ill ~ age + C(ward)"
+NUMBERS = np.arange(60)
+ROWS = pd.DataFrame(
+    {"age": 40 + NUMBERS * 7 % 31, "ward": np.array(list("abc"))[NUMBERS % 3], "ill": NUMBERS**2 % 11 % 2}
+)
+
+
+def test_a_model_of_format_1_opens_whole():
+    stored, pooled = (
+        fk.load(Path(__file__).parent / "stored" / "format-1"),
+        smf.logit(FORMULA, ROWS).fit(disp=0),
+    )
+    assert stored.params.to_dict() == pytest.approx(pooled.params.to_dict(), abs=1e-8)
+    assert stored.bse.to_dict() == pytest.approx(pooled.bse.to_dict(), abs=1e-8)
+    np.testing.assert_allclose(stored.predict(ROWS), pooled.predict(ROWS), atol=1e-8)
