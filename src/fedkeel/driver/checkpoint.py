@@ -18,7 +18,7 @@ from fedkeel.vector import Vector
 FORMAT = 1
 MAGIC = b"fedkeel checkpoint"
 KEPT = 2
-LEAST_SECONDS = 10
+LEAST_SECONDS = 30
 SAVING_SHARE = 0.03  # of the run's time, when no interval is given
 
 
