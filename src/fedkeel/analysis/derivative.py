@@ -16,9 +16,9 @@ from fedkeel.analysis.frozen import ROUND, CompiledRound, EagerRound, System
 from fedkeel.analysis.krylov import probe
 from fedkeel.analysis.layout import Layout
 from fedkeel.driver.run import UNTRACEABLE
-from fedkeel.engines.eager import is_finite
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
+from fedkeel.vector import is_finite
 
 TINY = 2.0**-200
 """A round rests at zero, so its response to so small a push is its derivative to the last digit."""

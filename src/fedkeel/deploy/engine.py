@@ -16,7 +16,6 @@ from fedkeel.deploy.roll_call import NEEDS_ALL, Absent
 from fedkeel.deploy.versions import Versions
 from fedkeel.deploy.vetting import reply_form, require, tree_form, vetted
 from fedkeel.engines import wire
-from fedkeel.engines.eager import is_finite
 from fedkeel.engines.engine import Engine, Outcome, Request
 from fedkeel.engines.federation import Recipe
 from fedkeel.engines.ledger import Ledger
@@ -27,7 +26,7 @@ from fedkeel.methods.base import Method
 from fedkeel.problems.arrays import digest
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import Vector
+from fedkeel.vector import Vector, is_finite
 
 if TYPE_CHECKING:
     from fedkeel.deploy.federation import RemoteFederation

@@ -15,12 +15,11 @@ from fedkeel.deploy.roll_call import NEEDS_ALL, Absent, RollCall
 from fedkeel.deploy.versions import Versions
 from fedkeel.deploy.vetting import fields_reduced_by, reply_form, require, tree_form, vetted
 from fedkeel.engines import wire
-from fedkeel.engines.eager import is_finite
 from fedkeel.engines.federation import Federation, Recipe
 from fedkeel.errors import InputError
 from fedkeel.exchange import EACH, MEAN, SUM, TOTAL, Half, by_field, split_half
 from fedkeel.values import check_count
-from fedkeel.vector import Vector
+from fedkeel.vector import Vector, is_finite
 
 RELEASE_SECONDS = 5.0
 

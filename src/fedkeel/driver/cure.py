@@ -19,7 +19,7 @@ MOST_ROWS = 256
 
 def cure(problem: Problem, method: Method, rows: Sequence[Row], models: Sequence[Vector]) -> str:
     """Sentences for the end of a diverged run's message. L is estimated at `models`."""
-    method = getattr(method, "method", method)
+    method = method.unwrapped
     step = getattr(method, "step", None)
     if method.adaptive:
         return "Check the loss and the rows; a penalty gives a loss a minimum."

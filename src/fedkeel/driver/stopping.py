@@ -30,7 +30,7 @@ class Watch:
     """Reads the rows in order, from row 0. It goes by them alone, so a resumed run can replay them."""
 
     def __init__(self, problem: Problem, method: Method, start: Vector, sampled: bool) -> None:
-        method = getattr(method, "method", method)
+        method = method.unwrapped
         batches = [getattr(method, name, None) for name in ("batch_size", "control_batch_size")]
         self.guarded, self.convex = method.adaptive, problem.has_formulas
         self.sampled = sampled or (hasattr(method, "among") and len(method.among or problem.names) > 1)

@@ -114,7 +114,7 @@ class CompiledEngine(Engine):
 
 def _local_work(problem: Problem, method: Method) -> tuple[int | None, float]:
     """A guess at a method's batch size and gradients per exchange. It affects speed, never the arithmetic."""
-    method = getattr(method, "method", method)
+    method = method.unwrapped
     batch_size, epochs = getattr(method, "batch_size", None), getattr(method, "local_epochs", None)
     if epochs is not None:
         return batch_size, epochs * max(problem.rows.mean() / (batch_size or np.inf), 1)

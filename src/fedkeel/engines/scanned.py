@@ -28,7 +28,7 @@ def can_scan(engine: Engine) -> bool:
     if not isinstance(engine, CompiledEngine) or engine.sampled or engine.method.adaptive:
         return False
     # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
-    if callable(getattr(getattr(engine.method, "method", engine.method), "step", None)):
+    if callable(getattr(engine.method.unwrapped, "step", None)):
         return False
     return not engine.schedule.threaded and engine.schedule.work < WORK_PER_CALL
 

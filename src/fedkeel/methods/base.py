@@ -87,6 +87,11 @@ class Method(Task):
         raise NotImplementedError
 
     @property
+    def unwrapped(self) -> Method:
+        """The method whose settings apply: this one, unless it only adds to another's rounds."""
+        return self
+
+    @property
     def label(self) -> str:
         """The call that makes this method, without its defaults."""
         given = given_fields(self).items()

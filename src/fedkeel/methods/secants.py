@@ -49,6 +49,10 @@ class WithSecants(Method):
     def adaptive(self) -> bool:  # type: ignore[override]
         return self.method.adaptive
 
+    @property
+    def unwrapped(self) -> Method:
+        return self.method
+
     def memory(self, model: Vector) -> Any:
         return self.method.memory(model)
 

@@ -8,14 +8,13 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.eager import is_finite
 from fedkeel.engines.federation import Federation
 from fedkeel.exchange import TOTAL, Task
 from fedkeel.problems.cox import Curvature, Partial
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.survey import Survey, Totals
-from fedkeel.vector import Vector
+from fedkeel.vector import Vector, is_finite
 
 
 class Appraisal(NamedTuple):

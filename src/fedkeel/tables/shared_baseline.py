@@ -12,7 +12,6 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.eager import is_finite
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.exchange import TOTAL, UNION, Task
@@ -23,7 +22,7 @@ from fedkeel.problems.risk_sets import Efron, EventTimes, RiskSets, Sums
 from fedkeel.tables.likelihood import Appraisal, Likelihood, Total, Trend
 from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.survey import Survey, Totals
-from fedkeel.vector import Vector
+from fedkeel.vector import Vector, is_finite
 
 MOST_NUMBERS = 5 * 10**7
 """In one site's reply: 400 MB."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import run
-from fedkeel.engines.eager import is_finite
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
@@ -17,6 +16,7 @@ from fedkeel.tables import rank
 from fedkeel.tables.likelihood import Appraisal
 from fedkeel.tables.model import Model, conditioned
 from fedkeel.tables.recipe import TableRecipe
+from fedkeel.vector import is_finite
 
 Status = Literal["converged", "separated", "diverged", "drifted", "budget"]
 
