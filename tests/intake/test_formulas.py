@@ -199,3 +199,26 @@ def test_new_rows_get_the_pooled_state_and_not_their_own():
         InputError, match='row 0: "surgery" in column arm is a level that the model has not seen'
     ):
         design.new_rows(new.assign(arm="surgery"))
+
+
+@pytest.mark.parametrize("name", ["class", "yield", "None", "True", "TRUE", "in", "1", "a b"])
+def test_any_name_in_backticks_may_stand_inside_a_call(name):
+    table = patients().assign(**{"a b c": lambda rows: rows.bmi}).rename(columns={"stage": name})
+    formula = f"y ~ C(`{name}`) + I(`a b c` * `{name}`) + {{`{name}` / age}} + offset(log(`{name}`))"
+    design, found, _ = stacked(formula, split(table, 50))
+    stage = table[name]
+    expected = {f"C(`{name}`)[T.{level}]": stage == level for level in (2, 3, 4)}
+    expected |= {f"I(`a b c` * `{name}`)": table.bmi * stage, f"`{name}` / age": stage / table.age}
+    assert list(design.columns) == ["Intercept", *expected]
+    np.testing.assert_allclose(found.iloc[:, 1:], pd.DataFrame(expected).astype(float), atol=1e-12)
+
+
+def test_a_keyword_in_backticks_may_name_strata_and_a_status():
+    table = patients().assign(**{"class": lambda rows: rows.town, "pass": lambda rows: rows.stage > 1})
+    design = stacked("Surv(age, `pass`) ~ bmi + strata(`class`)", table)[0]
+    assert (design.outcome.name, design.strata) == ("pass", ("class=Genève", "class=Zürich"))
+
+
+def test_a_bare_keyword_inside_a_call_is_told_to_take_backticks():
+    with pytest.raises(InputError, match="backticks"):
+        stacked("y ~ C(class)", patients())

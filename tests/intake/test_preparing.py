@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from intake.pooling import agreed, patients, split, stacked
 
+import fedkeel as fk
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 from fedkeel.tables.design import Flow, Study
@@ -192,3 +193,42 @@ def test_levels_among_decimals_are_named_as_decimals():
     sites = split(patients().assign(dose=[1, 2] * 30 + [0.5, 1] * 30), 60)
     _, X, _ = stacked("y ~ C(dose)", sites)
     assert X.sum().round().to_dict() == {"Intercept": 120, "C(dose)[T.1.0]": 60, "C(dose)[T.2.0]": 30}
+
+
+def labelled(*labels):
+    """Two sites. The mean outcome of a label is its place among those given."""
+    place = np.arange(12 * len(labels)) % len(labels)
+    table = pd.DataFrame({"state": np.array(labels)[place], "y": place + np.arange(len(place)) / 1e12})
+    return [table[place == len(labels) - 1], table[place < len(labels) - 1]]
+
+
+@pytest.mark.parametrize("typed", ["fine.", "Fine .", "fine;", "fine!"])
+def test_a_full_stop_after_a_label_makes_no_new_level(typed):
+    fit = fk.fit("y ~ state", labelled("bad", "fine", typed))
+    assert fit.params.tolist() == pytest.approx([0, 1.5], abs=1e-9)
+    assert any("read as one level" in note and typed in note for note in fit.description)
+
+
+@pytest.mark.parametrize(
+    ("labels", "noted"),
+    [
+        (("non smoker", "non-smoker"), True),
+        (("usual care", "usual_care"), True),
+        (("N.Y.", "NY"), True),
+        (("fine", "fine?"), True),
+        (("A", "A+", "A-"), False),
+        (("T1.2", "T12", "1-2", "1/2"), False),
+    ],
+)
+def test_other_punctuation_keeps_levels_apart_with_a_note_unless_it_has_a_meaning(labels, noted):
+    fit = fk.fit("y ~ 0 + state", labelled("bad", *labels))
+    assert sorted(fit.params) == pytest.approx(range(len(labels) + 1), abs=1e-9)
+    assert any("differ only in punctuation" in note for note in fit.description) == noted
+
+
+def test_a_saved_model_with_a_level_for_each_spelling_predicts_each(tmp_path):
+    fk.fit("y ~ state", labelled("bad", "fine", "fine x")).save(tmp_path)
+    saved = tmp_path / "model.json"
+    saved.write_text(saved.read_text(encoding="utf-8").replace("fine x", "fine."), encoding="utf-8")
+    predicted = fk.load(tmp_path).predict(pd.DataFrame({"state": ["fine.", "fine", "bad"]}))
+    assert predicted.tolist() == pytest.approx([2, 1, 0], abs=1e-9)

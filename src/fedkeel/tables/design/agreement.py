@@ -12,7 +12,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange import EACH, Task
 from fedkeel.tables.design import consensus
 from fedkeel.tables.design.bases import Basis
-from fedkeel.tables.design.columns import in_order
+from fedkeel.tables.design.columns import in_order, key_of
 from fedkeel.tables.design.design import Design, Outcome
 from fedkeel.tables.design.disclosure import disclose
 from fedkeel.tables.design.evaluate import SITE
@@ -172,6 +172,8 @@ def _draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
             )
         flows = _set_aside(flows, heard, outcome, study)
         sites = tuple(in_order([flow.site for flow in flows if flow.used]))
+        if outcome.kind == "levels":
+            _check_classes(sites, heard, outcome, study.keeps_case(formula.outcome.column or ""))
         terms.insert(sum(len(term) == 1 for term in terms), (len(factors),))
         factors.append(Factor(f"C({site_column or 'site'})", SITE, True, None, sites[0], sites))
     # A baseline hazard takes the intercept's place, so a survival model's categories also lose a level.
@@ -242,6 +244,22 @@ def _set_aside(
             f"{outcome.name} varies within no site, so nothing is left to fit beside site intercepts"
         )
     return flows
+
+
+def _check_classes(sites: Sequence[str], surveys: Sequence[Survey], outcome: Outcome, exact: bool) -> None:
+    """A site's own intercept for a class that it lacks would be infinite."""
+    held = {site: classes for survey in surveys for site, classes in survey.classes.items()}
+    lacking = {}
+    for site in sites:
+        keys = {key_of(label, exact) for label in held[site]}
+        if absent := [level for level in outcome.levels if key_of(level, exact) not in keys]:
+            lacking[site] = f"{site} has no row where {outcome.name} is {' or '.join(absent[:6])}"
+    if lacking:
+        raise InputError(
+            "with site intercepts each site needs rows of every class, but "
+            f"{listing(list(lacking.values()))}. Merge classes with --recode, use --exclude-site "
+            f"{next(iter(lacking))}, or drop --site-intercepts and add the term site with a penalty, --l2"
+        )
 
 
 def _standardise(design: Design, spreads: Sequence[Spread]) -> Design:

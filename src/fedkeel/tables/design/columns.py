@@ -1,6 +1,7 @@
 """One column's cells as numbers or as levels, after the analyst's missing codes and recodings."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from fedkeel.tables.files.cells import (
 
 # Ends a label that is not a number with its own file's decimal mark. `tidy` takes it off again.
 DOUBTFUL = "\u200b"
+_FULL_STOP = re.compile(r"(?<=[^\W\d_]) ?[.,;:!。]+$")  # after a word
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +79,8 @@ Column = Numbers | Levels
 
 
 def key_of(label: str, exact: bool = False) -> str:
-    """What identifies a level at every site: `3.0` is `3`, `TRUE` is `1`, and `Male ` is `male`."""
+    """What identifies a level at every site: `3.0` is `3`, `TRUE` is `1`, and `Male.` is `male`."""
+    label = label if exact else _FULL_STOP.sub("", label)
     number = TRUTH.get(label.lower(), to_number(label))
     if math.isnan(number) or (label.isdigit() and len(label) > 15):  # a long code would lose digits
         return label if exact else level_key(label)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,6 +21,7 @@ ByNode = Mapping[str, Facts]
 
 _HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
 _CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
+_PUNCTUATION = re.compile(r"""[_'’"()?*]|[.,](?!\d)|(?<=[^\W\d])[-–/](?=\w)""")
 
 
 class IdentifierError(InputError):
@@ -60,6 +62,11 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
     notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
+    notes += [
+        f"In {factor.name}, {listing(alike)} differ only in punctuation, and were read as different levels; "
+        "--recode can merge them"
+        for alike in _alike(spelled)[:5]
+    ]
     rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
         raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")
@@ -86,6 +93,14 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
         # Capitals sort first, so a spelling that won by chance would choose the reference or the event.
         return tuple(spelled[key] for key in in_order(list(spelled)))
     return tuple(in_order(list(spelled.values())))
+
+
+def _alike(spelled: Mapping[str, str]) -> list[list[str]]:
+    """The sets of labels, given by their keys, such as non-smoker and non smoker. A+ and A- are not one."""
+    groups: dict[str, list[str]] = {}
+    for key, label in spelled.items():
+        groups.setdefault(_PUNCTUATION.sub("", key), []).append(label)
+    return [sorted(labels) for labels in groups.values() if len(labels) > 1]
 
 
 def find_level(level: str, levels: tuple[str, ...], what: str) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +18,8 @@ from fedkeel.tables.files.cells import matching, tidy
 
 MAX_TERMS = 20_000
 MAX_ORDER = 6
-_ONE = "1\u200b"  # a column called 1, which formulaic would take for the intercept
+_MARK = "\u200bǂ"  # ends a name that formulaic would misread, until it has parsed the formula
+_ONE = f"1{_MARK}"  # a column called 1, which it would take for the intercept
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,13 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     try:
         _check_size(text, len(dot))
         available = {"__formulaic_variables_available__": [_ONE if name == "1" else name for name in dot]}
-        parsed = formulaic.Formula(text.replace("`1`", f"`{_ONE}`"), _context=available)
+        parsed = formulaic.Formula(_marked(text), _context=available)
     except RequestError:
         raise
     except (FormulaicError, SyntaxError, ValueError, RecursionError, StopIteration) as error:
-        reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+        reason = re.sub(rf"\x1b\[[\d;]*m|{_MARK}", "", str(error))
+        if isinstance(error, SyntaxError):
+            reason = f"{error.msg}. Put a name such as class or body mass in `backticks`"
         raise RequestError(f'the formula "{text[:200]}" cannot be parsed: {reason}') from None
     left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if not isinstance(left, formulaic.SimpleFormula) or len(left) != 1 or len(left[0].factors) != 1:
@@ -123,15 +127,16 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
         if term == "1":
             intercept = True
         elif role == "offset":
-            offsets += _arguments(first.expr, "offset(x)", 1)
+            offsets += _arguments(_code(first), "offset(x)", 1)
         elif role == "strata":
             strata += [
                 replace(_factor(_shown(code), code), category=True)
-                for code in _arguments(first.expr, "strata(a, b)")
+                for code in _arguments(_code(first), "strata(a, b)")
             ]
         elif len(term.factors) > MAX_ORDER:
             raise RequestError(
-                f"{term} is an interaction of more than {MAX_ORDER} factors, which is the limit"
+                f"{str(term).replace(_MARK, '')} is an interaction of more than {MAX_ORDER} factors, "
+                "which is the limit"
             )
         else:
             terms.append(tuple(_factor(factor.expr, _code(factor)) for factor in term.factors))
@@ -152,6 +157,24 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     return formula
 
 
+def _marked(text: str) -> str:
+    """The formula with a mark on each name in backticks that formulaic would lose.
+
+    Inside a call it drops the backticks of `class` or `True`, and confuses `a b` with the start of `a b c`.
+    """
+
+    def mark(found: re.Match[str]) -> str:
+        name = found[0][1:-1]
+        plain = name.isidentifier() and not keyword.iskeyword(name) and name not in syntax.TRUTH_NAMES
+        return f"`{name}{_MARK}`" if found[0][0] == "`" and not plain else found[0]
+
+    for token in reversed(list(tokenize(text))):
+        if token.kind is token.Kind.PYTHON:
+            start = text.index(token.token, token.source_start)
+            text = text[:start] + syntax.QUOTED.sub(mark, token.token) + text[start + len(token.token) :]
+    return text.replace("`1`", f"`{_ONE}`")
+
+
 def _check_size(text: str, dot: int) -> None:
     """Refuse a formula whose expansion would be past the limit, before expanding it."""
     tokens = [token.token for token in tokenize(text)]
@@ -169,7 +192,7 @@ def _check_size(text: str, dot: int) -> None:
 def _code(factor: formulaic.parser.types.Factor) -> str:
     if factor.eval_method.value == "literal" and factor.expr != "1":
         raise RequestError(f"a term cannot be multiplied by {factor.expr}; write I({factor.expr} * x)")
-    written = factor.expr.replace(_ONE, "1")
+    written = factor.expr.replace(_MARK, "")
     return syntax.quoted(written) if factor.eval_method.value == "lookup" else written
 
 
@@ -186,7 +209,7 @@ def _arguments(code: str, form: str, count: int | None = None) -> list[str]:
 
 
 def _factor(name: str, code: str) -> Factor:
-    name, call = name.replace(_ONE, "1"), syntax.tree(code)
+    name, call = name.replace(_MARK, ""), syntax.tree(code)
     function = syntax.function_of(call)
     if function in BASES:
         return Factor(name, Basis(code).argument, basis=code)
@@ -202,14 +225,14 @@ def _factor(name: str, code: str) -> Factor:
 
 
 def _category_options(call: ast.Call, name: str) -> Iterator[tuple[str, object]]:
-    for keyword, node in [
+    for option, node in [
         *(("contrasts", node) for node in call.args[1:]),
         *((k.arg, k.value) for k in call.keywords),
     ]:
         coding = ast.unparse(node.func if isinstance(node, ast.Call) else node)
-        if keyword in ("levels", "reference"):
-            yield keyword, syntax.literal(node)
-        elif keyword != "contrasts" or coding not in ("Treatment", "contr.treatment"):
+        if option in ("levels", "reference"):
+            yield option, syntax.literal(node)
+        elif option != "contrasts" or coding not in ("Treatment", "contr.treatment"):
             raise RequestError(f"{name}: levels are coded against a reference, as in C(x, Treatment('a'))")
         elif isinstance(node, ast.Call):
             for value in [*node.args, *(word.value for word in node.keywords)]:

@@ -69,6 +69,7 @@ class Survey(Record):
     spikes: dict[str, Spikes] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
     uniform: tuple[str, ...] = ()  # the sites whose own intercept would be infinite, unless it is a mean
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each site's, under site intercepts
     applied: dict[str, bool] = field(default_factory=dict)  # whether each rule changed any row
 
 
@@ -123,6 +124,7 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
         spikes,
         {code: Moments.of(rows.numbers(code), order) for code, order in formula.pooled_orders().items()},
         _uniform(rows, formula.outcome.code) if study.site_intercepts else (),
+        _classes(rows, formula.outcome.code) if study.site_intercepts and outcome.levels else {},
         applied,
     )
 
@@ -222,6 +224,12 @@ def _coding(rows: Rows, levels: Levels) -> Coding:
     }
     wide = tuple(site for site, codes in held.items() if len(codes) > 2)
     return Coding(tuple(labels[index] for index in np.flatnonzero(levels.counts())), pairs, wide)
+
+
+def _classes(rows: Rows, code: str) -> dict[str, tuple[str, ...]]:
+    levels, held = _held(rows, rows.value(code))
+    labels = list(map(tidy, levels.labels))
+    return {site: tuple(labels[i] for i in codes) for site, codes in zip(rows.table.sites, held, strict=True)}
 
 
 def _uniform(rows: Rows, code: str) -> tuple[str, ...]:

@@ -40,16 +40,17 @@ COMPARISONS: dict[type, Callable[..., Any]] = {
 }
 SCALINGS = {"scale": ("center", "scale", "ddof"), "center": (), "standardize": ("center", "rescale", "ddof")}
 PRESENCE = ("isna", "notna")
+TRUTH_NAMES = ("TRUE", "FALSE")  # as R writes them
 MAX_LENGTH = 20_000
 
-_PIECES = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)""")
+QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)""")
 _SPELLINGS = {"&": " and ", "|": " or ", "^": "**", "~": " not ", "!": " not "}
 
 
 @functools.lru_cache(maxsize=32_768)
 def tree(code: str) -> ast.expr:
     """Parse an expression. As in pandas and R, `&` and `|` bind less tightly than a comparison."""
-    pieces = _PIECES.split(code)
+    pieces = QUOTED.split(code)
     for index, piece in enumerate(pieces):
         if piece.startswith("`") and index % 2:
             pieces[index] = f" {quoted(piece[1:-1])} "
@@ -60,7 +61,9 @@ def tree(code: str) -> ast.expr:
         node = _PandasMethods().visit(node)
         ast.unparse(node)  # fails here, and not later, on an expression that is nested too deeply
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        hint = "Compare with ==, put text in 'quotes', and put a name with spaces in `backticks`"
+        hint = (
+            "Compare with ==, put text in 'quotes', and put a name such as class or body mass in `backticks`"
+        )
         raise RequestError(f"{code[:200]} is not an expression. {hint}") from None
     return node
 
@@ -88,7 +91,7 @@ def quoted(column: str) -> str:
 def column_of(node: ast.expr) -> str | None:
     """The column's name if the expression is nothing more than a column."""
     match node:
-        case ast.Name(id=name) if name not in ("TRUE", "FALSE"):
+        case ast.Name(id=name) if name not in TRUTH_NAMES:
             return name
         case ast.Attribute(value=ast.Name() | ast.Attribute() as owner, attr=part) if column_of(owner):
             return f"{column_of(owner)}.{part}"  # R's names, such as ph.ecog
@@ -106,7 +109,7 @@ def function_of(node: ast.expr) -> str | None:
 
 def literal(node: ast.expr) -> Any:
     """The value of an option such as `knots=[40, 60]`, which cannot depend on the rows."""
-    if isinstance(node, ast.Name) and node.id in ("TRUE", "FALSE"):
+    if isinstance(node, ast.Name) and node.id in TRUTH_NAMES:
         return node.id == "TRUE"
     try:
         return ast.literal_eval(node)
