@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
@@ -90,6 +91,7 @@ def test_a_level_with_one_outcome_is_the_only_term_named(outcome, family, value,
     table.loc[table["group"] == "c", outcome] = value
     fit = fk.fit(f"{outcome} ~ x + z + group", table, family, "site", method)
     assert (fit.status, fit.unbounded) == ("separated", names)
+    assert method or fit.exchanges <= 14
     assert fk.fit(f"{outcome} ~ x + z + group", table, family, "site", method, l2=0.01).reached
 
 
@@ -98,6 +100,53 @@ def test_a_number_that_decides_the_outcome_is_named(formula):
     fit = fk.fit(formula, patients(), site="site")
     assert fit.status == "separated"
     assert "x" in fit.unbounded
+    assert fit.exchanges <= 20
+
+
+def test_a_separated_fit_that_continues_its_checkpoint_is_separated_again(tmp_path):
+    table = patients().assign(binomial=lambda rows: rows["binomial"] * (rows["group"] != "c"))
+    for _ in range(2):
+        fit = fk.fit("binomial ~ x + group", table, site="site", checkpoint=tmp_path)
+        assert (fit.status, fit.unbounded) == ("separated", ["group[T.c]"])
+    assert fit.run.resumed_from > 0
+
+
+def two_rates(high, apart):
+    group = np.arange(1000) % 2
+    counts = np.random.default_rng(0).poisson(np.where(group, 0.02, high))
+    return pd.DataFrame({"count": counts, "low": group, "site": group if apart else np.arange(1000) // 250})
+
+
+@pytest.mark.parametrize(("high", "apart"), [(1e6, False), (1e9, False), (1e9, True), (1e11, False)])
+def test_rates_that_lie_far_apart_have_the_ratio_of_their_counts(high, apart):
+    table = two_rates(high, apart)
+    fit, counts = fk.fit("count ~ low", table, "poisson", "site"), table.groupby("low")["count"].sum()
+    assert fit.params["low"] == pytest.approx(np.log(counts[1] / counts[0]), abs=1e-6)
+    assert fit.bse["low"] == pytest.approx(np.sqrt((1 / counts).sum()), rel=1e-6)
+
+
+def test_a_column_that_large_counts_drown_is_not_dropped_as_collinear():
+    with pytest.raises(fk.InputError, match=r"low is told from the other terms only by rows .* rounding"):
+        fk.fit("count ~ low", two_rates(1e12, apart=True), "poisson", "site")
+
+
+def test_only_the_level_with_no_counts_is_named_beside_rates_that_lie_far_apart():
+    table = two_rates(1e9, apart=False).assign(none=lambda rows: rows.index < 50)
+    table.loc[table["none"], "count"] = 0
+    assert fk.fit("count ~ low + none", table, "poisson", "site").unbounded == ["none"]
+
+
+@pytest.mark.parametrize("lacking", ["I", "III"])
+def test_site_intercepts_name_the_site_that_lacks_a_class_and_the_cures_work(lacking):
+    table = patients()
+    table = table[(table["site"] != "s002") | (table["stage"] != lacking)]
+    with pytest.raises(fk.InputError, match=f"but s002 has no row where stage is {lacking}\\. Merge"):
+        fk.fit("stage ~ x", table, site="site", site_intercepts=True)
+    assert fk.fit("stage ~ x + site", table, site="site", l2=0.01).reached
+    fit = fk.fit("stage ~ x", table, site="site", site_intercepts=True, exclude_sites="s002")
+    rest = table[table["site"] != "s002"]
+    pooled = sm.MNLogit(rest["stage"], oracles.design("x + C(site)", rest)).fit(disp=False)
+    np.testing.assert_allclose(fit.params, pooled.params.to_numpy().T.ravel(), atol=1e-7)
 
 
 @pytest.mark.parametrize("far", [1e3, 1e5, 1e7])
@@ -184,6 +233,25 @@ def test_a_far_outlier_who_dies_first_is_not_separation(far, errors):
     )
     assert_same(fit, without)
     assert fit.llf == pytest.approx(oracles.cox("x + z", table[1:], "day", "event", "site").llf)
+
+
+@pytest.mark.parametrize("far", [3e3, 1e5])
+@pytest.mark.parametrize("errors", ["classical", "robust"])
+def test_a_far_outlier_under_a_shared_baseline_leaves_the_fit_of_the_other_rows(far, errors):
+    table = patients()
+    table.loc[0, ["x", "day", "event"]] = far, 0.5, 1
+    fit = fk.fit("Surv(day, event) ~ x + z", table, site="site", errors=errors, shared_baseline=True)
+    assert_same(fit, fk.fit("Surv(day, event) ~ x + z", table[1:].drop(columns="site"), errors=errors), 1e-7)
+    np.testing.assert_allclose(fit.params, oracles.cox("x + z", table[1:], "day", "event").params, atol=1e-8)
+
+
+@pytest.mark.parametrize("formula", ["binomial ~ x + z", "Surv(day, event) ~ x + z"])
+def test_an_outlier_too_far_for_double_precision_is_not_called_separation(formula):
+    table = patients()
+    table.loc[0, ["x", "day", "event", "binomial"]] = 1e9, 0.5, 1, 1
+    fit = fk.fit(formula, table, site="site")
+    assert fit.status == "drifted"
+    assert "extreme outlier" in fit.message
 
 
 def test_strata_may_lie_far_apart_in_a_column():

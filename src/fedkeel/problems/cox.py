@@ -11,7 +11,7 @@ from scipy import sparse
 
 from fedkeel.problems.gram import gram
 from fedkeel.problems.objective import Objective
-from fedkeel.problems.risk_sets import Efron, RiskSets, Sums
+from fedkeel.problems.risk_sets import Efron, RiskSets, Sums, Ties
 from fedkeel.vector import Vector
 
 
@@ -30,6 +30,10 @@ class SurvivalRows:
     @cached_property
     def risk_sets(self) -> RiskSets:
         return RiskSets(self.time, self.event, self.strata)
+
+    @cached_property
+    def ties(self) -> Ties:
+        return Ties(self.risk_sets.tied(self.event), self.risk_sets.tied(self.weight))
 
     def predictor(self, coefficients: np.ndarray) -> np.ndarray:
         return self.design @ coefficients + self.offset
@@ -81,7 +85,7 @@ class Partial:
         self.sets, self.predictor = rows.risk_sets.rescaled(rows.predictor(coefficients), rows.weight)
         self.risk = rows.weight * np.exp(self.predictor)
         self.events = rows.weight * rows.event
-        self.efron = Efron(self.sets.tied(rows.event), self.sets.tied(rows.weight), self.sets.sums(self.risk))
+        self.efron = Efron(rows.ties, self.sets.sums(self.risk))
 
     def loss(self) -> float:
         return self.efron.log_risk() - self.events @ self.predictor
@@ -116,14 +120,17 @@ class Cox(Objective):
         return self._loss(Partial(batch, x.tree), x)
 
     def gradient(self, x: Vector, batch: SurvivalRows, weights: None) -> Vector:
-        return self.loss_and_gradient(x, batch, weights)[1]
+        return self._gradient(Partial(batch, x.tree), x)
 
     def _loss(self, partial: Partial, x: Vector) -> Any:
         return partial.loss() / len(partial.risk) + (self.l2 * x.tree**2).sum() / 2
 
+    def _gradient(self, partial: Partial, x: Vector) -> Vector:
+        return Vector.of(partial.gradient() / len(partial.risk) + self.l2 * x.tree)
+
     def loss_and_gradient(self, x: Vector, batch: SurvivalRows, weights: None) -> tuple[Any, Vector]:
         partial = Partial(batch, x.tree)
-        return self._loss(partial, x), Vector.of(partial.gradient() / len(batch.time) + self.l2 * x.tree)
+        return self._loss(partial, x), self._gradient(partial, x)
 
     def hessian_product(self, x: Vector, direction: Vector, batch: SurvivalRows, weights: None) -> Vector:
         product = Partial(batch, x.tree).information_product(direction.tree)

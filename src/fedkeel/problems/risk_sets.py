@@ -6,15 +6,15 @@ model is stratified by site, and the coordinator adds those of all sites when th
 """
 
 import copy
-from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 REACH = 200.0
-"""How far below its unit the greatest log risk in a risk set may lie."""
+"""How far from its unit the greatest log risk in a risk set may lie."""
 
 
 class EventTimes(NamedTuple):
@@ -31,27 +31,36 @@ class EventTimes(NamedTuple):
         first[1:] = (strata[1:] != strata[:-1]) | (times[1:] != times[:-1])
         return cls(strata[first], times[first])
 
-    def accumulate(self, values: np.ndarray, units: np.ndarray, backwards: bool = False) -> np.ndarray:
-        """Running sums over the event times of each stratum, each in the units of its own time.
-
-        Risks, which add up backwards, come in multiples of exp(units), and hazards in those of exp(−units).
-        """
-        way = -1 if backwards else 1
-        values, strata, units = values[::way], self.strata[::way], units[::way]
-        sums = np.empty(values.shape)
-        # One stratum at a time: subtracting from a single running sum would drown a stratum of low risk.
-        for first, end in _runs((np.diff(strata) != 0) | (np.diff(units) != 0)):
-            np.cumsum(values[first:end], axis=0, out=sums[first:end])
-            if first and strata[first] == strata[first - 1]:
-                sums[first:end] += sums[first - 1] * np.exp(-abs(units[first] - units[first - 1]))
-        return sums[::way]
-
 
 class Sums(NamedTuple):
     """At each event time, a quantity summed over the rows at risk and over those with an event."""
 
     at_risk: np.ndarray
     tied: np.ndarray
+
+
+class Placed:
+    """Some of a site's rows, each placed at one event time."""
+
+    def __init__(self, times: np.ndarray, chosen: np.ndarray, count: int) -> None:
+        self.rows, self.times, self._shape = np.flatnonzero(chosen), times[chosen], (count, len(times))
+
+    def sum(self, values: Any) -> np.ndarray:
+        """Per-row values summed at each event time."""
+        if values.ndim == 1:  # at a small site SciPy's set-up would cost more than the sum
+            return np.bincount(self.times, values[self.rows], self._shape[0])
+        sums = self._matrix @ values
+        return sums.toarray() if sparse.issparse(sums) else sums
+
+    def look_up(self, values: np.ndarray) -> np.ndarray:
+        """For each row the value at its time, or zero if it has none."""
+        found = np.zeros((self._shape[1], *values.shape[1:]))
+        found[self.rows] = values[self.times]
+        return found
+
+    @cached_property
+    def _matrix(self) -> sparse.csr_array:
+        return sparse.csr_array((np.ones(len(self.rows)), (self.times, self.rows)), shape=self._shape)
 
 
 class RiskSets:
@@ -68,14 +77,14 @@ class RiskSets:
         passed = np.empty(len(order), dtype=np.int64)
         passed[order] = np.cumsum(order < count)
         last = passed[count:] - 1
-        rows = np.flatnonzero(last >= 0)
-        rows = rows[self.events.strata[last[rows]] == strata[rows]]
-        self._rows, self._last, self._units = rows, last[rows], np.zeros(count)
-        self._leaving = self._incidence(last, rows, count)
-        self._tied = self._incidence(last, np.flatnonzero(self.event), count)
+        # A row whose last event time is that of an earlier stratum is never at risk.
+        at_risk = last >= 0
+        at_risk[at_risk] = self.events.strata[last[at_risk]] == strata[at_risk]
+        self._leaving, self._tied = Placed(last, at_risk, count), Placed(last, self.event, count)
+        self._units, self._runs = np.zeros(count), _runs(np.diff(self.events.strata) != 0)
 
     def rescaled(self, predictor: np.ndarray, weight: np.ndarray) -> tuple["RiskSets", np.ndarray]:
-        """These sets with a unit of risk at each event time, and each row's log risk in that of its last.
+        """`in_units`, with units that suit these rows.
 
         The likelihood depends only on ratios within a risk set. In a single unit, one far outlier would
         round every other row's risk to zero.
@@ -83,76 +92,105 @@ class RiskSets:
         predictor = predictor - predictor.max(initial=-np.inf)
         if not predictor.min(initial=0) < -REACH:
             return self, predictor
-        counted = weight[self._rows] > 0
-        rows, last = self._rows[counted], self._last[counted]
-        greatest = np.full(len(self._units), -np.inf)
+        return self.in_units(self.units(predictor, weight), predictor, weight)
+
+    def units(self, predictor: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """At each event time, about the greatest log risk of the rows at risk: 0 unless that is far away."""
+        rows, last = self._counted(weight)
+        greatest = np.full(len(self._units), np.finfo(float).min / 2)
         np.maximum.at(greatest, last, predictor[rows])
         for first, end in _runs(np.diff(self.events.strata) != 0):
             greatest[first:end] = np.maximum.accumulate(greatest[first:end][::-1])[::-1]
+        return np.trunc(greatest / REACH) * REACH
+
+    def in_units(
+        self, units: np.ndarray, predictor: np.ndarray, weight: np.ndarray
+    ) -> tuple["RiskSets", np.ndarray]:
+        """These sets with a unit of log risk at each event time, and each row's in that of its last."""
+        rows, last = self._counted(weight)
         sets, shifted = copy.copy(self), np.zeros(len(predictor))
-        sets._units = np.ceil(greatest / REACH) * REACH
-        shifted[rows] = predictor[rows] - sets._units[last]
+        sets._units, sets._runs = units, _runs((np.diff(self.events.strata) != 0) | (np.diff(units) != 0))
+        shifted[rows] = predictor[rows] - units[last]
         return sets, shifted
 
-    @staticmethod
-    def _incidence(last: np.ndarray, rows: np.ndarray, count: int) -> sparse.csr_array:
-        return sparse.csr_array((np.ones(len(rows)), (last[rows], rows)), shape=(count, len(last)))
+    def _counted(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that add to some risk set, and the last event time of each."""
+        counted = weight[self._leaving.rows] > 0
+        return self._leaving.rows[counted], self._leaving.times[counted]
 
     def tied(self, values: np.ndarray) -> np.ndarray:
         """Per-row values summed over the events at each event time."""
-        return _dense(self._tied @ values)
+        return self._tied.sum(values)
 
     def sums(self, values: np.ndarray) -> Sums:
         """Per-row values summed at each event time."""
-        at_risk = self.events.accumulate(_dense(self._leaving @ values), self._units, backwards=True)
-        return Sums(at_risk, self.tied(values))
+        return Sums(self._accumulate(self._leaving.sum(values), backwards=True), self.tied(values))
 
     def at_event(self, values: np.ndarray) -> np.ndarray:
         """For each row, the value at the time of its event; zero if it was censored."""
-        return self._tied.T @ values
+        return self._tied.look_up(values)
 
     def integrate(self, increments: Sums) -> np.ndarray:
         """For each row, the increments added up over its time at risk, less Efron's discount for ties."""
-        so_far = self.events.accumulate(increments.at_risk, self._units)
-        return self._leaving.T @ so_far - self.at_event(increments.tied)
+        return self._leaving.look_up(self._accumulate(increments.at_risk)) - self.at_event(increments.tied)
+
+    def _accumulate(self, values: np.ndarray, backwards: bool = False) -> np.ndarray:
+        """Running sums over the event times of each stratum, each in the units of its own time.
+
+        Risks, which add up backwards, come in multiples of exp(units), and hazards in those of exp(−units).
+        """
+        strata, units, way = self.events.strata, self._units, -1 if backwards else 1
+        sums = np.empty(values.shape)
+        # One stratum at a time: subtracting from a single running sum would drown a stratum of low risk.
+        for first, end in self._runs[::way]:
+            values[first:end][::way].cumsum(axis=0, out=sums[first:end][::way])
+            before = end if backwards else first - 1
+            if 0 <= before < len(strata) and strata[before] == strata[first]:
+                sums[first:end] += sums[before] * np.exp(-abs(units[first] - units[before]))
+        return sums
+
+
+class Ties:
+    """The events in order of time. The j-th of m tied events sees the risk set less j/m of the tied rows."""
+
+    def __init__(self, counts: np.ndarray, weights: np.ndarray) -> None:
+        """`counts` and `weights` are those of the events at each event time."""
+        self.counts = np.rint(counts).astype(np.int64)
+        self.first = np.cumsum(self.counts) - self.counts
+        self.time = np.repeat(np.arange(len(counts)), self.counts)
+        self.gone = (np.arange(len(self.time)) - self.first[self.time]) / self.counts[self.time]
+        self.weight = (weights / self.counts)[self.time]
 
 
 class Efron:
-    """One term of the partial likelihood for each event.
+    """One term of the partial likelihood for each event. Tied events have their mean weight."""
 
-    The j-th of m tied events sees the risk set less j/m of the tied rows, and has their mean weight.
-    """
-
-    def __init__(self, counts: np.ndarray, weights: np.ndarray, risk: Sums) -> None:
-        """`counts` and `weights` are those of the events at each event time."""
-        self._counts = np.rint(counts).astype(np.int64)
-        self._first = np.cumsum(self._counts) - self._counts
-        self.time = np.repeat(np.arange(len(counts)), self._counts)
-        self._gone = (np.arange(len(self.time)) - self._first[self.time]) / self._counts[self.time]
-        self.weight = (weights / self._counts)[self.time]
-        self._risk = risk.at_risk[self.time] - self._gone * risk.tied[self.time]
+    def __init__(self, ties: Ties, risk: Sums) -> None:
+        self.ties, self.time, self.weight = ties, ties.time, ties.weight
+        self._risk = risk.at_risk[ties.time] - ties.gone * risk.tied[ties.time]
 
     def log_risk(self) -> float:
         return float(self.weight @ np.log(self._risk))
 
     def means(self, sums: Sums) -> np.ndarray:
         """For each term, the mean over its risk set of the columns whose risk-weighted sums are given."""
-        return (sums.at_risk[self.time] - self._gone[:, None] * sums.tied[self.time]) / self._risk[:, None]
+        return (sums.at_risk[self.time] - self.ties.gone[:, None] * sums.tied[self.time]) / self._risk[
+            :, None
+        ]
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """Per-term columns averaged over the ties at each event time."""
-        return np.add.reduceat(values, self._first) / self._counts[:, None]
+        return np.add.reduceat(values, self.ties.first) / self.ties.counts[:, None]
 
     def hazard(self, times: np.ndarray | float = 1.0) -> Sums:
         """The baseline hazard's increments, each term multiplied by `times`: a number or a row per term."""
         step = self.weight / self._risk * np.transpose(times)
-        return Sums(np.add.reduceat(step.T, self._first), np.add.reduceat((step * self._gone).T, self._first))
+        return Sums(
+            np.add.reduceat(step.T, self.ties.first),
+            np.add.reduceat((step * self.ties.gone).T, self.ties.first),
+        )
 
 
-def _runs(changes: np.ndarray) -> Iterator[tuple[int, int]]:
+def _runs(changes: np.ndarray) -> list[tuple[int, int]]:
     """The start and end of each run of items, given which differ from the next."""
-    return pairwise([0, *np.flatnonzero(changes) + 1, len(changes) + 1])
-
-
-def _dense(values: np.ndarray | sparse.sparray) -> np.ndarray:
-    return values.toarray() if sparse.issparse(values) else values  # type: ignore[union-attr]
+    return list(pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(changes) + 1]))

@@ -19,13 +19,13 @@ from fedkeel.tables.design.disclosure import disclose
 from fedkeel.tables.likelihood import Likelihood
 from fedkeel.tables.model import Model, parameter_names, survey
 from fedkeel.tables.recipe import TableRecipe, intercepts, site_columns
-from fedkeel.tables.solve import FLAT, solve
+from fedkeel.tables.solve import solve
 
 ROWS_PER_PARAMETER = 3
 """With fewer, a site's estimates would come close to giving away its rows."""
 
 ROUNDS = 25
-"""Enough for a coefficient that runs to infinity to show it."""
+"""Enough for the other coefficients to settle beside one that runs to infinity."""
 
 
 class Own(NamedTuple):
@@ -68,18 +68,15 @@ def _has_small_cell(design: Design, source: Any) -> bool:
 
 
 def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
-    solution = solve(model, rounds=ROUNDS, progress=False)
+    solution = solve(model, stop_if_separated=False, rounds=ROUNDS, progress=False)
     if solution.status not in ("converged", "separated"):
         return "its fit did not converge"
-    hessian, reference = solution.appraisal.hessian, solution.reference
-    assert hessian is not None
-    assert reference is not None
     # The coefficients that separation leaves alone are those of the other rows, with their curvature.
-    shares, directions = rank.flat_directions(hessian / model.totals.rows, reference)
-    curved = shares > (FLAT if solution.unbounded.size else 0)
+    shares, directions = solution.end.curvature
+    curved = slice(solution.unbounded.shape[1], None)
     inverse = directions[:, curved] / shares[curved] @ directions[:, curved].T / model.totals.rows
     covariance = inference.on_user_scale(
-        model, solution, inverse * inference.dispersion(model, solution.appraisal)
+        model, solution, inverse * inference.dispersion(model, solution.end.appraisal)
     )
     pairs = zip(model.to_user_scale(solution.params), np.sqrt(np.abs(np.diag(covariance))), strict=True)
     estimates: dict[str, Any] = {

@@ -188,7 +188,7 @@ def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
         "df": inference.freedom(model, analysis.errors),
-        "statistics": inference.statistics(model, solution.appraisal),
+        "statistics": inference.statistics(model, solution.end.appraisal),
     }
     if analysis.against:
         found["comparison"] = likelihood_ratio(model, solution, analysis.against, runs)

@@ -53,13 +53,14 @@ def dispersion(model: Model, appraisal: Appraisal) -> float:
 
 
 def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
-    covariance = solution.recipe.unmixed(solution.recipe.unmixed(covariance).T)
+    recipe = solution.end.model.recipe
+    covariance = recipe.unmixed(recipe.unmixed(covariance).T)
     return model.rescale(model.rescale(covariance).T)
 
 
 def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | None:
     """Of the coefficients on the user's scale. A penalised or a wide model has none."""
-    appraisal = solution.appraisal
+    appraisal = solution.end.appraisal
     if appraisal.hessian is None or model.recipe.l2:
         return None
     bread = rank.inverse(appraisal.hessian)

@@ -16,6 +16,9 @@ from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.survey import Survey, Totals
 from fedkeel.vector import Vector, is_finite
 
+OVERFLOW = 1e300
+"""Stands for a loss that is not finite, since such a reply is a fault."""
+
 
 class Appraisal(NamedTuple):
     """The loss without its penalty, summed over all rows, and what inference needs at the same point."""
@@ -77,6 +80,14 @@ class Appraise(Task):
             reply = Appraisal(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 
+    def client_losses(self, source: Any, points: np.ndarray) -> Total:
+        rows, objective = self.recipe.rows(source), self.recipe.objective(False)
+        if not (count := rows.design.shape[0]):
+            return Total(np.zeros(len(points)))
+        with np.errstate(all="ignore"):
+            losses = [count * objective.loss(Vector.of(params), rows, None) for params in points]
+        return Total(np.fmin(losses, OVERFLOW))
+
     def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:
         rows = self.recipe.rows(source)
         if not (count := rows.design.shape[0]):
@@ -109,6 +120,10 @@ class Likelihood:
 
     def appraise(self, params: np.ndarray, errors: str = "classical") -> Appraisal:
         return self.federation.ask(Appraise(self.recipe).client, params, errors)
+
+    def losses(self, points: np.ndarray) -> np.ndarray:
+        """At each line of parameters, the loss without its penalty, summed over all rows."""
+        return self.federation.ask(Appraise(self.recipe).client_losses, points).value
 
     def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
         return self.federation.ask(Appraise(self.recipe).client_product, params, direction).value

@@ -71,21 +71,28 @@ class Model:
         return coefficients
 
 
-def conditioned(model: Model) -> Model:
-    """The model with nearly collinear columns replaced by what is new in them.
+def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
+    """The model with the columns that are nearly collinear under `curvature` replaced by what is new in them.
 
     Sums of products square the columns' condition number. Formed after this change, they lose nothing.
     """
-    recipe, reference = model.recipe, model.reference
-    if reference is None or recipe.l2:
+    recipe, width = model.recipe, len(model.recipe.kept)
+    if curvature is None or model.reference is None or recipe.l2:
         return model
-    width = len(recipe.kept)
-    if not (mixes := rank.orthogonalised(reference[:width, :width])):
+    try:
+        change = rank.orthogonalised(curvature[:width, :width])
+    except np.linalg.LinAlgError:  # rounding has left nothing new in some column
         return model
-    likelihood = model.likelihood.following(mixes=mixes)
-    basis = likelihood.recipe.unmixed(np.eye(recipe.size))
-    start = np.linalg.solve(basis, model.start)
-    return Model(likelihood, model.totals, start, basis.T @ reference @ basis, model.entangled)
+    if np.array_equal(change, np.eye(width)):
+        return model
+    basis = recipe.basis @ change
+    changed = np.flatnonzero((basis != np.eye(width)).any(axis=0))
+    likelihood = model.likelihood.following(
+        mixes=tuple((int(j), tuple(basis[:, j].tolist())) for j in changed)
+    )
+    change = np.kron(np.eye(recipe.blocks), change)
+    start, reference = np.linalg.solve(change, model.start), change.T @ model.reference @ change
+    return Model(likelihood, model.totals, start, reference, model.entangled)
 
 
 def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
@@ -147,9 +154,23 @@ def survey(likelihood: Likelihood) -> Model:
         raise InputError(
             f"none of {', '.join(design.columns)} varies{where}, so there is nothing to estimate"
         )
+    if recipe.family == "poisson" and not kept.all():
+        _check_collinear(likelihood, kept, order)
     dropped = tuple(sorted([*recipe.dropped, *recipe.kept[~kept].tolist()]))
     likelihood = likelihood.following(dropped=dropped, **changes)
     entangled = tuple(recipe.kept[rank.entangled(curvature, kept)].tolist())
     cross = None if totals.cross is None else totals.cross[:, kept]
     totals = totals._replace(gram=totals.gram[np.ix_(kept, kept)], cross=cross)
     return Model(likelihood, totals, *first_guess(likelihood.recipe, totals), entangled)
+
+
+def _check_collinear(likelihood: Likelihood, kept: np.ndarray, order: np.ndarray) -> None:
+    """Weighted by the counts, a column that varies only among the small ones can pass for collinear."""
+    recipe, plain = likelihood.recipe, likelihood.following(family="gaussian").survey()
+    assert plain.gram is not None
+    if (varies := rank.independent(plain.gram / plain.weight, 1.0, order)).sum() > kept.sum():
+        name = recipe.design.columns[recipe.kept[(varies & ~kept).argmax()]]
+        raise InputError(
+            f"{name} is told from the other terms only by rows whose counts are lost in rounding beside "
+            f"the largest {recipe.design.outcome.name}; leave out the term, or the rows of the largest counts"
+        )

@@ -66,10 +66,10 @@ def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[
         runs.append(solved := solve(other, progress=False))
         if solved.status != "converged":
             raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
-        size, rival = other.recipe.size, inference.statistics(other, solved.appraisal)
+        size, rival = other.recipe.size, inference.statistics(other, solved.end.appraisal)
     else:  # a Cox model with no terms is this one at zero
         size, rival = 0, inference.statistics(model, model.likelihood.appraise(np.zeros(model.recipe.size)))
-    gain = inference.statistics(model, solution.appraisal)["log-likelihood"] - rival["log-likelihood"]
+    gain = inference.statistics(model, solution.end.appraisal)["log-likelihood"] - rival["log-likelihood"]
     statistic, df = 2 * abs(gain), abs(model.recipe.size - size)
     own = model.design.study.formula
     smaller, larger = (against, own) if size < model.recipe.size else (own, against)

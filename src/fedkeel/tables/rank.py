@@ -29,12 +29,12 @@ def independent(gram: np.ndarray, unit: float, order: np.ndarray | None = None) 
     return np.diag(basis) > 0
 
 
-def orthogonalised(gram: np.ndarray) -> tuple[tuple[int, tuple[float, ...]], ...]:
-    """Each nearly collinear column, with the mix of columns that leaves only what is new in it."""
-    factor = np.linalg.cholesky(gram)
-    weak = np.flatnonzero(np.diag(factor) ** 2 < NEARLY_COLLINEAR * np.diag(gram))
-    mixes = np.linalg.solve(factor.T, np.eye(len(gram))[:, weak])
-    return tuple((int(j), tuple(mix.tolist())) for j, mix in zip(weak, mixes.T, strict=True))
+def orthogonalised(gram: np.ndarray) -> np.ndarray:
+    """The identity, but that each nearly collinear column has the mix that leaves only what is new in it."""
+    factor, change = np.linalg.cholesky(gram), np.eye(len(gram))
+    weak = np.diag(factor) ** 2 < NEARLY_COLLINEAR * np.diag(gram)
+    change[:, weak] = np.linalg.solve(factor.T, change[:, weak])
+    return change
 
 
 def entangled(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ def entangled(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def flat_directions(hessian: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def relative_curvature(hessian: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shares of the `reference` curvature that remain, smallest first, and their directions."""
     whiten = np.linalg.inv(np.linalg.cholesky(reference))
     shares, vectors = np.linalg.eigh(whiten @ hessian @ whiten.T)

@@ -14,15 +14,15 @@ import numpy as np
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
-from fedkeel.exchange import TOTAL, UNION, Task
+from fedkeel.exchange import MAX, TOTAL, UNION, Task
 from fedkeel.problems.cox import Curvature, ScoreTerms, SurvivalRows
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
-from fedkeel.problems.risk_sets import Efron, EventTimes, RiskSets, Sums
+from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
 from fedkeel.tables.likelihood import Appraisal, Likelihood, Total, Trend
 from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.survey import Survey, Totals
-from fedkeel.vector import Vector, is_finite
+from fedkeel.vector import Vector
 
 MOST_NUMBERS = 5 * 10**7
 """In one site's reply: 400 MB."""
@@ -33,7 +33,7 @@ class Seen(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Sums at each event time, but for the last."""
+    """Sums at each event time, but for the last two fields."""
 
     counts: Annotated[np.ndarray, TOTAL]
     weights: Annotated[np.ndarray, TOTAL]
@@ -45,9 +45,11 @@ class Moments(NamedTuple):
     """The lower triangle of risk × x xᵀ."""
     predictor: Annotated[float, TOTAL]
     """Over all events, weighted."""
+    units: Annotated[np.ndarray, MAX]
+    """Those of log risk that these parameters need. The sums count only if they were asked for in them."""
 
     def curvature(self) -> Curvature:
-        efron, size = Efron(self.counts, self.weights, self.risk), self.columns.shape[1]
+        efron, size = Efron(Ties(self.counts, self.weights), self.risk), self.columns.shape[1]
 
         def squares(hazard: Sums) -> np.ndarray:
             lower = np.zeros((size, size))
@@ -59,12 +61,9 @@ class Moments(NamedTuple):
         return Curvature(efron, efron.means(self.first), squares)
 
     def appraisal(self) -> Appraisal:
-        with np.errstate(all="ignore"):
-            curvature = self.curvature()
-            gradient = curvature.efron.weight @ curvature.means - self.columns.sum(axis=0)
-            return Appraisal(
-                curvature.efron.log_risk() - self.predictor, gradient, curvature.information(), None
-            )
+        curvature = self.curvature()
+        gradient = curvature.efron.weight @ curvature.means - self.columns.sum(axis=0)
+        return Appraisal(curvature.efron.log_risk() - self.predictor, gradient, curvature.information(), None)
 
 
 @dataclass(frozen=True)
@@ -77,32 +76,44 @@ class ShareRisk(Task):
         strata, times = self.recipe.rows(source).risk_sets.events
         return Seen(frozenset(zip(strata.tolist(), times.tolist(), strict=True)))
 
-    def _at(self, source: Any, events: EventTimes, params: np.ndarray) -> tuple[SurvivalRows, RiskSets, Any]:
+    def _at(
+        self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray
+    ) -> tuple[SurvivalRows, RiskSets, np.ndarray]:
+        """The rows, their risk sets, and their log risks in `units`."""
         rows = self.recipe.rows(source)
         if self.recipe.design.sparse:
             rows = dataclasses.replace(rows, design=rows.design.toarray())
-        risk = rows.weight * np.exp(rows.predictor(params))
-        return rows, RiskSets(rows.time, rows.event, rows.strata, events), risk
+        sets = RiskSets(rows.time, rows.event, rows.strata, events)
+        sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
+        return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
 
-    def client(self, source: Any, events: EventTimes, params: np.ndarray) -> Moments:
-        with np.errstate(all="ignore"):  # a trial step may overflow; Newton then cuts it
-            rows, sets, risk = self._at(source, events, params)
-            first = rows.scaled(risk)
-            lines = [sets.sums(first[:, : j + 1] * rows.design[:, j, None]) for j in range(len(params))]
-            return Moments(
-                counts=sets.tied(rows.event),
-                weights=sets.tied(rows.weight),
-                columns=sets.tied(rows.scaled(rows.weight)),
-                risk=sets.sums(risk),
-                first=sets.sums(first),
-                second=Sums(*map(np.hstack, zip(*lines, strict=True))),
-                predictor=(rows.weight * rows.event) @ rows.predictor(params),
-            )
+    def client(self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray) -> Moments:
+        rows, sets, predictor = self._at(source, events, units, params)
+        risk = rows.weight * np.exp(predictor)
+        first = rows.scaled(risk)
+        lines = [sets.sums(first[:, : j + 1] * rows.design[:, j, None]) for j in range(len(params))]
+        return Moments(
+            counts=sets.tied(rows.event),
+            weights=sets.tied(rows.weight),
+            columns=sets.tied(rows.scaled(rows.weight)),
+            risk=sets.sums(risk),
+            first=sets.sums(first),
+            second=Sums(*map(np.hstack, zip(*lines, strict=True))),
+            predictor=(rows.weight * rows.event) @ predictor,
+            units=sets.units(rows.predictor(params), rows.weight),
+        )
 
     def client_scores(
-        self, source: Any, events: EventTimes, params: np.ndarray, terms: ScoreTerms, errors: str
+        self,
+        source: Any,
+        events: EventTimes,
+        units: np.ndarray,
+        params: np.ndarray,
+        terms: ScoreTerms,
+        errors: str,
     ) -> Total:
-        scores = terms.residuals(*self._at(source, events, params))
+        rows, sets, predictor = self._at(source, events, units, params)
+        scores = terms.residuals(rows, sets, rows.weight * np.exp(predictor))
         scores = scores.sum(axis=0, keepdims=True) if errors == "cluster" else scores
         return Total(scores.T @ scores)
 
@@ -125,17 +136,20 @@ class SharedLikelihood(Likelihood):
 
     def _moments(self, params: np.ndarray) -> Moments:
         if (key := params.tobytes()) not in self.last:
+            half, units = ShareRisk(self.recipe).client, np.zeros(len(self.events.times))
+            moments = self.federation.ask(half, self.events, units, params)
+            if moments.units.any():  # a far outlier, whose risk overflows or drowns the others'
+                moments = self.federation.ask(half, self.events, moments.units, params)
             self.last.clear()
-            self.last[key] = self.federation.ask(ShareRisk(self.recipe).client, self.events, params)
+            self.last[key] = moments
         return self.last[key]
 
     def survey(self) -> Totals:
         totals = self.federation.ask(Survey(self.recipe, with_gram=False).client)
-        with np.errstate(all="ignore"):
-            at_zero = self.appraise(np.zeros(self.recipe.size))
-        if not is_finite(at_zero):
-            raise InputError("the offset is too large for its exponential; subtract its typical value")
-        return totals._replace(gram=at_zero.hessian)
+        return totals._replace(gram=self.appraise(np.zeros(self.recipe.size)).hessian)
+
+    def losses(self, points: np.ndarray) -> np.ndarray:
+        return np.array([self.appraise(params).loss for params in points])
 
     def problem(self) -> Problem:
         """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""
@@ -147,7 +161,7 @@ class SharedLikelihood(Likelihood):
             return moments.appraisal()
         terms = ScoreTerms.of(*moments.curvature()[:2])
         products = self.federation.ask(
-            ShareRisk(self.recipe).client_scores, self.events, params, terms, errors
+            ShareRisk(self.recipe).client_scores, self.events, moments.units, params, terms, errors
         )
         return moments.appraisal()._replace(score_products=products.value)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedkeel.methods.newton import Newton
 from fedkeel.tables import rank
 from fedkeel.tables.likelihood import Appraisal
 from fedkeel.tables.model import Model, conditioned
-from fedkeel.tables.recipe import TableRecipe
+from fedkeel.tables.separation import SeparationTest
 from fedkeel.vector import is_finite
 
 Status = Literal["converged", "separated", "diverged", "drifted", "budget"]
@@ -26,21 +27,59 @@ REACHED = 1e-6
 AT_REST = 1e-12
 """The share of a run's first move below which it has settled."""
 
-NEWTON_ROUNDS, OTHER_ROUNDS, MOST_PRODUCTS = 50, 1000, 200
+NEWTON_ROUNDS, OTHER_ROUNDS, MOST_REFINEMENTS, MOST_PRODUCTS = 50, 1000, 10, 200
 
-STUCK, FLAT, LOST = 1e-2, 1e-7, 1e-13
-"""Shares of the starting curvature. Below FLAT a direction runs to infinity unless Newton's step has
-vanished all the same, as it can beside a far outlier. Below LOST that step is only rounding. STUCK takes
-FLAT's place where overflow ended the run."""
+FLAT, LOST = 1e-7, 1e-13
+"""Shares of the starting curvature. Below FLAT a direction may run to infinity. Below LOST, Newton's step
+along it is only rounding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """The penalised mean loss at some parameters of a model, which takes one exchange."""
+
+    model: Model
+    params: np.ndarray
+    appraisal: Appraisal
+    loss: float
+    gradient: np.ndarray
+    hessian: np.ndarray | None
+
+    @classmethod
+    def at(cls, model: Model, params: np.ndarray, errors: str) -> Point:
+        appraisal = model.likelihood.appraise(params, errors)
+        mean = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)
+        return cls(model, params, appraisal, *mean)
+
+    @property
+    def finite(self) -> bool:
+        return not self.appraisal.overflows and is_finite((self.loss, self.gradient, self.hessian))
+
+    @cached_property
+    def curvature(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shares of the starting curvature that remain, smallest first, and their directions."""
+        assert self.hessian is not None
+        assert self.model.reference is not None
+        return rank.relative_curvature(self.hessian, self.model.reference)
+
+    @cached_property
+    def step(self) -> np.ndarray | None:
+        """Newton's next step, unless it is lost in rounding."""
+        if not self.finite or self.curvature[0][0] <= LOST:
+            return None
+        shares, directions = self.curvature
+        return -directions @ (self.gradient @ directions / shares)
+
+    @property
+    def distance(self) -> float:
+        return np.inf if self.step is None else float(np.abs(self.model.recipe.unmixed(self.step)).max())
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
     run: Result
-    recipe: TableRecipe
-    """That of the run, the appraisal and the reference curvature, which may mix the model's columns."""
-    appraisal: Appraisal
-    reference: np.ndarray | None
+    end: Point
+    """Its model may mix the columns of the one that was given."""
     status: Status
     distance: float
     """The most that one more Newton step would move a standardised coefficient."""
@@ -50,34 +89,69 @@ class Solution:
     @property
     def params(self) -> np.ndarray:
         """On the standardised columns."""
-        return self.recipe.unmixed(self.run.params)
+        return self.end.model.recipe.unmixed(self.end.params)
 
 
-def solve(model: Model, method: Method | None = None, errors: str = "classical", **options: Any) -> Solution:
+@np.errstate(all="ignore")  # a run that blew up is judged too
+def solve(
+    model: Model,
+    method: Method | None = None,
+    errors: str = "classical",
+    stop_if_separated: bool = True,
+    **options: Any,
+) -> Solution:
     """Run `method`: by default Newton, or Auto for a wide model. `options` are those of `fk.run`."""
-    if method is None or isinstance(method, Newton):  # which takes the same steps in any basis
-        model = conditioned(model)
-    result, recipe = _run(model, method, options), model.recipe
-    params = result.params
-    with np.errstate(all="ignore"):
-        appraisal = model.likelihood.appraise(params, errors)
-        loss, gradient, hessian = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)
-    if appraisal.overflows or not is_finite((loss, gradient, hessian)):
-        return Solution(
-            result, recipe, appraisal, model.reference, "diverged", np.inf, np.zeros((len(params), 0))
-        )
-    if isinstance(result.method, Newton):  # it has seen the loss of each model, so the run need not look
-        losses = [*(row.pop("loss_before") for row in result.rows[1:]), loss]
+    newton = isinstance(method, Newton) or (method is None and not model.recipe.wide)
+    if newton:  # which takes the same steps in any basis
+        model = conditioned(model, model.reference)
+    separation = SeparationTest(model, stop_if_separated)
+    if newton and not model.recipe.wide:
+        options["callback"] = separation
+    result = _run(model, method, options)
+    end = Point.at(model, result.params, errors)
+    if not end.finite:
+        return Solution(result, end, "diverged", np.inf, separation.unbounded)
+    if newton:  # it has seen the loss of each model, so the run need not look
+        losses = [*(row.pop("loss_before") for row in result.rows[1:]), end.loss]
         for row, seen in zip(result.rows, losses, strict=True):
             row["loss"] = float(seen)
-    if hessian is None:
-        distance, unbounded = _judge_by_products(model, params, gradient)
+
+    if model.recipe.wide:
+        distance, unbounded = _judge_by_products(end)
+    elif newton:
+        if not separation.unbounded.size and end.step is not None and end.distance > REACHED:
+            separation.try_step(end.params, end.step)
+        if not separation.unbounded.size and result.status == "converged":
+            end = _refined(end, errors)
+        distance, unbounded = end.distance, separation.unbounded
     else:
-        distance, unbounded = _judge(model, result, gradient, hessian)
-    if unbounded.size or distance > REACHED:
-        status = "separated" if unbounded.size else _shortfall(result, distance)
-        return Solution(result, recipe, appraisal, model.reference, status, distance, unbounded)
-    return Solution(result, recipe, appraisal, model.reference, "converged", distance, unbounded)
+        distance, unbounded = end.distance, separation.unbounded
+        shares, directions = end.curvature
+        # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
+        if distance > REACHED and shares[0] < FLAT and np.abs(end.gradient @ directions).max() < 1e-6:
+            unbounded = solve(model, progress=False).unbounded
+    if unbounded.size:
+        return Solution(result, end, "separated", distance, unbounded)
+    status = "converged" if distance <= REACHED else _shortfall(result, distance)
+    return Solution(result, end, status, distance, unbounded)
+
+
+def _refined(end: Point, errors: str) -> Point:
+    """Go on from where rounding stopped Newton, as it does when a few rows outweigh the rest by far.
+
+    Their loss then hides what the other rows gain, so steps are taken whole while the Newton decrement falls.
+    """
+    for _ in range(MOST_REFINEMENTS):
+        if end.step is None:
+            break
+        model = conditioned(moved := replace(end.model, start=end.params + end.step), end.hessian)
+        if model is moved and end.distance <= REACHED:
+            break
+        after = Point.at(model, model.start, errors)
+        if after.step is None or (model is moved and after.gradient @ after.step <= end.gradient @ end.step):
+            break
+        end = after
+    return end
 
 
 def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result:
@@ -102,26 +176,14 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
     return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, **options})
 
 
-def _judge(
-    model: Model, result: Result, gradient: np.ndarray, hessian: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """The length of Newton's next step, and the directions in which there is no finite answer."""
-    assert model.reference is not None
-    shares, directions = rank.flat_directions(hessian, model.reference)
-    slopes, directions = gradient @ directions, model.recipe.unmixed(directions)
-    distance = float(np.abs(directions @ (slopes / shares)).max()) if shares[0] > LOST else np.inf
-    # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
-    descended = isinstance(result.method, Newton) and result.status != "diverged"
-    if distance <= REACHED or not (descended or np.abs(slopes).max() < 1e-6):
-        return distance, directions[:, :0]
-    # Overflow can stop a shared baseline's model on its way to infinity, before the curvature has gone.
-    stuck = model.shared_baseline and result.status == "converged" and result.rows[-1].get("step_cuts")
-    return distance, directions[:, shares < (STUCK if stuck else FLAT)]
+def _judge_by_products(end: Point) -> tuple[float, np.ndarray]:
+    """The length of Newton's next step, and any direction with no finite answer, for a wide model.
 
-
-def _judge_by_products(model: Model, params: np.ndarray, gradient: np.ndarray) -> tuple[float, np.ndarray]:
-    """`_judge` by conjugate gradients, at one exchange for each product with the Hessian."""
+    It uses conjugate gradients, at one exchange for each product with the Hessian.
+    """
     from scipy.sparse.linalg import LinearOperator, cg
+
+    model, params = end.model, end.params
 
     def product(direction: np.ndarray) -> np.ndarray:
         summed = model.likelihood.hessian_product(params, direction)
@@ -129,10 +191,9 @@ def _judge_by_products(model: Model, params: np.ndarray, gradient: np.ndarray) -
 
     def divided(vector: np.ndarray) -> np.ndarray:
         hessian = LinearOperator((len(params),) * 2, product, dtype=float)
-        with np.errstate(all="ignore"):
-            return np.nan_to_num(cg(hessian, vector, rtol=0.01, maxiter=MOST_PRODUCTS)[0], nan=1e100)
+        return np.nan_to_num(cg(hessian, vector, rtol=0.01, maxiter=MOST_PRODUCTS)[0], nan=1e100)
 
-    distance = float(np.abs(divided(gradient)).max())
+    distance = float(np.abs(divided(end.gradient)).max())
     if distance <= REACHED and not model.recipe.l2 and model.family != "gaussian":
         # Far along a direction with no finite answer the gradient has all but lost it, and the model has not.
         flattest = divided(params)

@@ -38,7 +38,10 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
     if model.recipe.wide and not model.recipe.l2:
         cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
     elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
-        cure = "Some columns are nearly collinear: drop one, or add a ridge penalty with --l2."
+        cure = (
+            "Some columns are nearly collinear, or one has an extreme outlier: drop one, or add a ridge "
+            "penalty with --l2."
+        )
     elif solution.status == "drifted":
         cure = "The sites' local steps drift apart: use scaffold, or leave out --method."
     else:
