@@ -38,12 +38,10 @@ class Watch:
         # Adam hovers by design. A user's method, or a loss with dropout, may add noise without saying so.
         self.may_hover = (
             getattr(method, "optimizer", None) is not None
-            or not type(method).__module__.startswith("fedkeel.")
+            or not is_built_in(method)
             or type(problem.objective).given is not Objective.given
         )
-        objective = problem.objective
-        quadratic = isinstance(objective, Quadratic) or getattr(objective, "family", None) == "gaussian"
-        self.slowest_decay = SLOWEST_QUADRATIC_DECAY if quadratic else SLOWEST_DECAY
+        self.slowest_decay = SLOWEST_QUADRATIC_DECAY if is_quadratic(problem.objective) else SLOWEST_DECAY
         # Moves as small as rounding swing for ever, and mean nothing.
         self.rounding = 1e-10 if problem.double or problem.exact else 1e-4
         self.scale, self.opening = max(as_float(start.norm()), 1e-2), 0.0
@@ -164,6 +162,14 @@ class Watch:
 
     def _losses(self, after: int, last: int) -> list[float]:
         return [self.losses[number] for number in range(after + 1, last + 1) if number in self.losses]
+
+
+def is_built_in(method: Method) -> bool:
+    return type(method).__module__.startswith("fedkeel.")
+
+
+def is_quadratic(objective: Objective) -> bool:
+    return isinstance(objective, Quadratic) or getattr(objective, "family", None) == "gaussian"
 
 
 def _growing(factor: float) -> str:
