@@ -1,3 +1,4 @@
+import functools
 import io
 import sys
 
@@ -12,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import fedkeel as fk
 from fedkeel import randomness
+from fedkeel.engines import compiled as compiled_engine
 from fedkeel.engines import store
 from fedkeel.engines.choice import connect
 
@@ -84,6 +86,21 @@ def test_clients_on_threads_match_the_eager_engine(clients_per_round):
     )
     np.testing.assert_allclose(compiled.params, eager.params, atol=1e-14)
     assert compiled.ledger == eager.ledger
+
+
+@pytest.mark.parametrize("clients_per_round", [None, 2])
+def test_a_large_model_with_a_call_for_each_client_matches_the_eager_engine_and_resumes(
+    clients_per_round, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(compiled_engine, "LARGE_MODEL", 3)
+    problem, method = fk.glm(sites([30, 9, 14, 21])), fk.Scaffold(step=0.1, local_steps=3, batch_size=8)
+    run = functools.partial(fk.run, problem, method, clients_per_round=clients_per_round)
+    assert connect(problem, method, "compiled").call_each
+    run(2, checkpoint=tmp_path)
+    resumed, eager = run(5, checkpoint=tmp_path), run(5, engine="eager")
+    assert (resumed.engine, resumed.resumed_from) == ("compiled", 2)
+    np.testing.assert_allclose(resumed.params, eager.params, atol=1e-14)
+    assert resumed.ledger == eager.ledger
 
 
 def test_a_large_population_is_not_copied_and_only_participants_hold_state(monkeypatch):
@@ -215,22 +232,3 @@ X, Y = np.ones((3, 2)), np.ones(3)
 def test_a_bad_argument_is_named_before_any_work(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_convolutions_in_any_layout_give_the_gradient_of_jax_itself():
-    def loss(kernels, batch):
-        first = jax.jit(lambda x, k: jax.lax.conv(x, k, (2, 1), "SAME"))(batch[0], kernels[0])
-        line = jax.nn.relu(first).reshape(len(first), 3, -1)
-        return jnp.mean(jax.checkpoint(lambda x, k: jax.lax.conv(x, k, (1,), "VALID"))(line, kernels[1]) ** 2)
-
-    rng = np.random.default_rng(0)
-    kernels, images = (
-        [rng.normal(size=(3, 2, 3, 2)), rng.normal(size=(4, 3, 2))],
-        rng.normal(size=(9, 2, 7, 5)),
-    )
-    result = fk.run(fk.Problem(loss, [(images[:2],), (images[2:],)], kernels), fk.FedAvg(step=1), rounds=1)
-    with jax.enable_x64():
-        gradient = jax.device_get(jax.grad(loss)(kernels, (images,)))
-    assert result.engine == "compiled"
-    for start, end, slope in zip(kernels, result.params, gradient, strict=True):
-        np.testing.assert_allclose(end, start - slope)

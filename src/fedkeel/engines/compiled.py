@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from fedkeel.engines.engine import Engine, Outcome, Request
-from fedkeel.engines.group import Replies, in_cohort_order, run_group
+from fedkeel.engines.group import in_cohort_order, run_group
 from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.memory import StackedMemory
+from fedkeel.engines.memory import SeparateMemory, StackedMemory
 from fedkeel.engines.schedule import Group, Schedule
-from fedkeel.engines.store import Store, worth_streaming
+from fedkeel.engines.store import Store, streamed_group
 from fedkeel.exchange import split_half
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
+LARGE_MODEL = 2**19  # values whose copies cost more than a call for each client
 THREADED_OPTIONS = {
     # Each core has clients of its own, so splitting a loop across cores only adds waiting.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     # Without this, each local step copies every layer that the backward pass reads.
     "xla_cpu_copy_insertion_use_region_analysis": True,
+    # It compiles in four fifths of the time, and the loops run no slower.
+    "xla_backend_optimization_level": 1,
 }
 
 
 @functools.cache
-def _compiled(threaded: bool) -> Callable[..., Replies]:
+def _compiled(threaded: bool) -> Any:
     options = THREADED_OPTIONS if threaded else None
     return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
@@ -42,23 +44,20 @@ class CompiledEngine(Engine):
         self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
     ) -> None:
         super().__init__(problem, method, seed, clients_per_round)
-        self.streams = worth_streaming(problem, self.per_round)
+        streamed = streamed_group(problem, self.per_round)
+        self.streams = streamed is not None
+        self.call_each = problem.start.size >= LARGE_MODEL and jax.default_backend() == "cpu"
+        self._largest_group = 1 if self.call_each else streamed
+        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self._largest_group)
         with jax.enable_x64(problem.double):
-            self.memory = StackedMemory(method.memory(problem.start), self.count)
+            first = method.memory(problem.start)
+            self.memory = SeparateMemory(first) if self.call_each else StackedMemory(first, self.count)
+            self._store = Store.without_rows(problem) if self.streams else None
         self.proposed: list[tuple[np.ndarray, Any]] = []
-        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self.streams)
-
-    @functools.cached_property
-    def store(self) -> Store:
-        return Store.of(self.problem)
-
-    @functools.cached_property
-    def _streamed(self) -> Store:
-        return Store.without_rows(self.problem)
 
     @functools.cached_property
     def look_schedule(self) -> Schedule:
-        return Schedule(self.problem, self.count, None, 1, self.streams)
+        return Schedule(self.problem, self.count, None, 1, self._largest_group)
 
     @functools.cached_property
     def all_groups(self) -> list[Group]:
@@ -69,21 +68,30 @@ class CompiledEngine(Engine):
         return self.look_schedule.groups(self.everyone)
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
-        if not request.remember:
-            schedule, groups = self.look_schedule, self.look_groups
+        schedule = self.schedule if request.remember else self.look_schedule
+        if cohort is self.everyone:
+            groups = self.all_groups if request.remember else self.look_groups
         else:
-            schedule, groups = (
-                self.schedule,
-                self.all_groups if cohort is self.everyone else self.schedule.groups(cohort),
+            groups = schedule.groups(cohort)
+        compiled = _compiled(schedule.threaded)
+        if self.call_each:  # once, and not in each call
+            request = request._replace(message=jax.device_put(request.message))
+        if self._store is None:
+            self._store = Store.of(
+                self.problem,
+                lambda store: compiled.lower(*self._arguments(store, request, groups[0]), False).compile(),
             )
-        outcome = self.in_order(functools.partial(self._run, request, schedule), groups, schedule.threaded)
+        work = functools.partial(self._run, compiled, self._store, request)
+        outcome = self.in_order(work, groups, schedule.threaded)
         return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
 
-    def _run(self, request: Request, schedule: Schedule, group: Group) -> Outcome:
-        compiled = _compiled(schedule.threaded)
-        store = self._streamed.holding(self.problem, group.indices) if self.streams else self.store
+    def _arguments(self, store: Store, request: Request, group: Group) -> tuple[Any, ...]:
         memory = self.memory.get(group.indices) if request.remember else None
-        arguments = store, group, *split_half(request.half), memory, request.message, request.key
+        return store, group, *split_half(request.half), memory, request.message, request.key
+
+    def _run(self, compiled: Any, store: Store, request: Request, group: Group) -> Outcome:
+        store = store.holding(self.problem, group.indices) if self.streams else store
+        arguments = self._arguments(store, request, group)
         replies = on_host(compiled(*arguments, False))
         present, culprit = group.indices[group.present], None
         if request.remember:

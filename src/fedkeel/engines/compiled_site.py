@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.batches import draw
-from fedkeel.engines.convolutions import channels_last
+from fedkeel.engines.rewrites import rewritten
 from fedkeel.engines.schedule import Shape
 from fedkeel.engines.store import Store
 from fedkeel.methods.descent import Rule, Walker, advance
@@ -95,11 +95,8 @@ class CompiledSite(Site):
 
     def _function(self, quantity: str) -> Callable[..., Any]:
         function = getattr(self.objective, quantity)
-        return (
-            channels_last(function)
-            if self.objective.convolves and jax.default_backend() == "cpu"
-            else function
-        )
+        on_cpu = jax.default_backend() == "cpu"
+        return rewritten(function) if on_cpu and self.objective.convolves else function
 
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
         function = self._function(quantity)

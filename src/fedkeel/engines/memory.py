@@ -1,5 +1,9 @@
-"""The clients' memory for the compiled engine: stacked arrays, with room only for those who took part."""
+"""The clients' memory for the compiled engine, with room only for those who took part.
 
+`get` and `put` pass arrays with a leading axis over the given clients.
+"""
+
+import operator
 from typing import Any
 
 import jax
@@ -7,11 +11,12 @@ import numpy as np
 
 
 class StackedMemory:
+    """One array for all, from which many small clients are gathered at once."""
+
     def __init__(self, first: Any, clients: int) -> None:
-        self.empty = not jax.tree.leaves(first)
         self.slots = np.zeros(clients, np.intp)  # slot 0 holds the memory that every client starts with
         self.used = 1
-        self.arrays = jax.tree.map(lambda leaf: np.array(leaf, _device_type(leaf))[None], first)
+        self.arrays = _one_line(first)
 
     def get(self, indices: np.ndarray) -> Any:
         slots = self.slots[indices]
@@ -19,7 +24,7 @@ class StackedMemory:
 
     def put(self, indices: np.ndarray, values: Any) -> None:
         """Store the first `len(indices)` lines of `values`."""
-        if self.empty:
+        if not jax.tree.leaves(values):
             return
         new = indices[self.slots[indices] == 0]
         self.slots[new] = self.used + np.arange(len(new))
@@ -40,5 +45,29 @@ class StackedMemory:
         return np.flatnonzero(self.slots)
 
 
-def _device_type(leaf: Any) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+class SeparateMemory:
+    """Arrays of each client's own, which a large model's calls take and return without a copy."""
+
+    def __init__(self, first: Any) -> None:
+        self.first = _one_line(first)
+        self.own: dict[int, Any] = {}
+
+    def get(self, indices: np.ndarray) -> Any:
+        lines = [self.own.get(index, self.first) for index in indices.tolist()]
+        if len(lines) == 1:
+            return lines[0]
+        return jax.tree.map(lambda first, *all_: np.concatenate([first[:0], *all_]), self.first, *lines)
+
+    def put(self, indices: np.ndarray, values: Any) -> None:
+        for line, index in enumerate(indices.tolist() if jax.tree.leaves(values) else ()):
+            self.own[index] = jax.tree.map(operator.itemgetter(slice(line, line + 1)), values)
+
+    def holders(self) -> np.ndarray:
+        return np.array(sorted(self.own), np.intp)
+
+
+def _one_line(memory: Any) -> Any:
+    def line(leaf: Any) -> np.ndarray:
+        return np.array(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))[None]
+
+    return jax.tree.map(line, memory)

@@ -14,6 +14,7 @@ from fedkeel.engines.engine import Engine
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.looks import Look, summary
 from fedkeel.engines.rounds import SERVER_NOT_FINITE, Rounds, Stretch
+from fedkeel.engines.store import Store
 from fedkeel.engines.traced import NOBODY, Federated, Record, Whole, whole_look, whole_round
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
@@ -30,7 +31,7 @@ def can_scan(engine: Engine) -> bool:
     # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
     if callable(getattr(engine.method.unwrapped, "step", None)):
         return False
-    return not engine.schedule.threaded and engine.schedule.work < WORK_PER_CALL
+    return not (engine.schedule.threaded or engine.call_each) and engine.schedule.work < WORK_PER_CALL
 
 
 class ScannedRounds(Rounds):
@@ -39,7 +40,7 @@ class ScannedRounds(Rounds):
     def __init__(self, engine: CompiledEngine, state: Any) -> None:
         super().__init__(engine, state)
         engine.commit()
-        self.federated = Federated(engine.store, jax.device_put(engine.all_groups))
+        self.federated = Federated(Store.of(engine.problem), jax.device_put(engine.all_groups))
         self.whole = Whole(
             jax.tree.map(np.asarray, state), [engine.memory.get(g.indices) for g in engine.all_groups]
         )
@@ -83,7 +84,7 @@ class ScannedRounds(Rounds):
     def look(self, look: Look, models: np.ndarray) -> list[tuple[float, float]]:
         engine, padded = self.engine, np.zeros((self.capacity, models.shape[1]), models.dtype)
         padded[: len(models)] = models
-        federated = Federated(engine.store, engine.look_groups)
+        federated = self.federated._replace(groups=engine.look_groups)
         seen = _look(federated, look, engine.seed_key, self.state.model, padded, len(models))
         return np.asarray(seen)[: len(models)].tolist()
 

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from fedkeel.engines.engine import CORES
-from fedkeel.engines.store import row_bytes
 from fedkeel.problems.problem import Problem
 
 CPU_VALUES = 2**17  # the values that clients run side by side may touch, so that they stay in a core's cache
@@ -18,7 +17,6 @@ ACCELERATOR_VALUES = 2**26
 THREADED_WORK = 3e6  # multiply-adds in an exchange from which threads repay their start
 CHEAP_PADDING = 2**13  # values of padding that cost less than another compiled shape
 LEAST_CHUNK = 256
-STREAMED_GROUP_BYTES = 2**22
 KERNEL_USES = 100  # about how often a convolution uses each weight on one row
 
 
@@ -49,7 +47,12 @@ class Schedule:
     """
 
     def __init__(
-        self, problem: Problem, per_round: int, batch_size: int | None, steps: float, streams: bool = False
+        self,
+        problem: Problem,
+        per_round: int,
+        batch_size: int | None,
+        steps: float,
+        largest_group: int | None = None,
     ) -> None:
         rows, size = problem.rows, problem.start.size
         row_values = sum(math.prod(column.shape[1:]) for column in jax.tree.leaves(problem.clients[0]))
@@ -76,10 +79,7 @@ class Schedule:
             chunk = _even_split(typical, longest_chunk)
             values = 2 * size + min(batch_size or chunk, top) * row_values
             count = math.ceil(len(members) * per_round / len(rows) / (CORES if self.threaded else 1))
-            if streams:
-                count = _even_split(
-                    count, max(STREAMED_GROUP_BYTES // (int(rows.max()) * row_bytes(problem)), 1)
-                )
+            count = _even_split(count, largest_group or count)
             alone = one_at_a_time or (on_cpu and batch_size is None and top > chunk)
             width = 1 if alone else _even_split(count, max(budget // values, 1))
             self.shapes.append(Shape(math.ceil(count / width), width, chunk, top <= chunk))

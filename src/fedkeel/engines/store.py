@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +18,7 @@ from fedkeel.problems.problem import Problem
 _ALIGNMENT = 64  # XLA's CPU client then uses the buffer as it is, without a copy
 STREAMED_SHARE = 1 / 20
 STREAMED_BYTES = 2**25
+STREAMED_GROUP_BYTES = 2**22
 _STATIC = {"static": True}
 
 
@@ -42,46 +46,60 @@ class Store:
         return cls(problem.objective, None, starts, rows, weights, *sizes)
 
     @classmethod
-    def of(cls, problem: Problem) -> Store:
-        """The store of all clients, whose rows are moved to the device once for all runs."""
+    def of(cls, problem: Problem, meanwhile: Callable[[Store], Any] | None = None) -> Store:
+        """The store of all clients, whose rows are moved to the device once for all runs.
+
+        While another core copies them, `meanwhile` gets a store of which it may use only the shapes.
+        """
+        store = cls.without_rows(problem)
         clients, blocks = problem.cache.get("blocks", (None, None))
         if clients is not problem.clients:
-            blocks = _blocks(problem.clients, int(problem.rows.sum()))
+            blocks = _room(problem.clients, int(problem.rows.sum()))
+            with ThreadPoolExecutor(1) as other_core:
+                filled = other_core.submit(_filled, blocks, problem.clients)
+                if meanwhile is not None:
+                    meanwhile(dataclasses.replace(store, blocks=blocks))
+            blocks = jax.device_put(filled.result())
             problem.cache["blocks"] = problem.clients, blocks
-        return dataclasses.replace(cls.without_rows(problem), blocks=blocks)
+        return dataclasses.replace(store, blocks=blocks)
 
     def holding(self, problem: Problem, indices: np.ndarray) -> Store:
         """A store with the rows of these clients alone, of a shape that depends only on their number."""
         held, starts = np.unique(indices), np.zeros(len(problem), np.int32)
         starts[held] = np.cumsum(problem.rows[held]) - problem.rows[held]
-        blocks = _blocks([problem.clients[i] for i in held.tolist()], len(indices) * self.most)
+        clients = [problem.clients[i] for i in held.tolist()]
+        blocks = jax.device_put(_filled(_room(clients, len(indices) * self.most), clients))
         return dataclasses.replace(self, blocks=blocks, starts=starts)
 
 
-def row_bytes(problem: Problem) -> int:
-    return sum(column[:1].nbytes for column in jax.tree.leaves(problem.clients[0]))
+def streamed_group(problem: Problem, per_round: int) -> int | None:
+    """How many clients' rows to copy at a time as each cohort is drawn, so as not to hold all rows twice.
 
-
-def worth_streaming(problem: Problem, per_round: int) -> bool:
-    """Whether to copy each cohort's rows as it is drawn, and so not hold all rows a second time."""
-    rows = problem.rows
+    None where it is better to copy all rows once.
+    """
+    rows, row_bytes = problem.rows, sum(column[:1].nbytes for column in jax.tree.leaves(problem.clients[0]))
     few = per_round * rows.max() <= STREAMED_SHARE * rows.sum()
-    return few and jax.default_backend() == "cpu" and rows.sum() * row_bytes(problem) > STREAMED_BYTES
+    if few and jax.default_backend() == "cpu" and rows.sum() * row_bytes > STREAMED_BYTES:
+        return max(STREAMED_GROUP_BYTES // (int(rows.max()) * row_bytes), 1)
+    return None
 
 
-def _blocks(clients: list[Any], room: int) -> Any:
-    return jax.device_put(jax.tree.map(lambda *columns: _end_to_end(columns, room), *clients))
+def _room(clients: list[Any], rows: int) -> Any:
+    def empty(*columns: np.ndarray) -> np.ndarray:
+        dtype = np.result_type(*{column.dtype for column in columns})
+        dtype = jax.dtypes.canonicalize_dtype(float if dtype.kind == "O" else dtype)
+        shape = (rows, *columns[0].shape[1:])
+        size = math.prod(shape) * dtype.itemsize
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        skip = -raw.ctypes.data % _ALIGNMENT
+        return raw[skip : skip + size].view(dtype).reshape(shape)
+
+    return jax.tree.map(empty, *clients)
 
 
-def _end_to_end(columns: tuple[np.ndarray, ...], room: int) -> np.ndarray:
-    dtype = np.result_type(*{column.dtype for column in columns})
-    dtype = jax.dtypes.canonicalize_dtype(float if dtype.kind == "O" else dtype)
-    shape = (room, *columns[0].shape[1:])
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    skip = -raw.ctypes.data % _ALIGNMENT
-    blocks, start = raw[skip : skip + size].view(dtype).reshape(shape), 0
-    for column in columns:
-        blocks[start : start + len(column)] = column
-        start += len(column)
-    return blocks
+def _filled(room: Any, clients: list[Any]) -> Any:
+    def end_to_end(block: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+        np.concatenate(columns, out=block[: sum(map(len, columns))], casting="unsafe")
+        return block
+
+    return jax.tree.map(end_to_end, room, *clients)

@@ -54,30 +54,10 @@ def _convolution(x: Any, kernel: Any, bias: Any, stride: Any, padding: Any, dila
 
 def _max_pool(x: Any, window: Any, stride: Any = (), *rest: Any) -> tuple[Any, None]:
     if rest or list(stride or window) != list(window) or x.ndim != 4:
-        raise Untranslatable("only windows that tile the image are translated")
-    (n, channels, height, width), (tall, wide) = x.shape, (window[0], window[-1])
-    x = jnp.moveaxis(x, 1, -1)[:, : height // tall * tall, : width // wide * wide]
-    return jnp.moveaxis(
-        _first_largest(x.reshape(n, height // tall, tall, width // wide, wide, channels)), -1, 1
-    ), None
-
-
-@jax.custom_jvp
-def _first_largest(tiles: Any) -> Any:
-    return tiles.max(axis=(2, 4))
-
-
-@_first_largest.defjvp
-def _first_largest_slope(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    """As in PyTorch, the first of a tile's equal values takes all the gradient."""
-    tiles, wide = primals[0], primals[0].shape[4]
-    largest, chosen = tiles[:, :, 0, :, 0], jnp.zeros((), tiles.dtype)
-    for place in range(1, tiles.shape[2] * wide):
-        value = tiles[:, :, place // wide, :, place % wide]
-        largest, chosen = jnp.maximum(largest, value), jnp.where(value > largest, place, chosen)
-    places = jnp.arange(tiles.shape[2] * wide, dtype=tiles.dtype).reshape(-1, 1, wide, 1)
-    chosen = jnp.broadcast_to(chosen, largest.shape)[:, :, None, :, None]
-    return largest, jnp.where(chosen == places, tangents[0], 0).sum(axis=(2, 4))
+        raise Untranslatable("only windows that tile the image are quicker in JAX")
+    tile = (1, window[0], window[-1], 1)
+    pooled = jax.lax.reduce_window(jnp.moveaxis(x, 1, -1), -jnp.inf, jax.lax.max, tile, tile, "VALID")
+    return jnp.moveaxis(pooled, -1, 1), None
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
