@@ -11,6 +11,8 @@ from tables.oracles import HEART, patients
 
 import fedkeel as fk
 from fedkeel.cli import main
+from fedkeel.tables.export import write_csv
+from fedkeel.tables.files.formats import unpack
 
 LOCAL = ["--step", "1", "--local-steps", "10", "--rounds", "200"]
 
@@ -163,3 +165,36 @@ def test_predictions_are_utf8_whatever_the_console(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdout", console := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     assert main(["predict", str(tmp_path / "model"), str(tmp_path / "rows.csv")]) == 0
     assert pd.read_csv(io.BytesIO(console.buffer.getvalue()))["group"].tolist() == table["group"].tolist()
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.csv.gz"])
+def test_a_written_table_has_the_text_that_pandas_gives(tmp_path, name):
+    table = pd.DataFrame(
+        {
+            "number": [1e-7, np.nan],
+            "single": np.float32([0.1, 2]),
+            "whole": pd.array([1, None], "Int64"),
+            "text": ['a, "b"\n', None],
+            "day": pd.to_datetime(["2024-01-31", None]),
+            "level": pd.Categorical(["é", None]),
+        }
+    )
+    write_csv(table, tmp_path / name)
+    assert unpack(tmp_path / name)[0].decode() == table.to_csv(index=False, lineterminator="\n")
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator", "values"),
+    [
+        (["1.234", "2.345", "NA"], ",", [1.234, 2.345, np.nan]),
+        (["1,5", "-2e1", "?"], ";", [1.5, -20, np.nan]),
+        (["1,5", "1.234", "7"], ";", [1.5, 1234, 7]),
+        (["1.5", '"1,234.5"', "-"], ",", [1.5, 1234.5, np.nan]),
+    ],
+)
+def test_rows_to_predict_keep_their_text_and_mean_their_numbers(tmp_path, cells, separator, values):
+    fit = fk.fit("y ~ x", pd.DataFrame({"x": [1.0, 2, 4], "y": [2.0, 4, 8]}))
+    (tmp_path / "new.csv").write_text("\n".join(f"{cell}{separator}id" for cell in ["x", *cells]))
+    table = fit.with_predictions(tmp_path / "new.csv")
+    assert table["x"].tolist() == [cell.strip('"') for cell in cells]
+    np.testing.assert_allclose(table["prediction"], 2 * np.array(values))

@@ -1,5 +1,6 @@
 """`fedkeel predict`."""
 
+import io
 import sys
 from pathlib import Path
 
@@ -48,6 +49,11 @@ def predict(
         encoding=encoding,
         header_line=header_line,
     )
-    write_csv(table, out or sys.stdout.buffer)  # UTF-8, whatever the locale
+    if out is None:
+        stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", newline="")  # whatever the locale
+        write_csv(table, stdout)
+        stdout.detach()
+    else:
+        write_csv(table, out)
     if lacking := int(table["prediction"].isna().sum()):
         print(f"{lacking:,} of {len(table):,} rows lack an input and have no prediction.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The weighted cross-product XᵀWX, of which every Hessian of a linear model is made."""
 
+import contextlib
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,6 @@ CELLS_IN_CACHE = 2**17
 
 NARROW = 200
 """Up to so many columns, a thread per block beats BLAS's own threads on one block."""
-
-_SETTING_THREADS = threading.Lock()
 
 
 def gram(design: Any, weights: Any) -> Any:
@@ -42,15 +41,48 @@ def _in_blocks(design: np.ndarray, roots: np.ndarray, block: int) -> np.ndarray:
     starts = range(0, len(design), block)
     if design.shape[1] > NARROW or len(starts) < 4:
         return functools.reduce(np.add, map(product, starts))
-    with _SETTING_THREADS:
-        threads = min((library["num_threads"] for library in _blas().info()), default=1)
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            return functools.reduce(np.add, pool.map(product, starts))
+    with _OWN_THREADS as threads, ThreadPoolExecutor(threads) as pool:
+        return functools.reduce(np.add, pool.map(product, starts))
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+class _OwnThreads:
+    """Holds BLAS to one thread while any caller is inside, and gives the number that it had."""
+
+    def __init__(self) -> None:
+        self._lock, self._callers = threading.Lock(), 0
+
+    @functools.cached_property
+    def _blas(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> int:
+        with self._lock:
+            if not self._callers:
+                self._threads = min((library["num_threads"] for library in self._blas.info()), default=1)
+                self._limit = self._blas.limit(limits=1)
+            self._callers += 1
+            return self._threads
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._limit.restore_original_limits()
+
+
+_OWN_THREADS = _OwnThreads()
+
+
+def threads_for(rows: int, columns: int) -> contextlib.AbstractContextManager[Any]:
+    """A context for work that is mostly `gram` of such a matrix.
+
+    After any other product BLAS's own threads would spin on the cores that the blocks need.
+    """
+    return (
+        _OWN_THREADS
+        if columns <= NARROW and rows * columns > 3 * CELLS_IN_CACHE
+        else contextlib.nullcontext()
+    )
 
 
 def _of_few_rows(design: Any, weights: np.ndarray) -> np.ndarray:

@@ -1,22 +1,44 @@
 """Tables as CSV that a spreadsheet opens without running any of it."""
 
+import bz2
+import csv
+import gzip
+import lzma
 from os import PathLike
-from typing import IO, Any
+from pathlib import Path
+from typing import Any, TextIO
 
+import numpy as np
 import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_EMPTY = np.array("", object)
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | IO[Any], index: bool = False) -> None:
+def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | TextIO, index: bool = False) -> None:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-    frame = frame.reset_index() if index else frame.copy()
-    for place, kind in enumerate(frame.dtypes):
-        if kind.kind == "O":
-            column = frame.iloc[:, place]
-            if any(_as_text(value) is not value for value in column.unique()):
-                frame.isetitem(place, column.map(_as_text))
-    frame.to_csv(target, index=False, header=[_as_text(name) for name in frame.columns], lineterminator="\n")
+    if isinstance(target, str | PathLike):
+        path = Path(target).expanduser()
+        with _OPENERS.get(path.suffix, open)(path, "wt", encoding="utf-8", newline="") as file:
+            return write_csv(frame, file, index)
+    frame = frame.reset_index() if index else frame
+    # pandas' to_csv uses this writer too, and takes twice as long on text.
+    writer = csv.writer(target, lineterminator="\n")
+    writer.writerow(map(_as_text, frame.columns))
+    writer.writerows(zip(*(_cells(column) for _, column in frame.items()), strict=True))
+
+
+def _cells(column: pd.Series) -> np.ndarray:
+    if column.dtype.kind in "mM":
+        column = column.astype(str).where(column.notna())
+    cells = column.to_numpy(None if isinstance(column.dtype, np.dtype) else object)
+    if cells.dtype != object:
+        return np.where(column.isna(), _EMPTY, cells) if column.hasnans else cells
+    distinct = pd.unique(cells)
+    if any(_as_text(value) is not value for value in distinct):
+        cells = np.frompyfunc(_as_text, 1, 1)(cells)
+    return np.where(pd.isna(cells), _EMPTY, cells) if pd.isna(distinct).any() else cells
 
 
 def _as_text(value: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
+from fedkeel.problems.gram import threads_for
 from fedkeel.problems.problem import Problem
 from fedkeel.tables import rank
 from fedkeel.tables.design import Design, Study, agree
@@ -128,8 +129,9 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
 def survey(likelihood: Likelihood) -> Model:
     """The model of a likelihood, less its collinear columns."""
     likelihood = likelihood.following(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
-    recipe, totals = likelihood.recipe, likelihood.survey()
-    design = recipe.design
+    recipe, design = likelihood.recipe, likelihood.recipe.design
+    with threads_for(max(flow.used for flow in design.sites), recipe.size):
+        totals = likelihood.survey()
     if not totals.weight > 0:
         raise InputError("no row has a weight above zero; there is nothing to fit")
     if recipe.family == "cox" and not totals.outcome[0]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from fedkeel.driver.run import run
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
+from fedkeel.problems import gram
 from fedkeel.tables import rank
 from fedkeel.tables.likelihood import Appraisal
 from fedkeel.tables.model import Model, conditioned
@@ -107,8 +109,10 @@ def solve(
     separation = SeparationTest(model, stop_if_separated)
     if newton and not model.recipe.wide:
         options["callback"] = separation
-    result = _run(model, method, options)
-    end = Point.at(model, result.params, errors)
+    largest = max(flow.used for flow in model.design.sites)
+    with gram.threads_for(largest, model.recipe.size) if newton else contextlib.nullcontext():
+        result = _run(model, method, options)
+        end = Point.at(model, result.params, errors)
     if not end.finite:
         return Solution(result, end, "diverged", np.inf, separation.unbounded)
     if newton:  # it has seen the loss of each model, so the run need not look

@@ -207,6 +207,5 @@ def _moments(part: Variable) -> Sequence[Moments | None]:
 
 def _only_codes(part: Variable) -> Spikes:
     levels = part.levels or {}
-    return Spikes.of(
-        np.repeat(list(map(to_number, levels)), [max(counts[-1], 0) for counts in levels.values()])
-    )
+    values = np.repeat(list(map(to_number, levels)), [max(counts[-1], 0) for counts in levels.values()])
+    return Spikes.of(values, np.zeros(len(values), int), [len(values)])

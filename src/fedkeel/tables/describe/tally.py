@@ -127,7 +127,8 @@ class Grouping:
         if isinstance(column, Numbers) or (not column.declared and Rows.mostly_numbers(column)):
             values = known.numbers(code)
             if not np.isin(values, range(-1, 10)).all() or len(np.unique(values)) > MAX_CODES:
-                spikes = None if self.guarded else Spikes.of(values, self.table.per_site(known.positions))
+                sites, sizes = self.table.site_codes[known.positions], self.table.per_site(known.positions)
+                spikes = None if self.guarded else Spikes.of(values, sites, sizes)
                 return Variable(missing, moments=self._moments(values, absent), spikes=spikes)
         levels = column.as_levels()
         count = np.count_nonzero(levels.counts())

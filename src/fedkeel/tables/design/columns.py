@@ -31,7 +31,8 @@ class Numbers:
     truth: bool = False  # 1 and 0 stand for True and False
 
     def take(self, rows: Any) -> "Numbers":
-        return replace(self, values=np.ascontiguousarray(self.values[rows]))
+        taken = np.ascontiguousarray(self.values[rows]) if isinstance(rows, slice) else self.values.take(rows)
+        return replace(self, values=taken)
 
     def missing(self) -> np.ndarray:
         return np.isnan(self.values)
@@ -98,7 +99,21 @@ def parse(cells: pd.Series, decimal: str | None, exact: bool) -> Column:
     codes, values = (
         (cells.cat.codes.to_numpy(np.intp), cells.cat.categories) if declared else pd.factorize(cells)
     )
+    if not declared and (numbers := _plain_numbers(values, decimal)) is not None:
+        return Numbers(np.append(numbers, math.nan)[codes])
     return Levels(codes, [_label(value, decimal) for value in values], declared, exact)
+
+
+def _plain_numbers(texts: pd.Index, decimal: str | None) -> np.ndarray | None:
+    """The texts' values if each is a plain number or a missing mark, which spares reading them one by one."""
+    if texts.inferred_type != "string":
+        return None
+    plain = (
+        texts if decimal == "." else texts.str.translate({ord("."): "?", ord(","): "." if decimal else "?"})
+    )
+    numbers = np.asarray(pd.to_numeric(plain.astype(object), errors="coerce"), float)
+    unread = ~(np.abs(numbers) < 1e15)  # a longer code would lose digits
+    return numbers if not unread.all() and texts[unread].isin(MISSING_MARKS).all() else None
 
 
 def _label(value: Any, decimal: str | None) -> str:

@@ -34,8 +34,8 @@ class Spikes:
     patchy: bool  # some site has only zeros, or none
 
     @classmethod
-    def of(cls, values: np.ndarray, sizes: Sequence[int] = ()) -> "Spikes":
-        """`sizes` are the rows of each site in turn, where the values are those of several."""
+    def of(cls, values: np.ndarray, sites: np.ndarray, sizes: Sequence[int]) -> "Spikes":
+        """`sites` has each value's site, and `sizes` the number of values of each site."""
         low, high = (values.min(), values.max()) if len(values) else (0, 0)
         hits = {code: values == code for code in CODES if low <= code <= high}
         at = {f"{code:.0f}": count for code, hit in hits.items() if (count := int(np.count_nonzero(hit)))}
@@ -48,8 +48,8 @@ class Spikes:
         whole = all((part == np.rint(part)).all() for part in (rest[:100], rest))
         varied = any(len(pd.unique(part)) >= VARIED for part in (rest[:100], rest))
         variety = VARIED if varied else len(pd.unique(rest))
-        sites = np.split(values, np.cumsum(sizes[:-1], dtype=int))
-        patchy = any(np.count_nonzero(site) in (0, len(site)) for site in sites if len(site) >= MANY)
+        zeros = np.bincount(sites[hits[0]] if "0" in at else sites[:0], minlength=len(sizes))
+        patchy = any(count in (0, size) for count, size in zip(zeros, sizes, strict=True) if size >= MANY)
         return cls(at, Moments.of(rest), tuple(np.diff(np.array(below)).tolist()), whole, variety, patchy)
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from fedkeel.tables.design import syntax
 from fedkeel.tables.design.columns import DOUBTFUL, Column, Levels, Numbers
@@ -78,7 +79,8 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
 
     A `wary` node refuses a category that looks like an identifier here, whatever it is elsewhere.
     """
-    study, flows, rows = table.study, table.flows(), table.complete
+    study, flows = table.study, table.flows()
+    rows = Rows(table, np.sort(table.complete.positions))  # in the file's order a whole column needs no copy
     optional = [rule.column for rule in study.rules if rule.column != EVERY_COLUMN] + mentioned(study.formula)
     lacks = tuple(name for name in optional if not table.has(name) and name != "site")
     about = (table.name, table.site_column, flows)
@@ -93,12 +95,12 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
     categories = {table.spelling(name): category for name, category in decided.items()}
 
     spikes: dict[str, Spikes] = {}
-    sizes = [flow.used for flow in flows]
+    sites, sizes = table.site_codes[rows.positions], [flow.used for flow in flows]
 
     def look_for_spikes(code: str) -> None:
         for name in syntax.columns_in(code):
             if name not in spikes and isinstance(table.column(name), Numbers):
-                spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)), sizes)
+                spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)), sites, sizes)
 
     def look(factor: Factor, category: bool | None = None) -> Facts:
         found = survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
@@ -122,7 +124,10 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
         outcome,
         facts,
         spikes,
-        {code: Moments.of(rows.numbers(code), order) for code, order in formula.pooled_orders().items()},
+        {
+            code: Moments.of(table.complete.numbers(code), order)
+            for code, order in formula.pooled_orders().items()
+        },
         _uniform(rows, formula.outcome.code) if study.site_intercepts else (),
         _classes(rows, formula.outcome.code) if study.site_intercepts and outcome.levels else {},
         applied,
@@ -197,7 +202,7 @@ def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
     """The column's values, if they are usual codes or else no more than two."""
     if len(set(column.values[:64].tolist())) > len(USUAL_CODES):
         return None
-    values = np.unique(column.values)
+    values = pd.unique(column.values)
     if len(values) <= 2 or np.isin(values, USUAL_CODES).all():
         return _coding(rows, column.as_levels())
     return None
@@ -206,7 +211,7 @@ def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
 def _held(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray]]:
     """The levels that each site of the table has."""
     levels, table = column.as_levels(), rows.table
-    cells = np.unique(table.site_codes[rows.positions] * len(levels.labels) + levels.codes)
+    cells = np.sort(pd.unique(table.site_codes[rows.positions] * len(levels.labels) + levels.codes))
     sites, codes = np.divmod(cells, len(levels.labels))
     return levels, np.split(codes, np.searchsorted(sites, np.arange(1, len(table.sites))))
 

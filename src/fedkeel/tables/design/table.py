@@ -125,7 +125,8 @@ class Table:
     def eligible(self) -> Rows:
         """The rows of the sites that take part, in the order of the sites."""
         positions = np.flatnonzero((self.site_codes >= 0) & ~self.at_sites(self.study.exclude_sites))
-        return Rows(self, positions[np.argsort(self.site_codes[positions], kind="stable")])
+        codes = self.site_codes[positions].astype(np.min_scalar_type(len(self.sites)))  # sorted by radix
+        return Rows(self, positions[np.argsort(codes, kind="stable")])
 
     @functools.cached_property
     def chosen(self) -> Rows:

@@ -34,6 +34,8 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
     decimal = reading.decimal or decimal_mark(cells)
     # Where semicolons are usual, 1.234 may be a thousand: leave it as text, to be refused if it is used.
     doubtful = decimal is None and separator == ";" and any(map(is_ambiguous, cells))
+    if not (decimal or doubtful) and {cell[-4] for cell in cells if is_ambiguous(cell)} == {"."}:
+        decimal = "."  # as pandas reads it, so that cells kept as text mean the same
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are parsed when used
