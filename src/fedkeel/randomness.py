@@ -4,6 +4,7 @@ Nothing here has state, so a site needs only its key to draw the batches that a 
 and many rounds can be compiled into one call.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -41,6 +42,12 @@ def below(key: Any, count: Any) -> Any:
     xp = namespace(key, count)
     uniform = (key >> 8).astype(np.float32) * np.float32(2.0**-24)
     return xp.minimum((uniform * xp.asarray(count, np.float32)).astype(np.int32), count - 1)
+
+
+def coins(key: Any, shape: tuple[int, ...], chance: float = 0.5) -> Any:
+    """An array of independent draws, each True with this chance."""
+    bits = fold(key, namespace(key).arange(math.prod(shape), dtype=np.uint32))
+    return (bits >> 8 < round(chance * 2**24)).reshape(shape)
 
 
 def shuffled(key: Any, rows: Any, positions: Any) -> Any:

@@ -12,6 +12,7 @@ from fedkeel.engines.engine import Engine, Outcome, Request
 from fedkeel.engines.group import in_cohort_order, run_group
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.memory import SeparateMemory, StackedMemory
+from fedkeel.engines.rewrites import one_core_options
 from fedkeel.engines.schedule import Group, Schedule
 from fedkeel.engines.store import Store, streamed_group
 from fedkeel.exchange import split_half
@@ -21,19 +22,11 @@ from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
 LARGE_MODEL = 2**19  # values whose copies cost more than a call for each client
-THREADED_OPTIONS = {
-    # Each core has clients of its own, so splitting a loop across cores only adds waiting.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    # Without this, each local step copies every layer that the backward pass reads.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    # It compiles in four fifths of the time, and the loops run no slower.
-    "xla_backend_optimization_level": 1,
-}
 
 
 @functools.cache
 def _compiled(threaded: bool) -> Any:
-    options = THREADED_OPTIONS if threaded else None
+    options = one_core_options() if threaded else None
     return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
 

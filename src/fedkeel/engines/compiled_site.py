@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.batches import draw
-from fedkeel.engines.rewrites import rewritten
+from fedkeel.engines.rewrites import for_device
 from fedkeel.engines.schedule import Shape
 from fedkeel.engines.store import Store
 from fedkeel.methods.descent import Rule, Walker, advance
@@ -94,9 +94,7 @@ class CompiledSite(Site):
         return on_batch
 
     def _function(self, quantity: str) -> Callable[..., Any]:
-        function = getattr(self.objective, quantity)
-        on_cpu = jax.default_backend() == "cpu"
-        return rewritten(function) if on_cpu and self.objective.convolves else function
+        return for_device(getattr(self.objective, quantity), self.objective)
 
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
         function = self._function(quantity)

@@ -65,8 +65,11 @@ class EagerEngine(Engine):
         self.memory: dict[int, Any] = {}  # of the clients that have taken part
         self.proposed: dict[int, Any] = {}
 
+    def threaded(self, request: Request) -> bool:
+        return self.problem.objective.threaded(self.problem)
+
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
-        threaded = self.problem.objective.threaded(self.problem)
+        threaded = self.threaded(request)
         parts = np.array_split(cohort, min(CORES, len(cohort)) if threaded else 1)
         return self.in_order(
             lambda part: collect(self.answers(request, part), self.problem.weights), parts, threaded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from fedkeel.engines.batches import draw
+from fedkeel.engines.compiled_steps import Step, compiled_steps
 from fedkeel.engines.differentiable import differentiable
 from fedkeel.methods.descent import Rule, Walker, advance
 from fedkeel.methods.site import Batches, Carry, Site
@@ -59,7 +61,7 @@ class EagerSite(Site):
     def step_keys(self, steps: int) -> Iterable[Any]:
         """A key for each step, if the objective draws random numbers."""
         if type(self.objective).given is Objective.given:
-            return [None] * steps
+            return [0] * steps
         return fold(fold(~self.key, self.usage.gradients), np.arange(steps))
 
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
@@ -96,11 +98,32 @@ class EagerSite(Site):
         return functools.reduce(functools.partial(jax.tree.map, operator.add), map(on_host, parts))
 
     def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+        def is_full(step: Step) -> bool:
+            return step[0] is not None and len(step[0]) == batches.size
+
+        lines, traced = self.batch_rows(batches), is_traced((rule, walker))
+        # Only full batches are compiled, since each other length would be compiled anew.
+        for full, run in itertools.groupby(zip(lines, self.step_keys(len(lines)), strict=True), is_full):
+            steps: list[Step] = list(run)
+            in_loop = self._in_loop(len(steps[0][0])) if full and not traced else None
+            if in_loop is None:
+                walker = self._steps(rule, walker, steps)
+                continue
+            walker, buffers = compiled_steps(in_loop, rule, walker, self.buffers, self.data, steps)
+            self.buffers = self.new_buffers = buffers
+        return walker
+
+    def _in_loop(self, batch_size: int) -> Objective | None:
+        """The objective around which local steps on such batches are compiled, if they are."""
+        return self.objective if self.objective.loops else None
+
+    def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
+        """Take these steps one at a time."""
         traced, chunked = is_traced((rule, walker)), self.objective.chunk(self.problem) is not None
         step = local_step
         if self.objective.jittable and not traced:
             step, rule, walker = _compiled_step, jax.device_put(rule), jax.tree.map(jax.numpy.array, walker)
-        for rows, key in zip(self.batch_rows(batches), self.step_keys(int(batches.steps)), strict=True):
+        for rows, key in steps:
             objective = self.objective.given(self.buffers, key)
             if traced or (rows is None and chunked):
                 walker = advance(rule, walker, self._on(objective, "gradient", (walker.model,), rows))

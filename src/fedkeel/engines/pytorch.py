@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,31 +10,39 @@ import jax
 import numpy as np
 import torch
 
+from fedkeel.engines.compiled_steps import Step
 from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import Outcome, Request
 from fedkeel.methods.descent import Rule, Walker, advance
-from fedkeel.methods.site import Batches
+from fedkeel.problems.objective import Objective
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
+from fedkeel.problems.pytorch.problem import TorchProblem
 from fedkeel.vector import Vector, is_traced
+
+THREADED_IN_LOOP = 5_000  # parameters
 
 
 class TorchSite(EagerSite):
+    problem: TorchProblem
     objective: TorchLoss
 
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
-        lines = self.batch_rows(batches)
+    def _in_loop(self, batch_size: int) -> Objective | None:
+        return self.problem.steps.get(batch_size)
+
+    def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
+        lines = [rows for rows, _ in steps]
         objective, network = self.objective, self.objective.network
         in_chunks = self.rows > CHUNK and objective.separable and not network.stateful
-        if not lines or (lines[0] is None and in_chunks) or is_traced((rule, walker)):
-            return super()._walk(rule, walker, batches)
+        if (lines[0] is None and in_chunks) or is_traced((rule, walker)):
+            return super()._steps(rule, walker, steps)
         replica = network.loaded(walker.model, self.buffers)
         rule, walker = jax.tree.map(self._on_device, (rule, walker._replace(model=None)))  # type: ignore[arg-type]
         model = Vector(replica.values, self.problem.start.structure)
         next_batch = self.batches(lines)
         with objective.given(None, 0).seeded(), torch.enable_grad():
-            for key in self.step_keys(len(lines)):
+            for _, key in steps:
                 if objective.random:
                     network.seed(key)
                 gradients = replica.gradients(replica.loss(next(next_batch)))
@@ -74,10 +83,21 @@ class TorchSite(EagerSite):
 class TorchEngine(EagerEngine):
     name = "torch"
     site_type = TorchSite
+    problem: TorchProblem
+
+    def threaded(self, request: Request) -> bool:
+        """Compiled loops draw their own masks, so they need not wait for PyTorch's one generator."""
+        problem, batch_size = self.problem, getattr(self.method.unwrapped, "batch_size", None) or math.inf
+        large = (
+            request.remember and problem.start.size >= THREADED_IN_LOOP and batch_size < problem.rows.max()
+        )
+        return bool(large and problem.steps.get(int(batch_size))) or super().threaded(request)
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        if request.remember:
+            self.problem.steps.recheck()
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.
-        self._one_core_each = len(cohort) > 1 and self.problem.objective.threaded(self.problem)
+        self._one_core_each = len(cohort) > 1 and self.threaded(request)
         threads = torch.get_num_threads()
         try:
             return super().carry(request, cohort)

@@ -62,6 +62,9 @@ class BatchedTorchEngine(TorchEngine):
     name = "torch-batched"
     batchable = True
 
+    def threaded(self, request: Request) -> bool:
+        return False
+
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
         width = max(MOST_VALUES // self.problem.start.size, 1)
         for block in np.split(cohort, range(width, len(cohort), width)):

@@ -15,7 +15,7 @@ import numpy as np
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 
-_ALIGNMENT = 64  # XLA's CPU client then uses the buffer as it is, without a copy
+_ALIGNMENT = 64
 STREAMED_SHARE = 1 / 20
 STREAMED_BYTES = 2**25
 STREAMED_GROUP_BYTES = 2**22
@@ -54,7 +54,7 @@ class Store:
         store = cls.without_rows(problem)
         clients, blocks = problem.cache.get("blocks", (None, None))
         if clients is not problem.clients:
-            blocks = _room(problem.clients, int(problem.rows.sum()))
+            blocks = aligned_room(problem.clients, int(problem.rows.sum()))
             with ThreadPoolExecutor(1) as other_core:
                 filled = other_core.submit(_filled, blocks, problem.clients)
                 if meanwhile is not None:
@@ -68,7 +68,7 @@ class Store:
         held, starts = np.unique(indices), np.zeros(len(problem), np.int32)
         starts[held] = np.cumsum(problem.rows[held]) - problem.rows[held]
         clients = [problem.clients[i] for i in held.tolist()]
-        blocks = jax.device_put(_filled(_room(clients, len(indices) * self.most), clients))
+        blocks = jax.device_put(_filled(aligned_room(clients, len(indices) * self.most), clients))
         return dataclasses.replace(self, blocks=blocks, starts=starts)
 
 
@@ -84,7 +84,9 @@ def streamed_group(problem: Problem, per_round: int) -> int | None:
     return None
 
 
-def _room(clients: list[Any], rows: int) -> Any:
+def aligned_room(clients: list[Any], rows: int) -> Any:
+    """Empty arrays for so many rows of these clients, which reach a CPU device without a copy."""
+
     def empty(*columns: np.ndarray) -> np.ndarray:
         dtype = np.result_type(*{column.dtype for column in columns})
         dtype = jax.dtypes.canonicalize_dtype(float if dtype.kind == "O" else dtype)

@@ -18,6 +18,7 @@ from fedkeel.problems.trial import telling_rows
 from fedkeel.vector import Vector
 
 EAGER_CHUNK = 128
+RUN_ONCE = {"xla_backend_optimization_level": 0}  # for a check, whose cost is all compilation
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,12 @@ class JaxLoss(Objective):
         return cls(function, bool(groups), max(groups, default=1) > 1, bool(couples_rows))
 
     def engine(self, problem: Any) -> str:
+        return "compiled" if self.loops and not self._couples_rows(problem) else "eager"
+
+    @property
+    def loops(self) -> bool:
         # XLA's CPU compiler has fast grouped convolutions only outside its loops.
-        slow = self.groups_channels and jax.default_backend() == "cpu"
-        return "eager" if slow or self._couples_rows(problem) else "compiled"
+        return not (self.groups_channels and jax.default_backend() == "cpu")
 
     def chunk(self, problem: Any) -> int | None:
         return None if self._couples_rows(problem) else min(EAGER_CHUNK, int(problem.rows.max()))
@@ -73,7 +77,7 @@ class JaxLoss(Objective):
             problem.cache["couples rows"] = not alike
         return problem.cache["couples rows"]
 
-    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # it runs once
+    @functools.partial(jax.jit, compiler_options=RUN_ONCE)
     def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
         return self._mean(x, batch), self._by_row(x, batch).mean()
 

@@ -37,6 +37,11 @@ class Objective(Value):
         return False
 
     @property
+    def loops(self) -> bool:
+        """Whether the eager engine should compile many local steps into one call."""
+        return False
+
+    @property
     def threshold(self) -> float | None:
         """Where the model has one output per row and two classes, the output above which it says 1."""
         return None

@@ -34,9 +34,9 @@ class Behaviour(NamedTuple):
     """Whether it runs a `torch.autograd.Function`."""
 
     @property
-    def plain(self) -> bool:
+    def recordable(self) -> bool:
         """Whether the operators of its forward pass say all that it does."""
-        return not any(self)
+        return not (self.other_generators or self.stateful or self.hooked or self.own_backward)
 
 
 def observe(network: Network, batch: Any, original: nn.Module, client: str) -> Behaviour:

@@ -162,9 +162,13 @@ class Replica:
             self.module.get_buffer(name).copy_(self.network.tensor(np.asarray(leaf)))
         return self
 
+    def held(self, like: Any) -> Any:
+        """The module's buffers that `like` names."""
+        return like and {name: self.module.get_buffer(name) for name in like}
+
     def buffers(self, like: Any) -> Any:
-        """Copies of the buffers that `like` names."""
-        return like and {name: as_array(self.module.get_buffer(name)).copy() for name in like}
+        """Copies of those."""
+        return jax.tree.map(lambda tensor: as_array(tensor).copy(), self.held(like))
 
     def output(self, inputs: Any) -> Any:
         positional, named = self.network.arguments(inputs)

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network, Replica
 from fedkeel.vector import Vector
 
+_GENERATORS = threading.RLock()
 CHUNK = 512
 THREADED_PARAMETERS = 50_000
 THRESHOLDS = {
@@ -80,7 +82,7 @@ class TorchLoss(Objective):
         if not self.random:
             yield
             return
-        with self.network.own_random_state():
+        with _GENERATORS, self.network.own_random_state():
             self.network.seed(int(self.key) ^ stream)
             yield
 

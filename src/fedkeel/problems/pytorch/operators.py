@@ -1,4 +1,4 @@
-"""PyTorch's plain operators in JAX, by their ATen names and with their ATen arguments."""
+"""PyTorch's operators in JAX, by their ATen names and with their ATen arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedkeel.randomness import coins
+
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
 IGNORED_CLASS = -100
+
+Operators = dict[str, Callable[..., Any]]
 
 
 class Untranslatable(Exception):
@@ -19,6 +23,14 @@ def _reduced(losses: Any, reduction: int) -> Any:
 
 
 def _log_loss(logs: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, None]:
+    chosen = (jnp.arange(logs.shape[-1]) == target[..., None]) & (target != ignored)[..., None]
+    weight = 1 if weight is None else weight
+    losses = -jnp.where(chosen, weight * logs, 0).sum(axis=-1)
+    counted = jnp.where(chosen, weight, 0).sum()
+    return (losses.sum() / counted if reduction == MEAN else _reduced(losses, reduction)), None
+
+
+def _plain_log_loss(logs: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, None]:
     if weight is not None or ignored != IGNORED_CLASS:
         raise Untranslatable("a weighted or masked loss is not a mean over rows")
     chosen = jnp.where(jnp.arange(logs.shape[-1]) == target[..., None], logs, 0)
@@ -36,7 +48,11 @@ def _logit_loss(
 def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, None, None]:
     axes = tuple(range(-len(shape), 0))
     scaled = (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
-    return scaled * (1 if weight is None else weight) + (0 if bias is None else bias), None, None
+    return _affine(scaled, weight, bias), None, None
+
+
+def _affine(x: Any, weight: Any, bias: Any) -> Any:
+    return x * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
 def _squeeze(x: Any, dim: Any = None) -> Any:
@@ -60,7 +76,39 @@ def _max_pool(x: Any, window: Any, stride: Any = (), *rest: Any) -> tuple[Any, N
     return jnp.moveaxis(pooled, -1, 1), None
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, means: Any, variances: Any, *settings: Any
+) -> tuple[Any, ...]:
+    """PyTorch's three outputs, and then the running statistics."""
+    (training, momentum, eps), x = settings, jnp.moveaxis(x, 1, -1)
+    mean, variance, axes = means, variances, tuple(range(x.ndim - 1))
+    if training:
+        mean, variance, count = x.mean(axes), x.var(axes), x.size // x.shape[-1]
+    if training and means is not None:
+        means = means + momentum * (mean - means)
+        variances = variances + momentum * (variance * count / (count - 1) - variances)
+    y = _affine((x - mean) * jax.lax.rsqrt(variance + eps), weight, bias)
+    return jnp.moveaxis(y, -1, 1), None, None, means, variances
+
+
+def _embedding(table: Any, tokens: Any, padding: int = -1, by_frequency: bool = False, *_: Any) -> Any:
+    if by_frequency:
+        raise Untranslatable("gradients that are scaled by frequency")
+    rows = jnp.asarray(table)[tokens]
+    return (
+        rows if padding < 0 else jnp.where((tokens == padding)[..., None], jax.lax.stop_gradient(rows), rows)
+    )
+
+
+def _converted(x: Any, dtype: Any = None, **_: Any) -> Any:
+    return x if dtype is None else x.astype(jax.dtypes.canonicalize_dtype(str(dtype).removeprefix("torch.")))
+
+
+def _sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return jax.lax.slice_in_dim(x, *slice(start, end, step).indices(x.shape[dim]), axis=dim)
+
+
+PLAIN: Operators = {
     "addmm": lambda bias, a, b: a @ b + bias,
     "mm": jnp.matmul,
     "mv": jnp.matmul,
@@ -93,7 +141,32 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "native_layer_norm": _layer_norm,
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
-    "nll_loss_forward": _log_loss,
+    "nll_loss_forward": _plain_log_loss,
     "binary_cross_entropy_with_logits": _logit_loss,
     "mse_loss": lambda output, target, reduction=MEAN: _reduced((output - target) ** 2, reduction),
 }
+"""Those of a module that runs whole on the compiled engine.
+
+A checkpoint names its engine, so one more here would disown the saved runs of the modules that use it.
+"""
+
+TRAINING: Operators = {
+    **PLAIN,
+    **{f"{name}_": PLAIN[name] for name in ("add", "sub", "mul", "div", "relu", "leaky_relu", "silu")},
+    "bernoulli_": lambda x, chance=0.5, *, key: coins(key, x.shape, chance).astype(x.dtype),
+    "empty": lambda size, **_: jnp.zeros(size),
+    "empty_like": lambda x, **_: jnp.zeros_like(x),
+    "new_empty": lambda x, size, **_: jnp.zeros(size, x.dtype),
+    "native_batch_norm": _batch_norm,
+    "nll_loss_forward": _log_loss,
+    "embedding": _embedding,
+    "elu": lambda x, alpha=1, scale=1, inner=1: (
+        scale * jnp.where(x > 0, x, jax.nn.elu(inner * jnp.minimum(x, 0), alpha))
+    ),
+    "_to_copy": _converted,
+    "slice": _sliced,
+    "alias": lambda x: x,
+    "permute": jnp.transpose,
+    "transpose": jnp.swapaxes,
+}
+"""Those of a module whose local steps alone are compiled."""

@@ -12,14 +12,12 @@ import torch
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, form, nudged, private
-from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.behaviour import Behaviour, fails_on_a_lone_row, observe
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.problems.pytorch.operators import Untranslatable
-from fedkeel.problems.pytorch.translate import Translated, TranslatedLoss
+from fedkeel.problems.pytorch.verify import Trial, VerifiedSteps, verified_loss
 from fedkeel.problems.trial import batch_at, spaced, telling_places
 from fedkeel.vector import Vector
 
@@ -62,8 +60,16 @@ class TorchProblem(Problem):
             hooked=seen.hooked,
         )
         network.doubles_lone_rows = self.in_torch.separable and fails_on_a_lone_row(network, self.trial)
-        if compile and len(groups) == 1 and not lazy and seen.plain and self.in_torch.separable:
-            self.objective = self._translated() or self.in_torch
+        small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
+        in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
+        self.steps = VerifiedSteps(None)
+        if compile and small and in_memory and seen.recordable:
+            trial = Trial(
+                self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self._tolerance
+            )
+            self.steps = VerifiedSteps(trial)
+            if self.in_torch.separable and not (seen.draws or seen.buffers):
+                self.objective = verified_loss(trial) or self.in_torch
 
     def _tried(self, module: Any, indices: list[int]) -> tuple[Any, Behaviour]:
         """A batch of these clients, which have one form, and what the module does on it."""
@@ -117,24 +123,6 @@ class TorchProblem(Problem):
     @property
     def _tolerance(self) -> float:
         return 1e-11 if self.double else 2e-5
-
-    def _translated(self) -> Objective | None:
-        """The same loss for the compiled engine, if it gives PyTorch's own value and gradient."""
-        module = self.network.module
-        if sum(value.numel() for value in module.state_dict().values()) > MOST_TRANSLATED_VALUES:
-            return None
-        batch, x = self.trial, nudged(self.start)
-        shares = np.full(data.count_rows(batch), 1 / data.count_rows(batch), x.leaves[0].dtype)
-        try:
-            with jax.enable_x64(self.double):
-                objective = TranslatedLoss.checked(Translated(self.network), x, batch)
-                loss, gradient = jax.device_get(objective.loss_and_gradient(x, batch, shares))
-        except (Untranslatable, TypeError, ValueError, RuntimeError, KeyError, IndexError):
-            return None
-        in_training, true_gradient = self.in_torch.loss_and_gradient(x, batch, None)
-        same_gradient = (gradient - true_gradient).norm() <= self._tolerance * true_gradient.norm()
-        in_both_modes = [in_training, self.in_torch.loss(x, batch, None)]
-        return objective if same_gradient and np.allclose(loss, in_both_modes, rtol=self._tolerance) else None
 
     def model(self, params: Any, what: str = "start") -> Vector:
         return super().model(jax.tree.map(data.as_array, params), what)

@@ -1,11 +1,11 @@
-"""A module of plain layers as a JAX function, so that the compiled engine can run it.
+"""A module's loss as a JAX function, by recording the operators that PyTorch's dispatcher reports.
 
-PyTorch's dispatcher reports each operator that the loss runs. Anything outside `OPERATORS`, such as
-a random draw, a branch on a value or a write to a buffer, leaves the module to PyTorch itself.
+An unknown operator, such as a branch on a value, leaves the module to PyTorch itself.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +16,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedkeel.problems.jax_loss import JaxLoss
+from fedkeel.problems.jax_state import ANY_KEY, StatefulLoss
 from fedkeel.problems.pytorch.data import as_array
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.problems.pytorch.operators import OPERATORS, Untranslatable
+from fedkeel.problems.pytorch.operators import PLAIN, TRAINING, Operators, Untranslatable
+from fedkeel.randomness import coins, fold
+from fedkeel.vector import Vector
+
+DRAW = "bernoulli_"  # how dropout fills its mask
 
 
 class Slot(NamedTuple):
@@ -28,42 +33,75 @@ class Slot(NamedTuple):
     number: int
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self, inputs: list[torch.Tensor]) -> None:
-        super().__init__()
-        self.inputs = [id(tensor) for tensor in inputs]
-        self.alive = {id(tensor): tensor for tensor in inputs}  # so that no identity is used twice
-        self.steps: list[tuple[str, Any, list[int]]] = []
-
+class _Dispatch(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled by PyTorch, and importing its compiler takes a second
 
+
+class KeyedMasks(_Dispatch):
+    """Gives PyTorch the dropout masks that a replay with this key has."""
+
+    def __init__(self, key: Any) -> None:
+        super().__init__()
+        self.keys = (fold(key, number) for number in itertools.count())
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.ops.aten.bernoulli_.float:
+            return function(*args, **(kwargs or {}))
+        return args[0].copy_(torch.as_tensor(coins(next(self.keys), tuple(args[0].shape), *args[1:])))
+
+
+class Recorder(_Dispatch):
+    def __init__(self, inputs: list[torch.Tensor], operators: Operators) -> None:
+        super().__init__()
+        self.inputs, self.operators = [id(tensor) for tensor in inputs], operators
+        self.alive = {id(tensor): tensor for tensor in inputs}  # so that no identity is used twice
+        self.stale: set[int] = set()
+        self.steps: list[tuple[str, Any, list[int]]] = []
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__
-        if name not in OPERATORS:
+        if name not in self.operators or (name == DRAW and function is not torch.ops.aten.bernoulli_.float):
             raise Untranslatable(name)
         arguments = jax.tree.map(self._argument, (args, kwargs or {}))
+        if name.endswith("_"):
+            self._overwrite(args[0])
         result = function(*args, **(kwargs or {}))
         outputs = result if isinstance(result, tuple) else (result,)
-        self.alive.update((id(output), output) for output in outputs)
+        if name == "native_batch_norm":  # it also writes its running statistics, which it does not return
+            outputs += tuple(args[3:5])
+        self.alive.update((id(output), output) for output in outputs if output is not None)
         self.steps.append((name, arguments, [id(output) for output in outputs]))
         return result
 
-    def _argument(self, value: Any) -> Any:
-        return Slot(id(value)) if isinstance(value, torch.Tensor) and id(value) in self.alive else value
+    def _overwrite(self, tensor: torch.Tensor) -> None:
+        """A replay changes this tensor alone, so the other views of its memory must not be read again."""
+        if id(tensor) not in self.alive:
+            raise Untranslatable("a write to a tensor that outlives the step")
+        memory = tensor.untyped_storage()
+        self.stale |= {i for i, v in self.alive.items() if v is not tensor and v.untyped_storage() is memory}
 
-    def replay(self, inputs: list[Any], result: torch.Tensor) -> Any:
-        values = dict(zip(self.inputs, inputs, strict=True))
+    def _argument(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and id(value) in self.alive):
+            return value
+        if id(value) in self.stale:
+            raise Untranslatable("a view of memory that was written in place")
+        return Slot(id(value))
+
+    def replay(self, inputs: list[Any], key: Any, wanted: Any) -> Any:
+        """The values that the tensors `wanted` end with, given these inputs."""
+        values, draws = dict(zip(self.inputs, inputs, strict=True)), itertools.count()
 
         def value(argument: Any) -> Any:
             return values[argument.number] if isinstance(argument, Slot) else as_array(argument)
 
         for name, arguments, outputs in self.steps:
             args, kwargs = jax.tree.map(value, arguments, is_leaf=lambda node: isinstance(node, Slot))
-            results = OPERATORS[name](*args, **kwargs)
+            kwargs |= {"key": fold(key, next(draws))} if name == DRAW else {}
+            results = self.operators[name](*args, **kwargs)
             values.update(zip(outputs, results if isinstance(results, tuple) else (results,), strict=True))
-        return values[id(result)]
+        return jax.tree.map(lambda tensor: value(self._argument(tensor)), wanted)
 
 
 class NoPeeking(TorchFunctionMode):
@@ -75,29 +113,30 @@ class NoPeeking(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+@dataclass(frozen=True)
 class Translated:
     """`loss(params, batch)` in JAX. The module runs on zeros once for each shape that JAX traces."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    network: Network
 
     def __call__(self, params: Any, batch: Any) -> Any:
+        return self.replayed(PLAIN, params, batch, None, ANY_KEY)[0]
+
+    def replayed(self, operators: Operators, params: Any, batch: Any, buffers: Any, key: Any) -> Any:
+        """The loss, and the buffers after it."""
         replica, floating = self.network.replica(), jax.tree.leaves(params)[0].dtype
         batch = jax.tree.map(lambda v: v.astype(floating) if v.dtype.kind == "f" else v, batch)
         zeros = jax.tree.map(lambda v: np.zeros(v.shape, np.int64 if v.dtype.kind == "i" else v.dtype), batch)
-        tensors = self.network.tensors(zeros)
-        with (
-            torch.no_grad(),
-            NoPeeking(),
-            Recorder([*replica.parameters, *jax.tree.leaves(tensors)]) as recorder,
-        ):
+        tensors, held = self.network.tensors(zeros), replica.held(buffers)
+        recorder = Recorder(jax.tree.leaves((replica.parameters, tensors, held)), operators)
+        with torch.no_grad(), NoPeeking(), KeyedMasks(ANY_KEY), recorder:
             loss = replica.loss(tensors)
-        return recorder.replay([*jax.tree.leaves(params), *jax.tree.leaves(batch)], loss)
+        return recorder.replay(jax.tree.leaves((params, batch, buffers)), key, (loss, replica.held(buffers)))
 
 
 @dataclass(frozen=True)
 class TranslatedLoss(JaxLoss):
-    """Trains on the compiled engine, and leaves held-out scores to PyTorch."""
+    """A module of plain layers. It trains on the compiled engine, and leaves held-out scores to PyTorch."""
 
     function: Translated
 
@@ -106,3 +145,13 @@ class TranslatedLoss(JaxLoss):
 
     def for_scoring(self) -> TorchLoss:
         return TorchLoss(self.function.network, random=False, separable=True)
+
+
+@dataclass(frozen=True, eq=False)
+class TranslatedStep(StatefulLoss):
+    """A module in training, with its dropout and running statistics, for a compiled local loop."""
+
+    function: Translated
+
+    def _both(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+        return self.function.replayed(TRAINING, x.tree, batch, self.buffers, self.key)

@@ -1,0 +1,60 @@
+"""An eager site's local steps on batches of one size, many to a compiled call."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedkeel.engines.rewrites import for_device, one_core_options
+from fedkeel.engines.store import aligned_room
+from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.problems.objective import Objective
+from fedkeel.vector import on_host
+
+Step = tuple[Any, Any]
+"""The indices of a batch's rows, or None for all rows, and the step's random key."""
+
+MOST_STEPS = 128
+MOST_BYTES = 2**21  # of the rows of one call
+
+
+def compiled_steps(
+    objective: Objective, rule: Rule, walker: Walker, buffers: Any, data: Any, steps: list[Step]
+) -> tuple[Walker, Any]:
+    """The walker and the buffers after these steps, whose number causes no compilation."""
+    lines, keys = zip(*steps, strict=True)
+    width = len(lines[0])
+    batch_bytes = sum(column[:width].nbytes for column in jax.tree.leaves(data))
+    capacity = min(max(MOST_BYTES // batch_bytes, 1), MOST_STEPS)
+    carry = walker, buffers
+    for start in range(0, len(lines), capacity):
+        rows = np.concatenate(lines[start : start + capacity])
+        block, count = aligned_room([data], capacity * width), len(rows) // width
+        for column, room in zip(jax.tree.leaves(data), jax.tree.leaves(block), strict=True):
+            room[: len(rows)] = column[rows]
+        block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
+        carry = _compiled()(objective, rule, carry, block, block_keys, count)
+    walker, after = on_host(carry)
+    return walker, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
+
+
+@functools.cache
+def _compiled() -> Any:
+    return jax.jit(_steps, compiler_options=one_core_options())
+
+
+def _steps(objective: Objective, rule: Rule, carry: Any, block: Any, keys: Any, count: Any) -> Any:
+    batches = jax.tree.map(lambda column: column.reshape(len(keys), -1, *column.shape[1:]), block)
+
+    def train(model: Any, buffers: Any, key: Any, batch: Any) -> Any:
+        return objective.given(buffers, key).train(model, batch, None)
+
+    def step(number: Any, carry: Any) -> Any:
+        (walker, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
+        gradient, after = for_device(train, objective)(walker.model, buffers, keys[number], batch)
+        after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, buffers)
+        return advance(rule, walker, gradient), after
+
+    return jax.lax.fori_loop(0, count, step, carry)

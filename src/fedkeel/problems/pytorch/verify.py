@@ -1,0 +1,102 @@
+"""A translation is used only once it has given PyTorch's own numbers on the trial rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedkeel.problems.jax_loss import RUN_ONCE, JaxLoss
+from fedkeel.problems.jax_state import ANY_KEY
+from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.objective import TorchLoss
+from fedkeel.problems.pytorch.operators import Untranslatable
+from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, TranslatedLoss, TranslatedStep
+from fedkeel.vector import Vector
+
+REFUSALS = (Untranslatable, TypeError, ValueError, RuntimeError, LookupError)
+STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
+
+
+class Trial(NamedTuple):
+    """PyTorch's own objective, and where and how closely a translation must agree with it."""
+
+    own: TorchLoss
+    x: Vector
+    batch: Any
+    tolerance: float
+
+    @property
+    def precision(self) -> Any:
+        return jax.enable_x64(any(leaf.dtype == np.float64 for leaf in self.x.leaves))
+
+
+def verified_loss(trial: Trial) -> JaxLoss | None:
+    """The loss for the compiled engine, which pads batches and has no evaluation mode."""
+    own, x, batch, tolerance = trial
+    shares = np.full(data.count_rows(batch), 1 / data.count_rows(batch), x.leaves[0].dtype)
+    try:
+        with trial.precision:
+            objective = TranslatedLoss.checked(Translated(own.network), x, batch)
+            loss, gradient = _once(objective.loss_and_gradient, x, batch, shares)
+    except REFUSALS:
+        return None
+    in_training, true_gradient = own.loss_and_gradient(x, batch, None)
+    same_loss = np.allclose(loss, [in_training, own.loss(x, batch, None)], rtol=tolerance)
+    return objective if same_loss and _agree(gradient, true_gradient, tolerance) else None
+
+
+class VerifiedSteps:
+    """A module's local step in JAX, tried at each batch size when first needed. Without a trial, never."""
+
+    def __init__(self, trial: Trial | None) -> None:
+        self.trial = trial
+        self._steps: dict[int, TranslatedStep | None] = {}
+        self._first_loss: float | None = None
+
+    def get(self, batch_size: int) -> TranslatedStep | None:
+        if (trial := self.trial) is None:
+            return None
+        if batch_size not in self._steps:
+            self._first_loss = _training_loss(trial) if self._first_loss is None else self._first_loss
+            rows = np.arange(batch_size) % data.count_rows(trial.batch)
+            self._steps[batch_size] = _verified_step(trial._replace(batch=data.take(trial.batch, rows)))
+        return self._steps[batch_size]
+
+    def recheck(self) -> None:
+        """Give up for good on a loss that has changed, as one does whose penalty a callback anneals."""
+        trial, in_use = self.trial, any(self._steps.values())
+        if trial and in_use and not _agree(_training_loss(trial), self._first_loss, trial.tolerance / 10):
+            self.trial = None
+
+
+def _training_loss(trial: Trial) -> float:
+    return float(trial.own.loss_and_gradient(trial.x, trial.batch, None)[0])
+
+
+def _verified_step(trial: Trial) -> TranslatedStep | None:
+    """Its gradient and new buffers are compared with the same dropout masks on both sides."""
+    own, x, batch, tolerance = trial
+    step = TranslatedStep(Translated(own.network), buffers=own.buffers)
+    try:
+        with trial.precision:
+            form = JaxLoss.checked(lambda params, rows: step._mean(Vector.of(params), rows), x, batch)
+            gradient, buffers = _once(step.train, x, batch, None)
+    except REFUSALS:
+        return None
+    with KeyedMasks(ANY_KEY):
+        true_gradient, true_buffers = own.train(x, batch, None)
+    ours, true = [gradient, *jax.tree.leaves(buffers)], [true_gradient, *jax.tree.leaves(true_buffers)]
+    agree = all(_agree(a, b, STATISTICS_LEEWAY * tolerance) for a, b in zip(ours, true, strict=True))
+    return TranslatedStep(step.function, form.convolves) if agree else None
+
+
+def _once(function: Callable[..., Any], *arguments: Any) -> Any:
+    return jax.device_get(jax.jit(function, compiler_options=RUN_ONCE)(*arguments))
+
+
+def _agree(ours: Any, true: Any, tolerance: float) -> bool:
+    ours, true = (Vector.of(value).map(lambda leaf: np.asarray(leaf, float)) for value in (ours, true))
+    return bool((ours - true).norm() <= tolerance * true.norm())

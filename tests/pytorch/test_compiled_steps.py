@@ -1,0 +1,124 @@
+"""Local steps that are replayed in JAX, against the same steps by PyTorch."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import fedkeel as fk
+from fedkeel.engines import compiled_steps
+from fedkeel.randomness import coins, fold
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+
+def classes(shape=(5,), sizes=(14, 30, 3)):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        (torch.randn(n, *shape, generator=generator, dtype=torch.float64) + i, torch.arange(n) % 3)
+        for i, n in enumerate(sizes)
+    ]
+
+
+def both_routes(module, loss, clients, method, **settings):
+    """Whether the local steps were compiled, once the result is seen to be PyTorch's own."""
+    problems = [fk.from_torch(module.double(), loss, clients, compile=compile) for compile in (True, False)]
+    ours, own = (fk.run(problem, method, rounds=2, **settings) for problem in problems)
+    assert ours.engine == "torch"
+    assert ours.ledger == own.ledger
+    torch.testing.assert_close(ours.module.state_dict(), own.module.state_dict(), rtol=0, atol=1e-11)
+    return problems[0].steps.get(method.batch_size) is not None
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5, momentum=0.3), nn.ELU())
+        self.last = nn.Linear(4, 3)
+
+    def forward(self, x):
+        y = self.inner(x).clone()
+        y += x
+        return self.last(y.relu_()[:, 1:])
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        fk.Scaffold(step=0.1, local_steps=7, batch_size=4),
+        fk.FedProx(step=0.1, local_epochs=2, batch_size=4, mu=0.5, momentum=0.5, clip=0.4),
+        fk.FedAvg(step=0.1, local_steps=3, batch_size=1),
+    ],
+    ids=lambda method: method.label,
+)
+def test_batch_norm_and_writes_in_place_give_pytorchs_own_model(method, monkeypatch):
+    monkeypatch.setattr(compiled_steps, "MOST_STEPS", 3)
+    assert both_routes(Residual(), F.cross_entropy, classes(), method)
+
+
+FEDAVG = fk.FedAvg(step=0.1, local_steps=3, batch_size=6)
+
+
+def test_a_convolution_with_batch_norm_gives_pytorchs_own_model():
+    layers = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten()
+    assert both_routes(nn.Sequential(*layers, nn.Linear(12, 3)), F.cross_entropy, classes((2, 7, 6)), FEDAVG)
+
+
+def test_padded_tokens_class_weights_and_ignored_targets_keep_their_meaning():
+    module = nn.Sequential(nn.Embedding(7, 2, padding_idx=1), nn.Flatten(), nn.Linear(10, 3))
+    clients = [(x.mul(3).long() % 7, y) for x, y in classes()]
+    loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 5, 2]).double(), ignore_index=2)
+    assert both_routes(module, loss, clients, FEDAVG)
+
+
+class ThroughAView(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        y[:, :1].mul_(2)
+        return y
+
+
+class OtherAtSixRows(nn.Linear):
+    def forward(self, x):
+        y = F.elu(super().forward(x))
+        return y.cumsum(1) if len(x) == 6 else y
+
+
+@pytest.mark.parametrize("kind", [ThroughAView, OtherAtSixRows])
+def test_what_a_replay_would_miss_is_left_to_pytorch(kind):
+    assert not both_routes(kind(5, 3), F.cross_entropy, classes(), FEDAVG)
+
+
+def test_a_penalty_that_a_callback_changes_takes_effect():
+    penalty = [0.0]
+
+    def loss(output, target):
+        return F.cross_entropy(output, target) + penalty[0] * output.pow(2).mean()
+
+    def anneal(row, params):
+        penalty[0] = 0.5 if row["round"] == 1 else 0.0
+
+    assert not both_routes(Residual(), loss, classes(), FEDAVG, callback=anneal)
+
+
+def test_dropout_keeps_its_share_rescales_it_and_follows_the_seed():
+    module = nn.Sequential(nn.Dropout(0.25), nn.Linear(4000, 1, bias=False)).double()
+    nn.init.zeros_(module[1].weight)
+    problem = fk.from_torch(module, lambda out, _: -out.mean(), [(torch.ones(3, 4000), torch.ones(3))] * 2)
+    method, state = fk.FedAvg(step=0.75, local_steps=4, batch_size=2), torch.get_rng_state()
+    first, again, other = (fk.run(problem, method, 1, seed=seed).params["1.weight"][0] for seed in (1, 1, 2))
+    assert problem.steps.get(2) is not None
+    assert torch.equal(torch.get_rng_state(), state)
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    # Each weight counts the times that its input was kept, in 2 clients × 4 steps × 2 rows.
+    kept = 4 * first
+    np.testing.assert_allclose(kept, kept.round(), atol=1e-9)
+    assert (kept.mean(), kept.var()) == pytest.approx(stats.binom.stats(16, 0.75), rel=0.06)
+
+
+def test_the_coins_of_neighbouring_keys_are_fair_and_unrelated():
+    a, b = (coins(fold(np.uint32(7), number), (100_000,), 0.3) for number in (0, 1))
+    assert stats.binomtest(int(a.sum()), a.size, 0.3).pvalue > 0.001
+    for other in (b, np.roll(a, 1)):
+        assert stats.pearsonr(a, other).pvalue > 0.001
