@@ -16,9 +16,9 @@ from fedkeel.engines.looks import Look
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange import Half
 from fedkeel.methods import newton
-from fedkeel.methods.guard import loss_change, rounding_of
 from fedkeel.methods.lbfgs import LBFGS
 from fedkeel.methods.newton import Newton
+from fedkeel.methods.rounding import loss_change, rounding_of
 from fedkeel.vector import Vector, is_finite
 
 MOST_FOR_NEWTON = 256  # parameters; up to here a Hessian costs no more than some dozens of gradients

@@ -1,9 +1,12 @@
 """Auto: a guarded quasi-Newton server that learns four directions of curvature from each exchange.
 
-The first exchange averages the clients' own solutions. Each later one judges a trial model by its loss
-and gradient, and brings the Hessian's products with three probes. The next probes are the errors that
-the server's memory made on these. Where that memory cannot hold the whole Hessian, every second exchange
-trades one probe for a local solve, whose result is probed next.
+docs/auto.md states the method. The first trial is the mean of the clients' own solutions. Then, in a round:
+
+1. Clients report the loss and gradient at the trial, and the Hessian's products with three probes. Where the
+   server's memory cannot hold the whole Hessian, every second round trades one probe for a local solve.
+2. The guard accepts the trial if the loss fell.
+3. The memory learns the BFGS pairs. The errors that it made on the probes are the next probes.
+4. The next trial is the memory's quasi-Newton step from the last good model.
 """
 
 from dataclasses import dataclass
@@ -11,25 +14,21 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange import MEAN
-from fedkeel.methods import local_solver
-from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.auto_stochastic import StochasticAuto
+from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.guard import Point, Search, Verdict, flatten
-from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.methods.local_solver import hessian_times, minimise, quotient, solve
+from fedkeel.methods.probes import MOST_PAIRS, as_probes, learn
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
 from fedkeel.vector import Vector, minimum, scalar_for
 
-PROBES = 3
 LOCAL_STEPS = 32
 FIRST_PROX = 0.005  # times a client's curvature along its gradient
 SMALL_SITE_PROX = 0.05  # more of it, in full for a site with no more rows than parameters
 LATER_PROX = 0.3  # times the pooled curvature along the last step
 FIRST_SOLVING_ROUND = 12  # an easy problem is done by then, at a third of the local work
-MOST_PAIRS, FEWEST_PAIRS, MOST_NUMBERS = 80, 12, 2**23
-LEAST_ERROR = 1e-3
-RECENT = slice(-16, None)  # the pairs to which a new probe is made conjugate
 
 
 class Opening(NamedTuple):
@@ -75,106 +74,71 @@ class Auto(Method):
     rational: ClassVar[bool] = False
     brief: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size, optional=True)
-        check_count("local_steps", self.local_steps, optional=True)
-
-    def resolve(self, *, size: int, sampled: bool) -> Method:
-        if self.batch_size is None and not sampled:
-            return self
-        return self.for_random_loss().resolve(size=size, sampled=sampled)
-
-    def for_random_loss(self) -> Method:
-        from fedkeel.methods.auto_stochastic import StochasticAuto
-
-        return StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
-
-    def client_open(self, site: Site, memory: None, x: Vector) -> tuple[Opening, None]:
-        loss, gradient = site.loss_and_gradient(x)
-        product = local_solver.bend(site, x, gradient * local_solver.quotient(1, gradient.norm()))
-        curvature, cap = product.norm(), self.local_steps or LOCAL_STEPS
-        share = FIRST_PROX + SMALL_SITE_PROX * minimum(x.size / site.rows, 1.0)
-        prox = scalar_for(curvature, share) * curvature
-        y, steps = local_solver.minimise(site, x, loss, gradient, prox, cap)
-        return Opening(loss, gradient, y - x, product, curvature, prox, steps * 1.0), None
-
     def client(self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...]) -> tuple[Reply, None]:
-        products = tuple(local_solver.bend(site, x, probe) for probe in probes)
+        products = tuple(hessian_times(site, x, probe) for probe in probes)
         return Reply(*site.loss_and_gradient(x), products), None
 
     def client_solve(
         self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...], target: Vector, prox: Any
     ) -> tuple[Reply, None]:
-        solution, steps = local_solver.solve(site, x, target, prox, self.local_steps or LOCAL_STEPS)
+        solution, steps = solve(site, x, target, prox, self.local_steps or LOCAL_STEPS)
         return self.client(site, memory, x, probes)[0]._replace(solution=solution, steps=steps * 1.0), None
-
-    def start(self, clients: Clients, model: Vector) -> State:
-        reply = clients.exchange(self.client_open, model)
-        good, change = (
-            Point(flatten(model), float(reply.loss), flatten(reply.gradient)),
-            flatten(reply.change),
-        )
-        curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
-        search = Search.begin(model, good, 1 / curvature, change)
-        probes = _probes([good.gradient, change, flatten(reply.product)], good.gradient)
-        return State(model, search, probes, float(reply.prox), good.loss, float(reply.steps))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         model, tried = state.model, state.search
-        try:
-            reply = self._ask(clients, state)
-            search, verdict = tried.judge(Point(tried.trial, float(reply.loss), flatten(reply.gradient)))
-        except NonFiniteReply:
-            reply, (search, verdict) = None, tried.judge(None)
+        reply = self._ask(clients, state)  # 1
+        search, verdict = tried.judge(reply and Point.at(tried.trial, reply))  # 2
         if not verdict.accepted:
             clients.discard()  # the trial's running statistics go with it
 
         curvature, probes, prox = search.curvature, state.probes, state.prox
-        if reply is not None and verdict.secant is not None:
-            curvature, wanted = _learn(curvature, verdict.secant, probes, reply)
-            probes = _probes(wanted, search.good.gradient)
+        if reply is not None and verdict.secant is not None:  # 3
+            curvature, wanted = learn(curvature, verdict.secant, probes, reply.products, reply.solution)
+            probes = as_probes(wanted, search.good.gradient)
             for s, y in curvature.usable([verdict.secant]):
                 prox = LATER_PROX * float(s @ y)
-        search = search.aim(model, curvature)
+        search = search.aim(model, curvature)  # 4
 
         shown = search.trial if _is_safe(search, verdict, state.first_loss) else search.good.x
         observed = search.observed(verdict, tried) | _work(clients, state, reply)
         return state._replace(model=model.like(shown), search=search, probes=probes, prox=prox), observed
 
-    def _ask(self, clients: Clients, state: State) -> Reply:
+    def _ask(self, clients: Clients, state: State) -> Reply | None:
         model, search = state.model, state.search
         x, probes = model.like(search.trial), tuple(map(model.like, state.probes))
         if model.size > MOST_PAIRS and clients.round >= FIRST_SOLVING_ROUND and clients.round % 2 == 0:
-            target = search.curvature.unexplained(search.good.gradient)
-            if length := np.linalg.norm(target):
-                return clients.exchange(
-                    self.client_solve, x, probes[:-1], model.like(target / length), state.prox
-                )
-        return clients.exchange(self.client, x, probes)
+            residual = search.curvature.unexplained(search.good.gradient)
+            if length := np.linalg.norm(residual):
+                target = model.like(residual / length)
+                return finite_reply(clients, self.client_solve, x, probes[:-1], target, state.prox)
+        return finite_reply(clients, self.client, x, probes)
 
+    def client_open(self, site: Site, memory: None, x: Vector) -> tuple[Opening, None]:
+        loss, gradient = site.loss_and_gradient(x)
+        product = hessian_times(site, x, gradient * quotient(1, gradient.norm()))
+        curvature, cap = product.norm(), self.local_steps or LOCAL_STEPS
+        share = FIRST_PROX + SMALL_SITE_PROX * minimum(x.size / site.rows, 1.0)
+        prox = scalar_for(curvature, share) * curvature
+        y, steps = minimise(site, x, loss, gradient, prox, cap)
+        return Opening(loss, gradient, y - x, product, curvature, prox, steps * 1.0), None
 
-def _learn(
-    curvature: Curvature, secant: Pair, probes: np.ndarray, reply: Reply
-) -> tuple[Curvature, list[np.ndarray]]:
-    """The memory after a reply, and the directions that it most needs to know next."""
-    block = curvature.block(zip(probes, map(flatten, reply.products), strict=False))
-    capacity = min(max(MOST_NUMBERS // probes.shape[1], FEWEST_PAIRS), MOST_PAIRS)
-    curvature = curvature.learn([secant, *block], capacity)
-    before = curvature.part(slice(len(curvature.steps) - len(block)))
-    errors = [before.solve(y) - s for s, y in block]
-    if reply.solution is not None:
-        solution = flatten(reply.solution)
-        errors.insert(0, solution / (np.linalg.norm(solution) or 1))
-    wanted = map(curvature.part(RECENT).conjugate, errors)
-    # Blowing a small error up to unit length, round after round, would grow rounding into a flat direction.
-    return curvature, [direction for direction in wanted if np.linalg.norm(direction) > LEAST_ERROR]
+    def start(self, clients: Clients, model: Vector) -> State:
+        reply = clients.exchange(self.client_open, model)
+        good, change = Point.at(flatten(model), reply), flatten(reply.change)
+        curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
+        search = Search.begin(model, good, 1 / curvature, change)
+        probes = as_probes([good.gradient, change, flatten(reply.product)], good.gradient)
+        return State(model, search, probes, float(reply.prox), good.loss, float(reply.steps))
 
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, optional=True)
+        check_count("local_steps", self.local_steps, optional=True)
 
-def _probes(wanted: list[np.ndarray], gradient: np.ndarray) -> np.ndarray:
-    """Unit rows, always as many, so that a client compiles once. The gradient fills the places left."""
-    count = min(PROBES, gradient.size)
-    units = [v / length for v in wanted if (length := np.linalg.norm(v)) > 0]
-    return np.array([*units, *[gradient / (np.linalg.norm(gradient) or 1)] * count][:count])
+    def resolve(self, *, size: int, sampled: bool) -> Method:
+        return self if self.batch_size is None and not sampled else self.for_random_loss()
+
+    def for_random_loss(self) -> Method:
+        return StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
 
 
 def _is_safe(search: Search, verdict: Verdict, first_loss: float) -> bool:

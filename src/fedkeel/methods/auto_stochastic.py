@@ -1,9 +1,12 @@
-"""Auto for minibatch gradients or sampled clients, where the loss may not be convex. A round is one exchange.
+"""Auto for minibatch gradients or sampled clients, where the loss may not be convex.
 
-Clients take clipped SCAFFOLD steps with path controls, at a step that follows the curvature they measure.
-The server adds Nesterov momentum and whitens the update of each weight matrix. The model that it reports
-is a running average of the clients' mean endpoints. A round that raises the loss by more than its noise
-is undone, and the steps are halved; so they are when the model only circles.
+docs/auto-networks.md states the method. A round is one exchange:
+
+1. Clients take clipped SCAFFOLD steps with path controls, at a step that follows the curvature. About once
+   in 40 steps they first probe that curvature, and their loss.
+2. If the loss has risen by more than its noise, the round is undone and the steps are halved.
+3. The server adds Nesterov momentum, and whitens the update of each weight matrix.
+4. The model that it reports is a running average of the clients' mean endpoints.
 """
 
 import math
@@ -15,42 +18,20 @@ import numpy as np
 
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange import MEAN, SUM
+from fedkeel.methods.averaging import Average
 from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.curvature_step import Pace, Scale, measure, step_and_clip
 from fedkeel.methods.local import spread
-from fedkeel.methods.local_solver import bend, quotient
 from fedkeel.methods.noisy_guard import NoisyGuard
 from fedkeel.methods.settling import Settling
 from fedkeel.methods.site import Site
 from fedkeel.methods.whitening import whiten
-from fedkeel.values import check_count
-from fedkeel.vector import Vector, maximum, minimum, where
+from fedkeel.vector import Vector
 
 LOCAL_STEPS = 40
 STEPS_PER_PROBE = 40  # a probe takes three batches, so probing adds 7.5% to the local work
-STEP = 1.3  # over the curvature; 2 is the edge of stability
-REACH = 0.1  # the longest local step as a share of the model's length, where curvature says too little
 MOMENTUM = 0.7
 MOMENTUM_ROUNDS = 5  # the first changes are mostly drift, which momentum would repeat
-AVERAGE_POWER = 8  # round t weighs about t⁸ in the reported model
-DECAY_ROUNDS = 100
-LOOSENING_ROUNDS = 40
-RISE = 0.5
-FALL_ROUNDS = 6
-SHORTEST_CLIP = 1e-15
-
-
-class Scale(NamedTuple):
-    """What sets a local step's size and its greatest length. Zero is unknown."""
-
-    curvature: Any = 0.0
-    gradient_square: Any = 0.0
-
-
-class Pace(NamedTuple):
-    gain: Any
-    """The factor on the step."""
-    slack: Any
-    """The clip, in lengths of a usual gradient."""
 
 
 class Memory(NamedTuple):
@@ -65,12 +46,6 @@ class Reply(NamedTuple):
     step: Annotated[Any, MEAN]
     loss: Annotated[Any, MEAN] = None
     scale: Annotated[Scale | None, MEAN] = None
-
-
-class Average(NamedTuple):
-    model: Vector
-    buffers: list[Any]
-    rounds: int
 
 
 class State(NamedTuple):
@@ -95,17 +70,53 @@ class StochasticAuto(Method):
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size, optional=True)
-        check_count("local_steps", self.local_steps, optional=True)
+    def client(
+        self, site: Site, own: Memory, x: Vector, control: Vector, pooled: Scale, pace: Pace
+    ) -> tuple[Reply, Memory]:
+        step, clip = step_and_clip(x, own.scale, pooled, pace)
+        terms: dict[str, Any] = {"offset": control - own.control, "clip": clip, "mean_gradient": True}
+        path = site.descend(x, step, self.steps, batch_size=self.batch_size, **terms)
+        change, mean = path.end - x, path.mean_gradient
+        assert mean is not None
+        return Reply(change, change.square(), mean - own.control, step), own._replace(control=mean)
 
-    @property
-    def steps(self) -> int:
-        return self.local_steps or LOCAL_STEPS
+    def client_probe(self, site: Site, own: Memory, x: Vector, *message: Any) -> tuple[Reply, Memory]:
+        loss, scale = measure(site, x, self.batch_size)
+        reply, own = self.client(site, own._replace(scale=scale), x, *message)
+        return reply._replace(loss=loss, scale=scale), own
 
-    @property
-    def label(self) -> str:
-        return super().label.removeprefix("Stochastic")
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        guard, average = state.guard, Average(state.model, jax.tree.leaves(clients.buffers), state.rounds)
+        probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
+        pace = Pace.after(state.rounds, guard.gain, state.settling.gain, self.batch_size is not None)
+        half = self.client_probe if probing else self.client
+        try:
+            reply = clients.exchange(half, state.point, state.control, state.scale, pace)  # 1
+        except NonFiniteReply:
+            if guard.exhausted:
+                raise
+            return _undo(clients, state, guard.rejected()), {"accepted": False}
+
+        observed = {"accepted": True, "step": reply.step, **spread(reply.change, reply.square)}
+        if probing:  # 2
+            guard, accepted = guard.judge(float(reply.loss))
+            observed |= {"accepted": accepted, "batch_loss": reply.loss, "curvature": reply.scale.curvature}
+            if not accepted:
+                clients.discard()
+                return _undo(clients, state, guard), observed
+            scale = state.scale.following(reply.scale, state.guard.judged)
+            state = state._replace(fallback=average, scale=scale, guard=guard)
+
+        momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, guard.gain)  # 3
+        velocity = momentum * state.velocity + reply.change
+        move = whiten(momentum * velocity + reply.change, state.point)
+        average = average.including(state.point + reply.change, jax.tree.leaves(clients.buffers))  # 4
+        return _reporting(clients, state, average)._replace(
+            point=state.point + move,
+            velocity=velocity,
+            control=state.control + reply.control_change,
+            settling=state.settling.after(move, state.rounds),
+        ), observed
 
     def memory(self, model: Vector) -> Memory:
         zero = np.zeros((), np.promote_types(model.leaves[0].dtype, np.float32))
@@ -115,101 +126,21 @@ class StochasticAuto(Method):
         zero, first = model.zeros(), Average(model, jax.tree.leaves(clients.buffers), 0)
         return State(model, model, zero, zero, 0, first, Scale(), NoisyGuard(), Settling(zero))
 
-    def client(
-        self, site: Site, own: Memory, x: Vector, control: Vector, pooled: Scale, pace: Pace
-    ) -> tuple[Reply, Memory]:
-        curvature, square = map(maximum, own.scale, pooled)  # a stiff client slows only itself
-        length, reach = square**0.5, pace.gain * REACH * maximum(x.norm(), 1)
-        step = where(curvature > 0, quotient(pace.gain * STEP, curvature), quotient(reach, length))
-        path = site.descend(
-            x,
-            step,
-            self.steps,
-            batch_size=self.batch_size,
-            offset=control - own.control,
-            clip=minimum(pace.slack * length, quotient(reach, step)) + SHORTEST_CLIP,
-            mean_gradient=True,
-        )
-        change, mean = path.end - x, path.mean_gradient
-        assert mean is not None
-        return Reply(change, change.square(), mean - own.control, step), own._replace(control=mean)
+    @property
+    def steps(self) -> int:
+        return self.local_steps or LOCAL_STEPS
 
-    def client_probe(self, site: Site, own: Memory, x: Vector, *message: Any) -> tuple[Reply, Memory]:
-        """`client`, after two steps of power iteration on minibatch Hessians from a minibatch gradient."""
-        loss, gradient = site.loss_and_gradient(x, self.batch_size)
-        image = gradient
-        for _ in range(2):
-            image = bend(site, x, image * quotient(1, image.norm()), self.batch_size)
-        scale = Scale(image.norm(), gradient.square())
-        reply, own = self.client(site, own._replace(scale=scale), x, *message)
-        return reply._replace(loss=loss, scale=scale), own
-
-    def _pace(self, state: State) -> Pace:
-        """Half steps at first, as a new network's curvature soon rises; later, a decay against noise."""
-        decay = 1.0 if self.batch_size is None else (1 + state.rounds / DECAY_ROUNDS) ** -0.5
-        gain = state.guard.gain * state.settling.gain * (decay if state.rounds else 0.5)
-        # Clipping minibatch gradients moves the fixed point, so it is loosened as the run settles.
-        return Pace(gain, (1 + state.rounds / LOOSENING_ROUNDS) / state.settling.gain**0.5)
-
-    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        guard, buffers = state.guard, jax.tree.leaves(clients.buffers)
-        probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
-        message = state.point, state.control, state.scale, self._pace(state)
-        try:
-            reply = clients.exchange(self.client_probe if probing else self.client, *message)
-        except NonFiniteReply:
-            if guard.exhausted:
-                raise
-            return _undo(clients, state, guard.rejected()), {"accepted": False}
-
-        observed = {"accepted": True, "step": reply.step, **spread(reply.change, reply.square)}
-        if probing:
-            guard, accepted = guard.judge(float(reply.loss))
-            observed |= {"accepted": accepted, "batch_loss": reply.loss, "curvature": reply.scale.curvature}
-            if not accepted:
-                clients.discard()
-                return _undo(clients, state, guard), observed
-            fallback = Average(state.model, buffers, state.rounds)
-            state = state._replace(fallback=fallback, scale=_follow(state, reply.scale), guard=guard)
-        return _advance(clients, state, reply, buffers), observed
-
-
-def _advance(clients: Clients, state: State, reply: Reply, buffers: list[Any]) -> State:
-    momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, state.guard.gain)
-    velocity = momentum * state.velocity + reply.change
-    move = whiten(momentum * velocity + reply.change, state.point)
-    keep = state.rounds / (state.rounds + AVERAGE_POWER + 1)
-
-    # Running statistics belong to the clients' endpoints, so those are what is averaged, and both alike.
-    def blend(old: Any, new: Any) -> Any:
-        return new if new.dtype.kind in "biu" else np.asarray(keep * old + (1 - keep) * new, new.dtype)
-
-    _put_buffers(clients, list(map(blend, buffers, jax.tree.leaves(clients.buffers))))
-    return state._replace(
-        model=state.model.map(blend, state.point + reply.change),
-        point=state.point + move,
-        settling=state.settling.after(move, state.rounds),
-        velocity=velocity,
-        control=state.control + reply.control_change,
-        rounds=state.rounds + 1,
-    )
+    @property
+    def label(self) -> str:
+        return super().label.removeprefix("Stochastic")
 
 
 def _undo(clients: Clients, state: State, guard: NoisyGuard) -> State:
-    model, buffers, rounds = state.fallback
-    _put_buffers(clients, buffers)
-    return state._replace(model=model, point=model, velocity=model.zeros(), rounds=rounds, guard=guard)
+    state = _reporting(clients, state, state.fallback)
+    return state._replace(point=state.model, velocity=state.model.zeros(), guard=guard)
 
 
-def _put_buffers(clients: Clients, leaves: list[Any]) -> None:
-    clients.buffers = jax.tree.unflatten(jax.tree.structure(clients.buffers), leaves)
-
-
-def _follow(state: State, measured: Scale) -> Scale:
-    old, new = state.scale, Scale(*map(float, measured))
-    if old == Scale():
-        return new
-    curvature, square = (a + RISE * (b - a) for a, b in zip(old, new, strict=True))
-    # With normalisation layers a larger step lowers the curvature, so it is followed down only as 1/probes.
-    least = old.curvature * (1 - 1 / (state.guard.judged + FALL_ROUNDS))
-    return Scale(max(curvature, least), square)
+def _reporting(clients: Clients, state: State, average: Average) -> State:
+    """The state that reports this average. Its buffers become the model's."""
+    clients.buffers = jax.tree.unflatten(jax.tree.structure(clients.buffers), average.buffers)
+    return state._replace(model=average.model, rounds=average.rounds)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from fedkeel.errors import InputError
+from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange import Half, Task
 from fedkeel.values import given_fields
 from fedkeel.vector import Vector
@@ -45,6 +45,14 @@ class Clients(Protocol):
         """Reject the last exchange: the clients keep the memory that they had before it."""
 
 
+def finite_reply(clients: Clients, half: Half, *message: Any) -> Any:
+    """An exchange at a trial model, which may overflow: the reply, or None if it is not finite."""
+    try:
+        return clients.exchange(half, *message)
+    except NonFiniteReply:
+        return None
+
+
 class State(NamedTuple):
     """The server's state, for a method that remembers only the model."""
 
@@ -66,8 +74,16 @@ class Method(Task):
     brief: ClassVar[bool] = False
     """True if a whole run passes over the rows so few times that NumPy ends it before JAX has compiled."""
 
+    needs_every_client: ClassVar[bool] = False
+    """True if no round can do without a client, as when pooled losses are compared."""
+
     def resolve(self, *, size: int, sampled: bool) -> Method:
         """The method to run for a model of `size` parameters. Raises `InputError` where it cannot run."""
+        if sampled and self.needs_every_client:
+            raise InputError(
+                f"{type(self).__name__} needs every client in each round; "
+                "leave out clients_per_round and any quorum, or use Auto"
+            )
         return self
 
     def for_random_loss(self) -> Method:

@@ -1,4 +1,7 @@
-"""FedAvg (McMahan et al., 2017), and FedProx (Li et al., 2020), which is FedAvg with one more term."""
+"""FedAvg (McMahan et al., 2017, Algorithm 1) and FedProx (Li et al., 2020, Algorithm 2).
+
+K times, y ← y − η∇f_i(y), from y = x; then x ← x + mean(y_i − x). FedProx adds μ(y − x) to each gradient.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple

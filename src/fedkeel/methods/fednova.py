@@ -1,4 +1,11 @@
-"""FedNova (Wang et al., 2020): x ← x + τ Σ p_i (y_i − x)/a_i, so that more local steps give no more say."""
+"""FedNova (Wang et al., 2020): x ← x + τ Σ p_i (y_i − x)/a_i, so that more local steps give no more say.
+
+a_i is the sum of the factors that client i's K gradients have in y_i − x, and τ = Σ p_i a_i.
+
+    plain steps      a_i = K
+    momentum ρ       a_i = (K − ρ(1 − ρ^K)/(1 − ρ))/(1 − ρ)
+    proximal term μ  a_i = (1 − (1 − ημ)^K)/(ημ), while τ = Σ p_i K
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -29,21 +36,12 @@ class FedNova(LocalMethod):
 
     mu: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mu is not None:
-            check_number("mu", self.mu, zero=True)
-            if self.momentum is not None:
-                raise InputError(
-                    "FedNova has a rule for momentum and one for mu, but none for both; give one"
-                )
-
     def start(self, clients: Clients, model: Vector) -> State:
         return State(model, self.start_server(model))
 
     def client(self, site: Site, memory: None, x: Vector, step: Any) -> tuple[Reply, None]:
         path = self.descend(site, x, step, prox=self.mu)
-        work = steps = path.steps  # a_i: the sum of the factors that the gradients have in y_i − x
+        work = steps = path.steps  # a_i, and the client's part of τ
         if self.momentum is not None:
             rho = self.momentum
             work = steps = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
@@ -61,3 +59,12 @@ class FedNova(LocalMethod):
         change = steps * reply.change_per_step
         model, optimizer = self.move_server(state.model, change, state.optimizer)
         return State(model, optimizer), spread(change, steps**2 * reply.square)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mu is not None:
+            check_number("mu", self.mu, zero=True)
+            if self.momentum is not None:
+                raise InputError(
+                    "FedNova has a rule for momentum and one for mu, but none for both; give one"
+                )

@@ -1,58 +1,26 @@
-"""FedAvg with an optimiser on the server: FedAvgM (Hsu et al., 2019) and FedOpt (Reddi et al., 2021).
+"""FedAvg with an optimiser on the server, which takes Δ = mean(y_i − x). All of it starts from m = v = 0.
 
-The optimisers have optax's interface, but are plain arithmetic on vectors, so a round compiles nothing.
+FedAvgM (Hsu et al., 2019):  m ← βm + Δ, and x ← x + η_g m.
+FedOpt (Reddi et al., 2021, Algorithm 2):  m ← β₁m + (1 − β₁)Δ, and x ← x + η_g m/(√v + τ), after
+
+    FedAdagrad  v ← v + Δ²
+    FedAdam     v ← β₂v + (1 − β₂)Δ²
+    FedYogi     v ← v − (1 − β₂)Δ² sign(v − Δ²)
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 from fedkeel.errors import InputError
 from fedkeel.methods.fedavg import FedAvg
 from fedkeel.methods.local import LocalMethod
+from fedkeel.methods.server_optimizers import Adaptive, Momentum
 from fedkeel.values import check_number
 from fedkeel.vector import Vector, namespace
 
 
-class Momentum(NamedTuple):
-    """m ← β m + Δ, and the update is m."""
-
-    beta: Any
-
-    def init(self, params: Any) -> Vector:
-        return Vector.of(params).zeros()
-
-    def update(self, gradient: Any, velocity: Vector, params: Any = None) -> tuple[Any, Vector]:
-        velocity = self.beta * velocity - Vector.of(gradient)
-        return velocity.tree, velocity
-
-
-class Adaptive(NamedTuple):
-    """m ← β₁ m + (1 − β₁) Δ, and the update is m/(√v + τ), from m = v = 0 and with no bias correction."""
-
-    beta1: Any
-    tau: Any
-    second_moment: Callable[[Vector, Vector], Vector]
-    """The next v, from v and Δ²."""
-
-    def init(self, params: Any) -> tuple[Vector, Vector]:
-        zero = Vector.of(params).zeros()
-        return zero, zero
-
-    def update(self, gradient: Any, moments: tuple[Vector, Vector], params: Any = None) -> tuple[Any, Any]:
-        change = -Vector.of(gradient)
-        first = self.beta1 * moments[0] + (1 - self.beta1) * change
-        second = self.second_moment(moments[1], change * change)
-        return (first / (second.map(_root) + self.tau)).tree, (first, second)
-
-
-def _root(leaf: Any) -> Any:
-    """The square root, with the slope at zero taken as zero so that a round can be differentiated at rest."""
-    return namespace(leaf).sqrt(leaf + (leaf == 0)) * (leaf != 0)
-
-
 @dataclass(frozen=True, kw_only=True)
-class _Named(FedAvg):
+class _OwnOptimizer(FedAvg):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.server_optimizer is not None:
@@ -61,13 +29,12 @@ class _Named(FedAvg):
             )
 
     def without_optimizer(self) -> LocalMethod:
-        return FedAvg(
-            **{field.name: getattr(self, field.name) for field in fields(FedAvg)} | {"server_step": 1}
-        )
+        settings = {field.name: getattr(self, field.name) for field in fields(FedAvg)}
+        return FedAvg(**settings | {"server_step": 1})
 
 
 @dataclass(frozen=True, kw_only=True)
-class FedAvgM(_Named):
+class FedAvgM(_OwnOptimizer):
     """FedAvg with heavy-ball momentum on the server."""
 
     server_momentum: float = 0.9
@@ -82,7 +49,7 @@ class FedAvgM(_Named):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FedOpt(_Named):
+class _FedOpt(_OwnOptimizer):
     server_step: float = 0.01
     beta1: float = 0.9
     tau: float = 1e-3

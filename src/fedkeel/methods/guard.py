@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.methods.rounding import loss_change, rounding_of
 from fedkeel.vector import Vector
 
 SUFFICIENT_DECREASE = 1e-4
@@ -17,24 +17,8 @@ LEAST_PATIENCE = 6
 RESTART_MARGIN = 256  # a restart must dare a step this far above the tiny ones, or it only stirs rounding
 
 
-def rounding_of(model: Vector) -> float:
-    """The machine epsilon of the model's coarsest leaf; 0 for fractions."""
-    types = {np.asarray(leaf).dtype for leaf in model.leaves}
-    return max(0 if dtype.hasobject else float(jnp.finfo(dtype).eps) for dtype in types)
-
-
 def flatten(vector: Vector) -> np.ndarray:
     return np.asarray(vector.flat(), float)
-
-
-def loss_change(before: Any, after: Any, mean_slope: Any, rounding: float) -> Any:
-    """`after − before`, or where that may be mere rounding, the trapezoid rule's value of it.
-
-    `mean_slope` is the move times the mean of the gradients at its ends. It is exact for a quadratic,
-    and keeps its digits long after the two losses have become equal.
-    """
-    lost = abs(after - before) < min(rounding**0.5, 1e-5) * abs(before) if rounding else False
-    return mean_slope if lost else after - before
 
 
 class Point(NamedTuple):
@@ -44,12 +28,19 @@ class Point(NamedTuple):
     loss: float
     gradient: np.ndarray
 
+    @classmethod
+    def at(cls, x: np.ndarray, reply: Any) -> Point:
+        return cls(x, float(reply.loss), flatten(reply.gradient))
+
 
 class Verdict(NamedTuple):
+    """On a trial, by Armijo's test of sufficient decrease."""
+
     accepted: bool
     secant: Pair | None
     """None where the trial lay so far off that its curvature would mislead."""
     fall: float
+    """Of the loss, from the last good model to the trial."""
 
 
 class Progress(NamedTuple):
@@ -84,6 +75,7 @@ class Search(NamedTuple):
     progress: Progress
     rounding: float
     start_norm: float
+    """The start's length: the only scale there is where the minimiser is zero."""
     restarted_at: float = math.inf
     """The loss at which the memory was last cleared."""
     converged: bool = False

@@ -1,11 +1,14 @@
-"""L-BFGS on the summed gradients: the baseline that local work has to beat."""
+"""L-BFGS (Nocedal and Wright, Numerical Optimization, Algorithm 7.5) on the pooled gradient.
+
+The next trial is x − B∇f(x), where B is the inverse Hessian that the last pairs (Δx, Δ∇f) define. In place of
+a line search, the guard limits the step's length and takes each exchange as one trial.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange import MEAN
-from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.guard import Point, Search, flatten
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
@@ -24,7 +27,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LBFGS(Method):
-    """One loss and gradient per exchange, and no local work. A step that raises the loss is cut back.
+    """The baseline that local work has to beat: one loss and gradient per exchange, and no local steps.
 
     Args:
         pairs: how many past steps the server remembers.
@@ -35,35 +38,24 @@ class LBFGS(Method):
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
     brief: ClassVar[bool] = True
+    needs_every_client: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_count("pairs", self.pairs)
 
-    def resolve(self, *, size: int, sampled: bool) -> Method:
-        if sampled:
-            raise InputError(
-                "LBFGS compares the pooled loss between rounds, so it needs every client in each"
-            )
-        return self
-
     def client(self, site: Site, memory: None, x: Vector) -> tuple[Reply, None]:
         return Reply(*site.loss_and_gradient(x)), None
 
-    def _ask(self, clients: Clients, x: Vector) -> Point:
-        reply = clients.exchange(self.client, x)
-        return Point(flatten(x), float(reply.loss), flatten(reply.gradient))
-
     def start(self, clients: Clients, model: Vector) -> State:
-        good = self._ask(clients, model)
+        reply = clients.exchange(self.client, model)
+        good = Point.at(flatten(model), reply)
         unit_step = 1 / (float(good.gradient @ good.gradient) ** 0.5 or 1)
         return State(model, Search.begin(model, good, unit_step))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         model, tried = state
-        try:
-            search, verdict = tried.judge(self._ask(clients, model.like(tried.trial)))
-        except NonFiniteReply:
-            search, verdict = tried.judge(None)
+        reply = finite_reply(clients, self.client, model.like(tried.trial))
+        search, verdict = tried.judge(reply and Point.at(tried.trial, reply))
         if not verdict.accepted:
             clients.discard()  # the trial's running statistics go with it
         curvature = search.curvature

@@ -107,11 +107,9 @@ class LocalMethod(Method):
     def move_server(self, model: Vector, change: Vector, optimizer: Any) -> tuple[Vector, Any]:
         """The next model and optimiser state, given the clients' mean change."""
         if self.optimizer is not None:
-            rule = self.optimizer.update
-            if type(self.optimizer).__module__.startswith(
-                "optax"
-            ):  # one call, not one per operation and leaf
-                rule = jax.jit(rule)
+            from_optax = type(self.optimizer).__module__.startswith("optax")
+            # Compiled, optax makes one call, and not one for each operation and leaf.
+            rule = jax.jit(self.optimizer.update) if from_optax else self.optimizer.update
             update, optimizer = on_host(rule((-change).tree, optimizer, model.tree))
             change = Vector.of(update)
         return model + self.server_step * change, optimizer

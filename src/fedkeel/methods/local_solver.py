@@ -12,7 +12,7 @@ RESIDUAL = 0.03
 NEWTON_STEPS = 4
 
 
-def bend(site: Site, x: Vector, direction: Vector, batch_size: int | None = None) -> Vector:
+def hessian_times(site: Site, x: Vector, direction: Vector, batch_size: int | None = None) -> Vector:
     """The site's Hessian times `direction`, or zero where the loss has no finite second derivative."""
     product = site.hessian_product(x, direction, batch_size)
     return where(product.square() < math.inf, product, product.zeros())
@@ -39,7 +39,7 @@ def solve(site: Site, x: Vector, target: Vector, prox: Any, most_steps: Any) -> 
         return at.convex & (at.steps < most_steps) & (at.residual.square() > enough)
 
     def advance(at: Iterate) -> Iterate:
-        image = bend(site, x, at.direction) + prox * at.direction
+        image = hessian_times(site, x, at.direction) + prox * at.direction
         curvature, square = at.direction.dot(image), at.residual.square()
         length = quotient(square, curvature)
         residual = at.residual - length * image

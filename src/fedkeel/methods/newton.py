@@ -1,4 +1,7 @@
-"""Newton's method on the summed gradients and Hessians, with a step that is cut until the loss falls."""
+"""Newton's method with backtracking (Nocedal and Wright, Numerical Optimization, Algorithms 3.1 and 3.2).
+
+x ← x − t H⁻¹∇f(x) on the pooled gradient and Hessian. t is the first of 1, 1/4, … that lowers f enough.
+"""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -6,9 +9,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.errors import InputError
 from fedkeel.exchange import MEAN
-from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.site import Site
 from fedkeel.values import check_number
 from fedkeel.vector import Vector
@@ -45,20 +48,17 @@ class Newton(Method):
     tolerance: float = 0
 
     adaptive: ClassVar[bool] = True
+    needs_every_client: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_number("tolerance", self.tolerance, zero=True)
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
-        if sampled:
-            raise InputError(
-                "Newton compares the pooled loss between rounds, so it needs every client in each"
-            )
         if size > MOST_PARAMETERS:
             raise InputError(
                 f"Newton sends a Hessian: {size} parameters are over {MOST_PARAMETERS}; use Auto"
             )
-        return self
+        return super().resolve(size=size, sampled=sampled)
 
     def client(self, site: Site, memory: None, x: Vector) -> tuple[Reply, None]:
         return Reply(*site.loss_and_gradient(x), site.hessian(x)), None
@@ -67,37 +67,30 @@ class Newton(Method):
         return State(model, clients.exchange(self.client, model), model.square())
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        after, observed = self._step(clients, state)
-        return after, {"loss_before": state.at_model.loss, **observed}
-
-    def _step(self, clients: Clients, state: State) -> tuple[State, Observed]:
         x, (loss, gradient, hessian), first_square = state
+        observed = {"loss_before": loss}
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
         direction = -x.like(solve(hessian, gradient.flat()))
-        slope = gradient.dot(direction)
+        slope, length = gradient.dot(direction), np.abs(direction.flat()).max()
         if direction.square() <= rounding**1.5 * (x.square() + rounding**2 * first_square):
-            return state, {"converged": True}
-        length = np.abs(direction.flat()).max()
+            return state, observed | {"converged": True}
         if length <= self.tolerance:
-            return state._replace(model=x + direction), {"converged": True}
+            return state._replace(model=x + direction), observed | {"converged": True}
+
         for cuts in range(MOST_CUTS):
+            observed["step_cuts"] = cuts
             if length / 4**cuts <= self.tolerance:
                 break
             trial = x + direction / 4**cuts
-            try:
-                reply = clients.exchange(self.client, trial)
-            except NonFiniteReply:
+            if (reply := finite_reply(clients, self.client, trial)) is None:
                 continue
-            # Where the loss can no longer tell the two apart, the gradient can.
-            if -slope <= rounding * abs(loss):
-                better = reply.gradient.square() < gradient.square()
-                return State(trial, reply, first_square) if better else state, {
-                    "step_cuts": cuts,
-                    "converged": True,
-                }
+            if -slope <= rounding * abs(loss):  # the loss can no longer tell the two apart; the gradient can
+                if not reply.gradient.square() < gradient.square():
+                    break
+                return State(trial, reply, first_square), observed | {"converged": True}
             if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:
-                return State(trial, reply, first_square), {"step_cuts": cuts}
-        return state, {"step_cuts": cuts, "converged": True}
+                return State(trial, reply, first_square), observed
+        return state, observed | {"converged": True}
 
 
 def solve(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -45,8 +45,8 @@ class Curvature(NamedTuple):
         )
 
     def solve(self, vector: np.ndarray) -> np.ndarray:
-        """The estimate of H⁻¹·vector, by the two-loop recursion."""
-        vector, shares = self._peel(vector)
+        """The estimate of H⁻¹·vector, by the two-loop recursion (Nocedal and Wright, Algorithm 7.4)."""
+        vector, shares = self._first_loop(vector)
         vector = self.scale * vector
         for s, y, share in zip(self.steps, self.changes, shares, strict=True):
             vector += (share - y @ vector / (s @ y)) * s
@@ -54,9 +54,9 @@ class Curvature(NamedTuple):
 
     def unexplained(self, gradient: np.ndarray) -> np.ndarray:
         """The gradient that would be left after the best move along the remembered steps."""
-        return self._peel(gradient)[0]
+        return self._first_loop(gradient)[0]
 
-    def _peel(self, vector: np.ndarray) -> tuple[np.ndarray, list[float]]:
+    def _first_loop(self, vector: np.ndarray) -> tuple[np.ndarray, list[float]]:
         vector, shares = vector.copy(), []
         for s, y in zip(self.steps[::-1], self.changes[::-1], strict=True):
             shares.append(s @ vector / (s @ y))

@@ -1,4 +1,9 @@
-"""SCAFFOLD (Karimireddy et al., 2020): local steps along ∇f_i(y) − c_i + c, where c = Σ p_i c_i."""
+"""SCAFFOLD (Karimireddy et al., 2020, Algorithm 1), with clients of weight p_i.
+
+(3) K times, y ← y − η(∇f_i(y) − c_i + c), from y = x.
+(4) c_i⁺ = ∇f_i(x) in Option I, and the mean gradient along the path, c_i − c + (x − y)/(Kη), in Option II.
+(5) x ← x + η_g · mean(y_i − x) and c ← c + Σ p_i (c_i⁺ − c_i), both over the clients present.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -42,15 +47,6 @@ class Scaffold(LocalMethod):
     controls: str = "path"
     control_batch_size: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("controls", self.controls, ["path", "lagged", "fresh"])
-        check_count("control_batch_size", self.control_batch_size, optional=True)
-        if self.controls == "path" and self.control_batch_size is not None:
-            raise InputError(
-                "control_batch_size is for lagged or fresh controls; path controls take no batch"
-            )
-
     def memory(self, model: Vector) -> Vector:
         return model.zeros()
 
@@ -59,35 +55,47 @@ class Scaffold(LocalMethod):
         control = clients.exchange(self.client_control, model).control_change if lagged else model.zeros()
         return State(model, control, model, self.start_server(model))
 
+    def client(self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any) -> tuple[Reply, Any]:
+        path = self.descend(site, x, step, offset=shared - own, mean_gradient=self.controls == "path")  # (3)
+        reply = Reply()
+        if self.controls == "lagged":  # (4), Option I
+            reply, own = self.client_control(site, own, x)
+        elif path.mean_gradient is not None:  # (4), Option II
+            reply, own = Reply(control_change=path.mean_gradient - own), path.mean_gradient
+        change = path.end - x
+        return reply._replace(change=change, square=change.square()), own
+
     def client_control(self, site: Site, own: Vector, x: Vector) -> tuple[Reply, Vector]:
         refreshed = site.gradient(x, self.control_batch_size)
         square = (refreshed - own).square()
         return Reply(control_change=refreshed - own, mean_square=square, largest_square=square), refreshed
 
-    def client(self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any) -> tuple[Reply, Any]:
-        path = self.descend(site, x, step, offset=shared - own, mean_gradient=self.controls == "path")
-        reply = Reply()
-        if self.controls == "lagged":
-            reply, own = self.client_control(site, own, x)
-        elif path.mean_gradient is not None:
-            reply, own = Reply(control_change=path.mean_gradient - own), path.mean_gradient
-        change = path.end - x
-        return reply._replace(change=change, square=change.square()), own
-
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        x, control, point = state.model, state.control, state.control_point
+        x, control, step = state.model, state.control, self.scheduled_step(clients)
         if self.controls == "fresh":
             refresh = clients.exchange(self.client_control, x)
-            control, point = control + refresh.control_change, x
-        reply = clients.exchange(self.client, x, control, self.scheduled_step(clients))
-        if self.controls != "fresh":
-            refresh = reply
-            control = control + refresh.control_change
-        model, optimizer = self.move_server(x, reply.change, state.optimizer)
+            reply = clients.exchange(self.client, x, control + refresh.control_change, step)
+        else:
+            refresh = reply = clients.exchange(self.client, x, control, step)
+        model, optimizer = self.move_server(x, reply.change, state.optimizer)  # (5)
+        after = State(model, control + refresh.control_change, x, optimizer)
+        return after, self._observe(clients, state, reply, refresh)
 
-        observed = spread(reply.change, reply.square)
-        observed["movement"] = sqrt(observed["disagreement"] + (x + reply.change - point).square())
+    def _observe(self, clients: Clients, state: State, reply: Any, refresh: Any) -> Observed:
+        x, change = state.model, reply.change
+        point = x if self.controls == "fresh" else state.control_point
+        observed = spread(change, reply.square)
+        observed["movement"] = sqrt(observed["disagreement"] + (x + change - point).square())
         if self.controls != "path" and self.control_batch_size is None and not clients.sampled:
             changes = refresh.control_change, refresh.mean_square, refresh.largest_square
             observed |= secants(self, x - state.control_point, *changes)
-        return State(model, control, x, optimizer), observed
+        return observed
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("controls", self.controls, ["path", "lagged", "fresh"])
+        check_count("control_batch_size", self.control_batch_size, optional=True)
+        if self.controls == "path" and self.control_batch_size is not None:
+            raise InputError(
+                "control_batch_size is for lagged or fresh controls; path controls take no batch"
+            )

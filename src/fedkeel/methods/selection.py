@@ -1,13 +1,17 @@
-"""Client selection (Tovmasyan et al., 2026, Algorithm 2): all refresh their controls, and one descends."""
+"""Client selection (Tovmasyan et al., 2026, arXiv 2610.35663, Algorithm 2).
+
+One client takes K steps along ∇f_i(y) − c_i + c, and its endpoint is the next model. Meanwhile every client
+refreshes its control: c_i ← ∇f_i(x), and c ← Σ p_i c_i.
+"""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.exchange import SUM, TOTAL
-from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod
 from fedkeel.methods.site import Site
 from fedkeel.randomness import below, fold
@@ -45,20 +49,7 @@ class ClientSelection(LocalMethod):
     control_batch_size: int | None = None
     keep_draw: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("control_batch_size", self.control_batch_size, optional=True)
-        if self.among is not None:
-            if np.ndim(self.among) != 1 or not len(self.among):
-                raise InputError(f"among must list the positions of some clients, not {self.among!r}")
-            for position in self.among:
-                check_count("each of among", position, least=0)
-            object.__setattr__(self, "among", tuple(sorted(set(map(int, self.among)))))
-
-    def resolve(self, *, size: int, sampled: bool) -> Method:
-        if sampled:
-            raise InputError("ClientSelection refreshes every client's control; leave clients_per_round out")
-        return self
+    needs_every_client: ClassVar[bool] = True
 
     def memory(self, model: Vector) -> Vector:
         return model.zeros()
@@ -98,3 +89,13 @@ class ClientSelection(LocalMethod):
         model, optimizer = self.move_server(x, reply.change, state.optimizer)
         draw = None if draw is None else where(replaces, x + reply.to_draw, draw)
         return State(model, reply.control, optimizer, draw), {"chosen": chosen, "drift": reply.change.norm()}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("control_batch_size", self.control_batch_size, optional=True)
+        if self.among is not None:
+            if np.ndim(self.among) != 1 or not len(self.among):
+                raise InputError(f"among must list the positions of some clients, not {self.among!r}")
+            for position in self.among:
+                check_count("each of among", position, least=0)
+            object.__setattr__(self, "among", tuple(sorted(set(map(int, self.among)))))

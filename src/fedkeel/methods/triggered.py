@@ -1,17 +1,21 @@
 """SCAFFOLD whose clients stop when the control is stale, and whose server keeps only a lower loss.
 
-docs/trigger.md proves the rate of this rule.
+docs/trigger.md states the rule and proves its rate. With p the last good model, c = ∇f(p) and x the trial:
+
+1. From y = x, clients step along d = ∇f_i(y) − c_i + c: once, and then while δ̂‖y − p‖ < θ‖d‖.
+2. The guard accepts x if f(x) ≤ f(p) − (η/4)‖c‖².
+3. If so, x becomes p, and the next trial is x plus the clients' mean change, corrected along the last moves.
+4. If not, the next trial is the plain one, p − ηc. η is halved if x was plain too, and otherwise θ is.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange import MAX, MEAN
-from fedkeel.methods.base import Clients, Method, Observed
-from fedkeel.methods.guard import loss_change, rounding_of
+from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.local import spread
+from fedkeel.methods.rounding import loss_change, rounding_of
 from fedkeel.methods.secants import secants
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number
@@ -71,8 +75,7 @@ class State(NamedTuple):
 class TriggeredScaffold(Method):
     """SCAFFOLD with lagged controls and no K to tune. The loss of the server's model never rises.
 
-    A client at y goes on while δ̂‖y − p‖ ≤ θ‖d‖, where p is the control point, d the corrected direction
-    and δ̂ a secant estimate of the dissimilarity. With `local_steps=1` it is gradient descent.
+    δ̂ is a secant estimate of the dissimilarity. With `local_steps=1` the method is gradient descent.
 
     Args:
         step: the local step η; 1/L is a good one. It is halved if a plain gradient step fails.
@@ -87,23 +90,7 @@ class TriggeredScaffold(Method):
     secants: int = 3
 
     adaptive: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_number("step", self.step)
-        check_count("local_steps", self.local_steps)
-        check_number("threshold", self.threshold)
-        check_count("secants", self.secants, least=0)
-
-    def traced_counts(self) -> tuple[str, ...]:
-        return ("local_steps",)
-
-    def resolve(self, *, size: int, sampled: bool) -> Method:
-        if sampled:
-            raise InputError("TriggeredScaffold's guard needs the pooled loss, so every client in each round")
-        return self
-
-    def memory(self, model: Vector) -> Control:
-        return Control(model.zeros(), model.zeros())
+    needs_every_client: ClassVar[bool] = True
 
     def client(
         self, site: Site, own: Control, x: Vector, shared: Vector, step: Any, staleness: Any
@@ -128,63 +115,67 @@ class TriggeredScaffold(Method):
         reply = Reply(loss, gradient, change, change.square(), square, square, steps * 1.0, steps)
         return reply, Control(x, gradient)
 
+    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        p, c, x, step = state.model, state.gradient, state.trial, state.step
+        staleness = (state.dissimilarity / state.threshold) ** 2 if state.dissimilarity < math.inf else -1.0
+        reply = finite_reply(clients, self.client, x, c, step, staleness)  # 1
+        accepted = reply is not None and bool(_rise(state, reply) <= -step * c.square() / 4)  # 2
+        observed = {"step": step, "threshold": state.threshold, "rejected": not accepted}
+        if accepted:  # 3
+            observed |= self._observe(state, reply)
+            moves = ((x - p, reply.gradient - c), *state.moves)[: self.secants]
+            plain = bool(reply.most_steps == 1)
+            change = -step * reply.gradient if plain else _corrected(reply.change, reply.gradient, moves)
+            state = state._replace(
+                model=x,
+                loss=reply.loss,
+                gradient=reply.gradient,
+                trial=x + change,
+                plain=plain,
+                threshold=min(1.25 * state.threshold, self.threshold),
+                dissimilarity=observed["dissimilarity"],
+                moves=moves,
+                halved=state.halved and bool((x - p).square() <= (NEARBY * _lost(state)) ** 2),
+            )
+        else:  # 4
+            clients.discard()
+            if state.plain:
+                state = _plain(state._replace(halved=True), step / 2)
+            else:
+                state = _plain(state._replace(threshold=state.threshold / 2), step)
+        # A step that is lost in rounding marks the minimiser only if η is known not to be far too short.
+        if not (state.halved or observed.get("eta_L", 0) >= FAIR_STEP):
+            state = _lengthened(state)
+        return state, observed | {"converged": (state.step * state.gradient).square() <= _lost(state) ** 2}
+
     def start(self, clients: Clients, model: Vector) -> State:
-        reply = clients.exchange(self.client, model, model.zeros(), self.step, -1.0)
-        trial, moves = model - self.step * reply.gradient, ((model.zeros(), model.zeros()),) * self.secants
+        zero = model.zeros()
+        reply = clients.exchange(self.client, model, zero, self.step, -1.0)
         state = State(
             model,
             reply.loss,
             reply.gradient,
-            trial,
-            True,
-            self.step,
-            self.threshold,
-            math.nan,
-            moves,
-            model.norm(),
+            trial=model - self.step * reply.gradient,
+            plain=True,
+            step=self.step,
+            threshold=self.threshold,
+            dissimilarity=math.nan,
+            moves=((zero, zero),) * self.secants,
+            start_norm=model.norm(),
         )
         return _lengthened(state)
 
-    def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        rounding = rounding_of(state.model)
-        reply = self._judge(clients, state, rounding)
-        observed = {"step": state.step, "threshold": state.threshold, "rejected": reply is None}
-        if reply is None:
-            state = _retreat(state)
-        else:
-            observed |= self._observe(state, reply)
-            state = self._advance(state, reply, observed["dissimilarity"])
-        # A step that is lost in rounding marks the minimiser only if η is known not to be far too short.
-        if not (state.halved or observed.get("eta_L", 0) >= FAIR_STEP):
-            state = _lengthened(state)
-        return state, observed | {"converged": (state.step * state.gradient).square() <= _least(state) ** 2}
+    def memory(self, model: Vector) -> Control:
+        return Control(model.zeros(), model.zeros())
 
-    def _judge(self, clients: Clients, state: State, rounding: float) -> Reply | None:
-        """The reply at the trial if f(trial) ≤ f(p) − (η/4)‖∇f(p)‖², and otherwise None."""
-        known = state.dissimilarity < math.inf
-        staleness = (state.dissimilarity / state.threshold) ** 2 if known else -1.0
-        try:
-            reply = clients.exchange(self.client, state.trial, state.gradient, state.step, staleness)
-        except NonFiniteReply:
-            return None
-        mean_slope = (state.trial - state.model).dot(state.gradient + reply.gradient) / 2
-        if (
-            loss_change(state.loss, reply.loss, mean_slope, rounding)
-            <= -state.step * state.gradient.square() / 4
-        ):
-            return reply
-        clients.discard()
-        return None
+    def __post_init__(self) -> None:
+        check_number("step", self.step)
+        check_count("local_steps", self.local_steps)
+        check_number("threshold", self.threshold)
+        check_count("secants", self.secants, least=0)
 
-    def _advance(self, state: State, reply: Reply, dissimilarity: float) -> State:
-        x, gradient = state.trial, reply.gradient
-        moves = ((x - state.model, gradient - state.gradient), *state.moves)[: self.secants]
-        plain = bool(reply.most_steps == 1)
-        change = -state.step * gradient if plain else _corrected(reply.change, gradient, moves)
-        threshold = min(1.25 * state.threshold, self.threshold)
-        halved = state.halved and bool((x - state.model).square() <= (NEARBY * _least(state)) ** 2)
-        state = state._replace(model=x, loss=reply.loss, gradient=gradient, trial=x + change, plain=plain)
-        return state._replace(threshold=threshold, dissimilarity=dissimilarity, moves=moves, halved=halved)
+    def traced_counts(self) -> tuple[str, ...]:
+        return ("local_steps",)
 
     def _observe(self, state: State, reply: Reply) -> Observed:
         move, change = state.trial - state.model, reply.gradient - state.gradient
@@ -198,28 +189,10 @@ class TriggeredScaffold(Method):
         }
 
 
-def _retreat(state: State) -> State:
-    """Try one gradient step from the last good model next. If that is what failed, η was too long."""
-    step = state.step / 2 if state.plain else state.step
-    threshold = state.threshold if state.plain else state.threshold / 2
-    return _plain(state._replace(threshold=threshold, halved=state.halved or state.plain), step)
-
-
-def _plain(state: State, step: Any) -> State:
-    return state._replace(trial=state.model - step * state.gradient, plain=True, step=step)
-
-
-def _least(state: State) -> float:
-    """The length of a move that is lost in the model's rounding; 0 for fractions."""
-    rounding = rounding_of(state.model)
-    return 4 * rounding * max(state.model.norm(), state.start_norm) if rounding else 0
-
-
-def _lengthened(state: State) -> State:
-    """The state with an η whose plain step shows in the model."""
-    if (least := _least(state)) and 0 < (length := (state.step * state.gradient).norm()) <= least:
-        return _plain(state, state.step * float(LENGTHENING * least / length))
-    return state
+def _rise(state: State, reply: Reply) -> Any:
+    """f(x) − f(p)."""
+    mean_slope = (state.trial - state.model).dot(state.gradient + reply.gradient) / 2
+    return loss_change(state.loss, reply.loss, mean_slope, rounding_of(state.model))
 
 
 def _corrected(change: Vector, gradient: Vector, moves: Moves) -> Vector:
@@ -228,3 +201,20 @@ def _corrected(change: Vector, gradient: Vector, moves: Moves) -> Vector:
         if (curvature := move.dot(gradient_change)) > 0:
             change = change - move * ((gradient.dot(move) + gradient_change.dot(change)) / curvature)
     return change
+
+
+def _plain(state: State, step: Any) -> State:
+    return state._replace(trial=state.model - step * state.gradient, plain=True, step=step)
+
+
+def _lost(state: State) -> float:
+    """The length of a move that is lost in the model's rounding; 0 for fractions."""
+    rounding = rounding_of(state.model)
+    return 4 * rounding * max(state.model.norm(), state.start_norm) if rounding else 0
+
+
+def _lengthened(state: State) -> State:
+    """The state with an η whose plain step shows in the model."""
+    if (lost := _lost(state)) and 0 < (length := (state.step * state.gradient).norm()) <= lost:
+        return _plain(state, state.step * float(LENGTHENING * lost / length))
+    return state

@@ -1,0 +1,46 @@
+"""The optimisers behind `fedopt`. They have optax's interface, so minus the mean change Δ is their gradient.
+
+They are plain arithmetic on vectors, so that a round compiles nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fedkeel.vector import Vector, namespace
+
+
+class Momentum(NamedTuple):
+    """m ← β m + Δ, and the update is m."""
+
+    beta: Any
+
+    def init(self, params: Any) -> Vector:
+        return Vector.of(params).zeros()
+
+    def update(self, gradient: Any, velocity: Vector, params: Any = None) -> tuple[Any, Vector]:
+        velocity = self.beta * velocity - Vector.of(gradient)
+        return velocity.tree, velocity
+
+
+class Adaptive(NamedTuple):
+    """m ← β₁ m + (1 − β₁) Δ, and the update is m/(√v + τ), from m = v = 0 and with no bias correction."""
+
+    beta1: Any
+    tau: Any
+    second_moment: Callable[[Vector, Vector], Vector]
+    """The next v, from v and Δ²."""
+
+    def init(self, params: Any) -> tuple[Vector, Vector]:
+        zero = Vector.of(params).zeros()
+        return zero, zero
+
+    def update(self, gradient: Any, moments: tuple[Vector, Vector], params: Any = None) -> tuple[Any, Any]:
+        change = -Vector.of(gradient)
+        first = self.beta1 * moments[0] + (1 - self.beta1) * change
+        second = self.second_moment(moments[1], change * change)
+        return (first / (second.map(_root) + self.tau)).tree, (first, second)
+
+
+def _root(leaf: Any) -> Any:
+    """The square root, with the slope at zero taken as zero so that a round can be differentiated at rest."""
+    return namespace(leaf).sqrt(leaf + (leaf == 0)) * (leaf != 0)
