@@ -1,6 +1,7 @@
 """Frozen settings that JAX can trace, and the checks on their fields."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -27,18 +28,20 @@ class Value:
         return ()
 
     def _flatten(self) -> tuple[list[Any], Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        kind: type = type(self)
+        values = {name: getattr(self, name) for name in _real_fields(kind)}
         traced = vars(self).get("_traced")  # JAX rebuilds a value around placeholders, then flattens it again
         if traced is None:
-            for field in fields(self):
-                value = values[field.name]
-                if is_number(value) and (not isinstance(value, Integral) or "float" in str(field.type)):
-                    values[field.name] = float(value)
-            traced = tuple(
-                name
-                for name, value in values.items()
-                if isinstance(value, float | np.ndarray | jax.Array | Value) or name in self.traced_counts()
-            )
+            for name, declared_real in _real_fields(kind).items():
+                value = values[name]
+                if (
+                    value is not None
+                    and is_number(value)
+                    and (declared_real or not isinstance(value, Integral))
+                ):
+                    values[name] = float(value)
+            counts = self.traced_counts()
+            traced = tuple(name for name, v in values.items() if name in counts or isinstance(v, _TRACED))
         return [values.pop(name) for name in traced], (traced, tuple(values.items()))
 
     @classmethod
@@ -47,6 +50,15 @@ class Value:
         value = object.__new__(cls)  # its fields were checked before the trace
         vars(value).update(rest, _traced=traced, **dict(zip(traced, leaves, strict=True)))
         return value
+
+
+_TRACED = (float, np.ndarray, jax.Array, Value)
+
+
+@functools.cache
+def _real_fields(kind: type) -> dict[str, bool]:
+    """For each field, whether it is declared to take a float."""
+    return {field.name: "float" in str(field.type) for field in fields(kind)}
 
 
 def fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedkeel.engines.compiler import compiled
 from fedkeel.engines.engine import Engine, Outcome, Request
 from fedkeel.engines.group import in_cohort_order, run_group
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.memory import SeparateMemory, StackedMemory
-from fedkeel.engines.rewrites import one_core_options
 from fedkeel.engines.schedule import Group, Schedule
 from fedkeel.engines.store import Store, streamed_group
 from fedkeel.exchange import split_half
@@ -22,12 +22,6 @@ from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
 LARGE_MODEL = 2**19  # values whose copies cost more than a call for each client
-
-
-@functools.cache
-def _compiled(threaded: bool) -> Any:
-    options = one_core_options() if threaded else None
-    return jax.jit(run_group, static_argnames=("name", "check"), compiler_options=options)
 
 
 class CompiledEngine(Engine):
@@ -66,15 +60,15 @@ class CompiledEngine(Engine):
             groups = self.all_groups if request.remember else self.look_groups
         else:
             groups = schedule.groups(cohort)
-        compiled = _compiled(schedule.threaded)
+        call = compiled(run_group, schedule.tuning, "name", "check")
         if self.call_each:  # once, and not in each call
             request = request._replace(message=jax.device_put(request.message))
         if self._store is None:
             self._store = Store.of(
                 self.problem,
-                lambda store: compiled.lower(*self._arguments(store, request, groups[0]), False).compile(),
+                lambda store: call.lower(*self._arguments(store, request, groups[0]), False).compile(),
             )
-        work = functools.partial(self._run, compiled, self._store, request)
+        work = functools.partial(self._run, call, self._store, request)
         outcome = self.in_order(work, groups, schedule.threaded)
         return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
 
@@ -82,15 +76,15 @@ class CompiledEngine(Engine):
         memory = self.memory.get(group.indices) if request.remember else None
         return store, group, *split_half(request.half), memory, request.message, request.key
 
-    def _run(self, compiled: Any, store: Store, request: Request, group: Group) -> Outcome:
+    def _run(self, call: Any, store: Store, request: Request, group: Group) -> Outcome:
         store = store.holding(self.problem, group.indices) if self.streams else store
         arguments = self._arguments(store, request, group)
-        replies = on_host(compiled(*arguments, False))
+        replies = on_host(call(*arguments, False))
         present, culprit = group.indices[group.present], None
         if request.remember:
             self.proposed.append((present, replies.memory))
         if not is_finite(replies.total):  # rare, so only now is each reply looked at
-            failed = group.indices[np.asarray(compiled(*arguments, True).tally)[:, 2] > 0]
+            failed = group.indices[np.asarray(call(*arguments, True).tally)[:, 2] > 0]
             culprit = min(failed.tolist(), default=None)
         gradients, hessians, _ = replies.tally.sum(axis=0, dtype=np.int64).tolist()
         cost = Ledger(0, gradients, hessians, replies.bytes_each * len(present))

@@ -1,13 +1,13 @@
 """An eager site's local steps on batches of one size, many to a compiled call."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedkeel.engines.rewrites import for_device, one_core_options
+from fedkeel.engines.compiler import Tuning, compiled
+from fedkeel.engines.rewrites import for_device
 from fedkeel.engines.store import aligned_room
 from fedkeel.methods.descent import Rule, Walker, advance
 from fedkeel.problems.objective import Objective
@@ -35,14 +35,9 @@ def compiled_steps(
         for column, room in zip(jax.tree.leaves(data), jax.tree.leaves(block), strict=True):
             room[: len(rows)] = column[rows]
         block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
-        carry = _compiled()(objective, rule, carry, block, block_keys, count)
+        carry = compiled(_steps, Tuning.ONE_CORE)(objective, rule, carry, block, block_keys, count)
     walker, after = on_host(carry)
     return walker, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
-
-
-@functools.cache
-def _compiled() -> Any:
-    return jax.jit(_steps, compiler_options=one_core_options())
 
 
 def _steps(objective: Objective, rule: Rule, carry: Any, block: Any, keys: Any, count: Any) -> Any:

@@ -15,6 +15,9 @@ from fedkeel.engines.ledger import payload_bytes
 from fedkeel.engines.schedule import Group
 from fedkeel.engines.store import Store
 from fedkeel.exchange import EACH, MAX, MIN, TOTAL, Reduction, Task, by_field, merge, weigh
+from fedkeel.vector import namespace
+
+NOBODY = 2**31 - 1  # an index above every client's
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +38,7 @@ class _Slice(NamedTuple):
     memory: Any
 
 
-def all_finite(tree: Any) -> Any:
+def _all_finite(tree: Any) -> Any:
     return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), True)
 
 
@@ -53,7 +56,7 @@ def run_group(
         reply = jax.tree.map(jnp.asarray, reply)
         reply_bytes = payload_bytes(reply)
         tally = (
-            jnp.stack([*site.counts()[:2], 1 - jnp.asarray(not check or all_finite(reply), int)])
+            jnp.stack([*site.counts()[:2], 1 - jnp.asarray(not check or _all_finite(reply), int)])
             * client.present
         )
         part = weigh(reply, site.weight * client.present)
@@ -109,6 +112,7 @@ def in_cohort_order(total: Any, groups: list[Group], count: int) -> Any:
     """Put the per-site fields of groups merged in this order back in the order of the `count` clients."""
     if not jax.tree.leaves(_apart(total)[1]):
         return total
-    places = jnp.concatenate([jnp.where(group.present, group.indices, 2**31 - 1) for group in groups])
-    order = jnp.argsort(places)[:count]
+    xp = namespace(groups[0].indices)
+    places = xp.concatenate([xp.where(group.present, group.indices, NOBODY) for group in groups])
+    order = xp.argsort(places)[:count]
     return by_field(lambda how, v: jax.tree.map(lambda u: u[order], v) if how is EACH else v, total)

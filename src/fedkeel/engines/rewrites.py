@@ -1,4 +1,4 @@
-"""What XLA's CPU compiler needs to run a local loop quickly: its options, and operations in other forms.
+"""A convolutional network's operations, in the forms that XLA's CPU compiler runs quickly inside a loop.
 
 Each rewrite keeps the value of the operation that it replaces, up to the order of a sum.
 """
@@ -17,18 +17,6 @@ from fedkeel.problems.objective import Objective
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 LARGE_LAYER = 2**18  # weights that do not fit a core's cache
 LARGEST_TILE = 16
-ONE_CORE = {
-    # Each core has clients of its own, so splitting a loop across cores only adds waiting.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    # Without this, each local step copies every layer that the backward pass reads.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    # It compiles in four fifths of the time, and the loops run no slower.
-    "xla_backend_optimization_level": 1,
-}
-
-
-def one_core_options() -> dict[str, Any] | None:
-    return ONE_CORE if jax.default_backend() == "cpu" else None
 
 
 def for_device(function: Callable[..., Any], objective: Objective) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -10,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.compiled import CompiledEngine
+from fedkeel.engines.compiler import compiled
 from fedkeel.engines.engine import Engine
+from fedkeel.engines.group import NOBODY
 from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.looks import Look, summary
 from fedkeel.engines.rounds import SERVER_NOT_FINITE, Rounds, Stretch
 from fedkeel.engines.store import Store
-from fedkeel.engines.traced import NOBODY, Federated, Record, Whole, whole_look, whole_round
+from fedkeel.engines.traced import Federated, Record, Whole, whole_look, whole_round
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
 from fedkeel.vector import Vector, on_host
@@ -72,7 +73,8 @@ class ScannedRounds(Rounds):
 
     def _run(self, count: int) -> tuple[int, np.ndarray, Record]:
         (whole, done, _), engine = self._from, self.engine
-        outputs = scan(self.federated, engine.method, whole, engine.seed_key, done, count, self.capacity)
+        call = compiled(scan, engine.schedule.tuning, "capacity")
+        outputs = call(self.federated, engine.method, whole, engine.seed_key, done, count, self.capacity)
         taken, self.whole, models, records = on_host(outputs)
         self.state = self.whole.state
         return int(taken), models, records
@@ -85,7 +87,8 @@ class ScannedRounds(Rounds):
         engine, padded = self.engine, np.zeros((self.capacity, models.shape[1]), models.dtype)
         padded[: len(models)] = models
         federated = self.federated._replace(groups=engine.look_groups)
-        seen = _look(federated, look, engine.seed_key, self.state.model, padded, len(models))
+        call = compiled(_look, engine.schedule.tuning)
+        seen = call(federated, look, engine.seed_key, self.state.model, padded, len(models))
         return np.asarray(seen)[: len(models)].tolist()
 
     def snapshot(self) -> Any:
@@ -94,7 +97,6 @@ class ScannedRounds(Rounds):
         return super().snapshot()
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
 def scan(
     federated: Federated, method: Method, whole: Whole, seed_key: Any, done: Any, count: Any, capacity: int
 ) -> tuple[Any, Whole, Any, Record]:
@@ -120,7 +122,6 @@ def scan(
     return taken, whole, models, records
 
 
-@jax.jit
 def _look(federated: Federated, look: Look, seed_key: Any, template: Vector, models: Any, count: Any) -> Any:
     def at(number: Any, seen: Any) -> Any:
         pooled = whole_look(federated, look.client, seed_key, template.like(models[number]))

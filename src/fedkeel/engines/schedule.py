@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedkeel.engines.compiler import Tuning
 from fedkeel.engines.engine import CORES
 from fedkeel.problems.problem import Problem
 
@@ -65,6 +66,8 @@ class Schedule:
             float(used.mean()) * per_round * steps * max(size, row_values) * (KERNEL_USES if convolves else 1)
         )
         self.threaded = on_cpu and CORES > 1 and per_round > 1 and self.work >= THREADED_WORK
+        closed_form = batch_size is None and not problem.objective.jittable
+        self.tuning = Tuning.ONE_CORE if self.threaded else Tuning.QUICK if closed_form else Tuning.USUAL
 
         one_at_a_time = 2 * size > budget // 2 or (convolves and on_cpu)
         if one_at_a_time or batch_size is not None:

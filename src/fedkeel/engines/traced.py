@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedkeel.engines.group import in_cohort_order, run_group
+from fedkeel.engines.group import NOBODY, in_cohort_order, run_group
 from fedkeel.engines.ledger import Ledger, payload_bytes
 from fedkeel.engines.schedule import Group
 from fedkeel.engines.store import Store
 from fedkeel.exchange import Half, finish, merge, split_half
 from fedkeel.methods.base import Method, Observed
 from fedkeel.randomness import fold
-
-NOBODY = 2**31 - 1
 
 
 class Federated(NamedTuple):

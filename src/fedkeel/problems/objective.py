@@ -107,8 +107,12 @@ class Objective(Value):
 
     def hessian(self, x: Vector, batch: Any, weights: Any) -> Any:
         """The square matrix, in the order of `x.flat()`."""
-        columns = [self.hessian_product(x, x.like(unit), batch, weights).flat() for unit in np.eye(x.size)]
+        products = self.hessian_products(x, [x.like(unit) for unit in np.eye(x.size)], batch, weights)
+        columns = [product.flat() for product in products]
         return namespace(*columns).stack(columns)
+
+    def hessian_products(self, x: Vector, directions: list[Vector], batch: Any, weights: Any) -> list[Vector]:
+        return [self.hessian_product(x, direction, batch, weights) for direction in directions]
 
     def curvature_bounds(self, data: Any) -> tuple[Any, Any] | None:
         """Matrices (low, high) with low ⪯ H ⪯ high for one client's Hessian at every model, if known."""

@@ -182,8 +182,8 @@ class Replica:
         with _evaluating(self.batch_norms):  # one row has no variance, so it takes the running statistics
             return self.network.loss(self.output(batch[0]), batch[1])
 
-    def gradients(self, loss: torch.Tensor, create_graph: bool = False) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(loss, self.parameters, create_graph=create_graph, materialize_grads=True)
+    def gradients(self, loss: torch.Tensor, **graph: Any) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(loss, self.parameters, materialize_grads=True, **graph)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -124,22 +124,29 @@ class TorchLoss(Objective):
         return self.gradient(x, batch, weights), self.network.replica().buffers(self.buffers)
 
     def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
-        along = direction.map(lambda leaf: self.network.tensor(np.asarray(leaf)))
+        return self.hessian_products(x, [direction], batch, weights)[0]
 
-        def product(replica: Replica, piece: Any) -> tuple[torch.Tensor, ...]:
+    def hessian_products(self, x: Vector, directions: list[Vector], batch: Any, weights: Any) -> list[Vector]:
+        def products(replica: Replica, piece: Any) -> Iterator[torch.Tensor]:
             # The fused attention kernels have no second derivative.
             with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-                gradient = replica.gradients(replica.loss(piece), create_graph=True)
-            return replica.gradients(Vector(gradient, x.structure).dot(along))
+                gradient = Vector(replica.gradients(replica.loss(piece), create_graph=True), x.structure)
+            for direction in directions:
+                along = direction.map(lambda leaf: self.network.tensor(np.asarray(leaf)))
+                yield from replica.gradients(gradient.dot(along), retain_graph=True)
 
         try:
-            return Vector(self._mean(x, batch, product), x.structure)
+            leaves, count = self._mean(x, batch, products), len(x.leaves)
+            return [Vector(leaves[at : at + count], x.structure) for at in range(0, len(leaves), count)]
         except RuntimeError as error:
             if "not implemented" not in str(error):
                 raise
-        # Some layers, such as EmbeddingBag, have no second derivative in PyTorch.
+        return [self._by_differences(x, direction, batch) for direction in directions]
+
+    def _by_differences(self, x: Vector, direction: Vector, batch: Any) -> Vector:
+        """Some layers, such as EmbeddingBag, have no second derivative in PyTorch."""
         reach = torch.finfo(self.network.dtype).eps ** (1 / 3) / (direction.norm() or 1)
-        ahead, behind = (self.gradient(x + side * direction, batch, weights) for side in (reach, -reach))
+        ahead, behind = (self.gradient(x + side * direction, batch, None) for side in (reach, -reach))
         return (ahead - behind) / (2 * reach)
 
     def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
