@@ -1,4 +1,4 @@
-"""Milliseconds per round on W1 to W4, beside the peers, each in a fresh process.
+"""Milliseconds per round on W1 to W5, beside the peers, each in a fresh process.
 
 python -m benchmarks.rounds [--repeats N] [W1 W2 ...]      (after `sh benchmarks/peers/setup`)
 
@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 
 import pandas as pd
+
+from benchmarks.peers.workloads import WORKLOADS
 
 PEERS = Path(__file__).parent / "peers"
 VENVS = Path(os.environ.get("TMPDIR", "/tmp")) / "peers"
@@ -34,8 +36,10 @@ CONTESTANTS = {
     "PyTorch loop, 1 thread": ("pfl", "torch_loop.py --threads 1", {}),
     "PyTorch loop, 2 threads": ("pfl", "torch_loop.py --threads 2", {}),
 }
-# Its convolutions take many seconds a round, and a peer at its worst tells nothing.
-LEFT_OUT = {("FedJAX, JAX 0.4, pmap", "W4"), ("fedkeel, from_torch(compile=False)", "W4")}
+LEFT_OUT = {
+    ("FedJAX, JAX 0.4, pmap", "W4"),  # it takes many seconds a round, and a peer at its worst tells nothing
+    *((name, "W5") for name in CONTESTANTS if "torch" not in name.lower() and "pfl" not in name),
+}
 
 
 def measure(name, workload):
@@ -64,19 +68,17 @@ def matrix_multiply_peak():
 
 def gigaflops(name):
     """A round's arithmetic: each layer's forward product, and its two gradients (one for the first)."""
-    from benchmarks.peers.workloads import WORKLOADS
-
     w = WORKLOADS[name]
     places = [28**2, 14**2, 1, 1] if w.model == "cnn" else [1] * len(w.layers)
     products = [math.prod(shape) * count for shape, count in zip(w.layers, places, strict=True)]
     return 2 * (3 * sum(products) - products[0]) * w.batch * w.steps * w.per_round / 1e9
 
 
-def main(workloads=("W1", "W2", "W3", "W4"), repeats=3):
+def main(workloads=WORKLOADS, repeats=3):
     turns = [(n, w) for w in workloads for _ in range(repeats) for n in CONTESTANTS if (n, w) not in LEFT_OUT]
     lines = pd.DataFrame(measure(*turn) for turn in turns)
     ms, first = (
-        lines.pivot_table(column, "name", "workload", "min", sort=False)
+        lines.pivot_table(column, "name", "workload", "min", sort=False).reindex(list(CONTESTANTS))
         for column in ("ms_per_round", "first_round_s")
     )
     peers, peak = ms[~ms.index.str.startswith("fedkeel")], matrix_multiply_peak()
@@ -95,6 +97,6 @@ def main(workloads=("W1", "W2", "W3", "W4"), repeats=3):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["W1", "W2", "W3", "W4"])
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     main(**vars(parser.parse_args()))

@@ -25,6 +25,10 @@ class Net(nn.Module):
         with torch.no_grad():
             for p, value in zip(self.parameters(), workloads.initial_weights(w), strict=True):
                 p.copy_(torch.from_numpy(value))
+        if w.model == "regularised":
+            for at in range(len(self.layers) - 2, 0, -2):
+                self.layers.insert(at + 1, nn.Dropout(0.2))
+                self.layers.insert(at, nn.BatchNorm1d(self.layers[at - 1].out_features))
         if w.model == "cnn":  # PyTorch's documented fast layout for convolutions on a CPU
             self.to(memory_format=torch.channels_last)
 

@@ -19,7 +19,7 @@ import numpy as np
 
 class Workload(NamedTuple):
     name: str
-    model: str  # "logistic", "dense" or "cnn"
+    model: str  # "logistic", "dense", "cnn" or, in PyTorch alone, "regularised" (BatchNorm and dropout)
     layers: tuple  # weight shapes, PyTorch's way round: (out, in, ...)
     clients: int
     rows: int
@@ -46,6 +46,7 @@ WORKLOADS = {
         Workload("W2", "dense", ((10, 784),), 100, 600, 784, 10, 20, 20, 30, 0.01, 5, 20),
         Workload("W3", "dense", _MLP, 100, 600, 784, 10, 10, 20, 30, 0.05, 3, 15),
         Workload("W4", "cnn", _CNN, 100, 600, 784, 10, 10, 20, 10, 0.05, 2, 6),
+        Workload("W5", "regularised", _MLP, 100, 600, 784, 10, 10, 20, 30, 0.05, 3, 15),
     )
 }
 

@@ -33,7 +33,10 @@ def compiled_steps(
         rows = np.concatenate(lines[start : start + capacity])
         block, count = aligned_room([data], capacity * width), len(rows) // width
         for column, room in zip(jax.tree.leaves(data), jax.tree.leaves(block), strict=True):
-            room[: len(rows)] = column[rows]
+            if room.dtype == column.dtype:  # in one pass, which only a mode other than "raise" allows
+                column.take(rows, axis=0, out=room[: len(rows)], mode="clip")
+            else:
+                room[: len(rows)] = column[rows]
         block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
         carry = compiled(_steps, Tuning.ONE_CORE)(objective, rule, carry, block, block_keys, count)
     walker, after = on_host(carry)

@@ -94,18 +94,22 @@ class TorchEngine(EagerEngine):
         return bool(large and problem.steps.get(int(batch_size))) or super().threaded(request)
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
-        if request.remember:
-            self.problem.steps.recheck()
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.
         self._one_core_each = len(cohort) > 1 and self.threaded(request)
         threads = torch.get_num_threads()
         try:
+            self._share_cores()
+            if request.remember:
+                self.problem.steps.recheck()
             return super().carry(request, cohort)
         finally:
             if self._one_core_each:
                 torch.set_num_threads(threads)
 
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
-        if self._one_core_each:
-            torch.set_num_threads(1)
+        self._share_cores()
         return super().answers(request, cohort)
+
+    def _share_cores(self) -> None:
+        if self._one_core_each:
+            torch.set_num_threads(1)  # for the calling thread

@@ -83,7 +83,8 @@ def _batch_norm(
     (training, momentum, eps), x = settings, jnp.moveaxis(x, 1, -1)
     mean, variance, axes = means, variances, tuple(range(x.ndim - 1))
     if training:
-        mean, variance, count = x.mean(axes), x.var(axes), x.size // x.shape[-1]
+        mean, count = x.mean(axes), x.size // x.shape[-1]
+        variance = ((x - jax.lax.stop_gradient(mean)) ** 2).mean(axes)  # whose slope in the mean is zero
     if training and means is not None:
         means = means + momentum * (mean - means)
         variances = variances + momentum * (variance * count / (count - 1) - variances)
