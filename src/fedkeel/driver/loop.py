@@ -13,6 +13,7 @@ from fedkeel.driver.checkpoint import Checkpoints
 from fedkeel.driver.cure import cure
 from fedkeel.driver.history import Entries, Row, Trail, first_row, from_callback
 from fedkeel.driver.identity import identity
+from fedkeel.driver.minimum import doubt
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.result import Result, Status
 from fedkeel.driver.settings import Settings
@@ -195,6 +196,9 @@ class Loop:
                 self._evaluate(self.rows[-1:], last[None], average[None])
             self._score(self.rows[-1], last)
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
+        stopped = status == "converged" and self.rows[-1].get("converged")
+        if stopped and self.settings.verify and (cause := doubt(self.engine, start, start.like(last))):
+            status, message = "budget", f"Stopped after round {self.done}: {cause}."
         if status == "diverged":
             # A bounded cycle's average is near the minimiser, whose curvature may not be the start's.
             bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)

@@ -41,6 +41,7 @@ def run(
     *,
     tol: float | None = None,
     rest: float | None = None,
+    verify: bool = True,
     validation: Any = None,
     test: Any = None,
     metrics: Any = None,
@@ -63,6 +64,7 @@ def run(
         checkpoint_every: the rounds between saves; by default they are spaced by time.
         tol: stop once the pooled gradient is no longer than this.
         rest: stop once the server's move is under this share of its first. That is no sign of a right answer.
+        verify: where the method can improve no further, look whether that is at a minimum.
         validation, test: held-out clients, whose loss and `metrics` join the history.
         callback: `callback(row, params)` after each round. A dict that it returns joins the row.
         secants: estimate L and δ in each round even where that costs an exchange.
@@ -84,6 +86,7 @@ def run(
         stop_early=stop_early,
         tol=tol,
         rest=rest,
+        verify=verify,
         checkpoint=checkpoint,
         checkpoint_every=checkpoint_every,
         scores=scores,

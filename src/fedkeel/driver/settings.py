@@ -19,6 +19,7 @@ class Settings:
     stop_early: bool
     tol: float | None
     rest: float | None = None
+    verify: bool = True
     checkpoint: str | PathLike[str] | None
     checkpoint_every: int | None
     scores: Callable[[Any, Any], dict[str, Any]] | None

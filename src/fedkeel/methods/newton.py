@@ -87,8 +87,9 @@ class Newton(Method):
             if -slope <= rounding * abs(loss):  # the loss can no longer tell the two apart; the gradient can
                 if not reply.gradient.square() < gradient.square():
                     break
-                return State(trial, reply, first_square), observed | {"converged": True}
-            if reply.loss <= loss + SUFFICIENT_DECREASE * slope / 4**cuts:
+                last = direction.square() <= rounding**0.5 * x.square()  # its error is about its square
+                return State(trial, reply, first_square), observed | {"converged": last}
+            if reply.loss - loss <= SUFFICIENT_DECREASE * slope / 4**cuts:
                 return State(trial, reply, first_square), observed
         return state, observed | {"converged": True}
 

@@ -177,7 +177,7 @@ def _run(model: Model, method: Method | None, options: dict[str, Any]) -> Result
         raise InputError("a fit with a shared baseline takes a few exchanges and keeps no checkpoint")
     if model.likelihood.federation.engine:
         options = {**options, "eval_every": 0}  # a look at the loss would cost an exchange
-    return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, **options})
+    return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, "verify": False, **options})
 
 
 def _judge_by_products(end: Point) -> tuple[float, np.ndarray]:
