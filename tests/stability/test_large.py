@@ -7,6 +7,7 @@ from scipy import sparse
 from stability.closed_forms import radius, round_matrix
 
 import fedkeel as fk
+from fedkeel.analysis.frozen import CompiledRound
 
 
 def diagonal_problem(curvatures):
@@ -49,6 +50,30 @@ def test_a_jax_model_large_enough_for_threads_is_differentiated_too():
     assert fk.stability(problem, fk.FedAvg(step=0.1, local_steps=2)).radius == pytest.approx(
         (0.8**2 + 0.4**2) / 2
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_jax_loss_with_ragged_clients_gets_its_radius_from_compiled_rounds(dtype, monkeypatch):
+    rng, compiled, run = np.random.default_rng(0), [], CompiledRound.__call__
+    monkeypatch.setattr(CompiledRound, "__call__", lambda *given: compiled.append(1) or run(*given))
+    clients = [(rng.uniform(1, 3 + 2 * i, (2 + i, 300)).astype(dtype),) for i in range(4)]
+    problem = fk.Problem(lambda w, batch: jnp.mean(batch[0] @ w**2) / 2, clients, np.zeros(300, dtype))
+    verdict = fk.stability(problem, fk.Scaffold(step=1 / 9, local_steps=12, controls="lagged"))
+    curvatures = np.array([rows.mean(axis=0) for (rows,) in clients], float)
+    weights = np.arange(2, 6) / 14
+    blocks = [round_matrix("lagged", column[:, None, None], weights, 1 / 9, 12) for column in curvatures.T]
+    assert verdict.radius == pytest.approx(radius(blocks), abs=1e-3)
+    assert len(compiled) > 20
+
+
+def test_a_small_loss_that_curves_down_at_its_start_is_judged_at_its_minimiser():
+    def cauchy(w, batch):
+        return jnp.log1p((w - batch[0]) ** 2).mean()
+
+    problem = fk.Problem(cauchy, [(np.full((1, 1), 3.0),)] * 2, np.zeros(1))
+    verdict = fk.stability(problem, fk.GradientDescent(step=0.1))
+    assert (verdict.at[0], verdict.radius) == pytest.approx((3, 1 - 0.1 * 2))
+    assert "near the minimiser" in verdict.sentence
 
 
 def test_flat_directions_of_a_wide_model_are_marginal():

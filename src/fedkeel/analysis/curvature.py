@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from fedkeel.analysis.krylov import extremes
+from fedkeel.analysis.krylov import Operator, extremes
 from fedkeel.engines.choice import connect
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.errors import InputError, NonFiniteReply
@@ -36,7 +36,7 @@ class Curvature:
 
     problem: Problem
     at: Vector
-    products: Sequence[Callable[[np.ndarray], np.ndarray]]
+    products: Sequence[Operator]
     """v ↦ H_i v, for each client."""
     lowest: np.ndarray
     highest: np.ndarray
@@ -204,18 +204,22 @@ def _from_products(problem: Problem, at: Vector, rows: int | None) -> Curvature:
 
 def curves_down(problem: Problem, at: Vector, rows: int | None) -> bool:
     """Whether a short search finds a direction of clearly negative pooled curvature."""
-    pooled = functools.partial(_mean, problem, client_products(problem, at, rows))
-    ends = extremes(pooled, at.size, 0, 12)
+    ends = extremes(pooled_product(problem, at, rows), at.size, 0, 12)
     return ends.lowest < -1e-4 * abs(ends.highest)
 
 
-def client_products(problem: Problem, at: Vector, rows: int | None) -> list[Callable[..., np.ndarray]]:
+def pooled_product(problem: Problem, at: Vector, rows: int | None) -> Operator:
+    """v ↦ H v for the pooled Hessian."""
+    return functools.partial(_mean, problem, client_products(problem, at, rows))
+
+
+def client_products(problem: Problem, at: Vector, rows: int | None) -> list[Operator]:
     """v ↦ H_i v for each client. Its rows and random numbers, such as dropout's, stay the same."""
     key = np.uint32(0)
     objective = problem.objective.given(problem.buffers, key)
     held = jax.device_put(at) if objective.jittable else at
 
-    def of(index: int) -> Callable[[np.ndarray], np.ndarray]:
+    def of(index: int) -> Operator:
         compute = functools.partial(_on_all_rows, index)
         if rows is not None and rows < problem.rows[index]:
             chosen = np.sort(np.random.default_rng(index).choice(problem.rows[index], rows, replace=False))
@@ -240,5 +244,5 @@ def client_products(problem: Problem, at: Vector, rows: int | None) -> list[Call
     return [of(index) for index in range(len(problem))]
 
 
-def _mean(problem: Problem, products: Sequence[Callable[..., np.ndarray]], direction: np.ndarray) -> Any:
+def _mean(problem: Problem, products: Sequence[Operator], direction: np.ndarray) -> Any:
     return sum(weight * product(direction) for weight, product in zip(problem.weights, products, strict=True))

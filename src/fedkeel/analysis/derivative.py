@@ -24,6 +24,8 @@ TINY = 2.0**-200
 """A round rests at zero, so its response to so small a push is its derivative to the last digit."""
 
 MOST_EAGER_STEPS = 40_000  # that take as long as a compilation
+SEARCH_ROUNDS = 80  # that a verdict without matrices usually takes
+JAX_CALL = 8  # the cost of one from Python, in steps on a small matrix
 MOST_GROWTH = 1e100
 LATE = 10**6
 SEEDS = 5
@@ -71,9 +73,11 @@ class Derivative:
         self.layout = Layout(self.rest)
         steps = len(curvature.problem) * ((getattr(self.method, "local_steps", None) or 1) + 10)
         products = min(sum(map(np.size, self.layout.leaves)), 100 + 8 * self.model_size) + 20
-        if curvature.hessians is not None and (many or products * steps > MOST_EAGER_STEPS):
+        products = products if curvature.hessians is not None else SEARCH_ROUNDS * JAX_CALL
+        worth_compiling = many or products * steps > MOST_EAGER_STEPS
+        if worth_compiling and CompiledRound.serves(curvature, self.method):
             with contextlib.suppress(*UNTRACEABLE, NonFiniteReply):
-                self._prefer(CompiledRound(curvature))
+                self._prefer(CompiledRound(curvature), max(1e-9, 10 * curvature.noise))
         for number in range(1, ROUND):
             self.rest = self.round(self.method, self.rest, number)
         self.rest = _past_warm_up(self.rest)
@@ -81,11 +85,11 @@ class Derivative:
         if not is_finite(self.after.model):
             raise NoDerivative(KINKED)
 
-    def _prefer(self, compiled: CompiledRound) -> None:
+    def _prefer(self, compiled: CompiledRound, tolerance: float) -> None:
         """Compiled sites have one row each, so a method that counts its rows would not be the same there."""
         pushed = self.layout.shifted(self.rest, TINY * probe(self.model_size))
         quick, plain = (round_(self.method, pushed).model for round_ in (compiled, self.round))
-        if (quick - plain).norm() <= 1e-9 * max(plain.norm(), TINY):
+        if (quick - plain).norm() <= tolerance * max(plain.norm(), TINY):
             self.round = compiled
 
     def _loop(self) -> dict[int, float]:

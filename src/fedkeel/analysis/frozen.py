@@ -30,6 +30,7 @@ from fedkeel.vector import Vector, is_traced, on_host
 
 ROUND = 3
 """The round that a verdict is about: late enough to be past what a method does only at its start."""
+SMALLEST = 1e-300
 
 
 class System(NamedTuple):
@@ -72,6 +73,25 @@ class Frozen(Objective):
         return self.gradient(direction, batch, weights)
 
 
+@dataclass(frozen=True)
+class FrozenOnRows(Objective):
+    """`Frozen` for a JAX loss, inside compiled code: its products are taken on the clients' real rows."""
+
+    objective: Objective
+    at: Any
+    """The model, flat and in its own precision. The state is in float64."""
+
+    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+        model = x.map(lambda leaf: leaf.astype(self.at.dtype)).like(self.at)
+        weights = None if weights is None else weights.astype(self.at.dtype)
+        scale = 1.0 if self.at.dtype == float else jnp.maximum(jnp.abs(x.flat()).max(), SMALLEST)
+        image = self.objective.hessian_product(model, model.like((x / scale).flat()), batch, weights)
+        return x.like(image.flat()) * scale  # float32 would lose a tiny vector
+
+    loss = Frozen.loss
+    hessian_product = Frozen.hessian_product
+
+
 class ExactSite(EagerSite):
     """It takes as many steps as its batches would give, each with the exact gradient."""
 
@@ -88,8 +108,12 @@ class ExactGradients(EagerEngine):
         return super().carry(request, cohort)
 
 
+def _origin(model: Vector) -> Vector:
+    return model.map(lambda leaf: np.zeros(leaf.shape))
+
+
 def _frozen(curvature: Curvature, clients: Any, threaded: bool = False) -> Problem:
-    real, origin = curvature.problem, curvature.at.map(lambda leaf: np.zeros(leaf.shape))
+    real, origin = curvature.problem, _origin(curvature.at)
     return Problem(
         Frozen(threaded), dict(zip(real.names, clients, strict=True)), origin.tree, list(real.sizes)
     )
@@ -129,11 +153,24 @@ class EagerRound:
 
 
 class CompiledRound:
-    """For many small Hessians or many steps. Another step or number of steps compiles nothing."""
+    """For many clients or many steps. Another step or number of steps compiles nothing."""
+
+    @staticmethod
+    def serves(curvature: Curvature, method: Method) -> bool:
+        if curvature.hessians is not None:
+            return True
+        problem, objective = curvature.problem, curvature.problem.objective
+        exact = curvature.sampled_rows is None and getattr(method, "batch_size", None) is None
+        plain = objective.jittable and not objective.convolves and objective.engine(problem) == "compiled"
+        return exact and plain and len({leaf.dtype for leaf in curvature.at.leaves}) == 1
 
     def __init__(self, curvature: Curvature) -> None:
-        assert curvature.hessians is not None
-        problem = _frozen(curvature, curvature.hessians[:, None])
+        if curvature.hessians is not None:
+            problem = _frozen(curvature, curvature.hessians[:, None])
+        else:
+            real, at = curvature.problem, curvature.at
+            objective = FrozenOnRows(real.objective, jax.device_put(at.flat()))
+            problem = real.replaced(objective=objective, start=_origin(at), cache={})
         groups = Schedule(problem, len(problem), None, 1).groups(np.arange(len(problem)))
         # Groups are filled up with absent clients, whose memory is no part of the system.
         places = np.concatenate([np.where(group.present, group.indices, len(problem)) for group in groups])

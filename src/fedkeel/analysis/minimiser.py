@@ -46,34 +46,32 @@ def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
     if isinstance(at, Result):
         problem, at = problem.replaced(buffers=at.buffers), at.params
     model = problem.model(at, "at")
-    place: Place = "the given model"
     with arithmetic(problem.double):
-        if not (fits_in_matrices(problem) or problem.has_formulas):
+        dense = fits_in_matrices(problem)
+        if not (dense or problem.has_formulas):
             affordable = rows or max(NETWORK_WORK // (model.size * len(problem)), FEWEST_ROWS)
             if curves_down(problem, model, affordable):  # a network: it has no one minimiser to look for
-                place = "the starting model" if at is None else place
+                place = "the starting model" if at is None else "the given model"
                 return Point(measure(problem, model, affordable), place)
-        if at is None:
-            model, found = minimise(problem, model)
-            place = "the minimiser" if found else "the best model found"
-        return Point(measure(problem, model, rows), place)
+        if at is not None:
+            return Point(measure(problem, model, rows), "the given model")
+        if dense and not problem.has_formulas and curves_down(problem, model, None):
+            # A Hessian costs a product for each parameter, which pays only once the loss is convex.
+            model, _ = minimise(problem, model, by_newton=False)
+            if not (curvature := measure(problem, model)).convex:
+                return Point(curvature, "the best model found")
+        model, found = minimise(problem, model, by_newton=dense)
+        return Point(measure(problem, model, rows), "the minimiser" if found else "the best model found")
 
 
-def minimise(problem: Problem, start: Vector) -> tuple[Vector, bool]:
-    """The lowest model found from `start`, and whether the search ended by converging."""
-    dense = fits_in_matrices(problem)
+def minimise(problem: Problem, start: Vector, by_newton: bool = True) -> tuple[Vector, bool]:
+    """The lowest model that Newton or L-BFGS finds from `start`, and whether the search converged."""
+    method, rounds = (Newton(), NEWTON_ROUNDS) if by_newton else (LBFGS(pairs=10), LBFGS_ROUNDS)
     result = run(
-        problem,
-        Newton() if dense else LBFGS(pairs=10),
-        NEWTON_ROUNDS if dense else LBFGS_ROUNDS,
-        start.tree,
-        eval_every=0,
-        stop_early=False,
-        engine="eager",
-        progress=False,
+        problem, method, rounds, start.tree, eval_every=0, stop_early=False, engine="eager", progress=False
     )
     # With a separated outcome Newton marches on at an even pace, until rounding hides what is left to gain.
     moves = [row["move"] for row in result.rows[1:]]
-    marches = dense and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
+    marches = by_newton and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
     rests = result.status == "budget" and moves[-1] <= 1e-12 * max(moves)
     return problem.model(result.params), rests or (result.status == "converged" and not marches)

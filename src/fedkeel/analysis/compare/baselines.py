@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.analysis.curvature import arithmetic, pooled_product
 from fedkeel.analysis.krylov import extremes
 from fedkeel.engines.choice import connect
 from fedkeel.engines.looks import Look
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange import EACH, MEAN, Task
+from fedkeel.exchange import EACH
 from fedkeel.methods.base import Method
 from fedkeel.methods.gradient_descent import GradientDescent
 from fedkeel.methods.site import Site
@@ -25,31 +26,20 @@ from fedkeel.vector import Vector, as_float, where
 STEP_FACTORS = (0.1, 0.3, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
 PRODUCTS = 8
 MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
+MOST_EAGER_LOSSES = 2000  # that take as long as a compilation
 MOST_VALUES = 2**24  # of the sites' models that are held at once
-
-
-class Product(NamedTuple):
-    product: Annotated[Vector, MEAN]
-
-
-@dataclass(frozen=True)
-class Bend(Task):
-    def client(self, site: Site, memory: Any, x: Vector, direction: Vector) -> tuple[Product, Any]:
-        return Product(site.hessian_product(x, direction)), memory
 
 
 def likely_steps(problem: Problem, start: Any) -> list[float]:
     """Steps around the inverse of the pooled loss's largest curvature at the start."""
-    with jax.enable_x64(problem.double), np.errstate(all="ignore"):
-        engine = connect(problem, Method())
-        x = engine.problem.model(start)
-
-        def product(direction: np.ndarray) -> np.ndarray:
-            return np.nan_to_num(
-                engine.look(Bend().client, x, x.like(direction)).product.flat().astype(float)
-            )
-
-        highest = extremes(product, x.size, 0.01, min(PRODUCTS, x.size)).highest
+    problem = connect(problem, Method(), "eager").problem  # with floats for fractions
+    with arithmetic(problem.double):
+        x = problem.model(start)
+        pooled = pooled_product(problem, x, rows=None)
+        try:
+            highest = extremes(pooled, x.size, 0.01, min(PRODUCTS, x.size)).highest
+        except NonFiniteReply:
+            highest = 0
     return [float(f"{factor / (highest if highest > 0 else 1):.3g}") for factor in STEP_FACTORS]
 
 
@@ -98,8 +88,9 @@ def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
     rows = {
         site: {"site": problem.names[site], "rows": problem.rows[site], "loss": math.nan} for site in sites
     }
+    in_numpy = problem.has_formulas and len(sites) * len(problem) <= MOST_EAGER_LOSSES
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
-        judge = connect(problem, Method())
+        judge = connect(problem, Method(), "eager" if in_numpy else None)
         for part in np.array_split(sites, math.ceil(len(sites) / together)):
             engine = connect(problem if len(part) == len(problem) else problem.subset(part), alone, seed=seed)
             try:

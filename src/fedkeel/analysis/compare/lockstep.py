@@ -22,6 +22,10 @@ from fedkeel.engines.traced import Federated, Record, Whole
 from fedkeel.methods.base import Method
 from fedkeel.vector import on_host
 
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+"""XLA then compiles in half the time, and its loops take up to half as long again."""
+BRIEF_WORK = 1e7  # multiply-adds for one local step in every round of every run
+
 
 def kind(method: Method) -> tuple[Any, ...]:
     """What runs side by side must share. It includes K, since all would wait for the longest local loop."""
@@ -31,7 +35,8 @@ def kind(method: Method) -> tuple[Any, ...]:
 
 def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Settings) -> list[Result]:
     """The result of each engine's method and seed. A result's `state` is not that of its last round."""
-    track = Track()
+    # Without K, so that all its values share a compilation.
+    track = Track(brief=len(engines) * settings.rounds * engines[0].look_schedule.work < BRIEF_WORK)
     loops = [
         Loop(engine, track.enter, engine.problem.model(start), replace(settings, seed=engine.seed))
         for engine in engines
@@ -46,7 +51,8 @@ def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Setting
 class Track:
     """The lanes' shared state. The first lane that asks for a stretch has it computed for all."""
 
-    def __init__(self) -> None:
+    def __init__(self, brief: bool) -> None:
+        self.scan_all = _compiled(brief)
         self.lanes: list[Lane] = []
         self.running: list[bool] = []
         self.done: int | None = None
@@ -72,7 +78,7 @@ class Track:
         )
         keys = np.array([engine.seed_key for engine in engines])
         counts = count * np.array(self.running, np.int32)
-        outputs = _scan_all(first.federated, methods, self.whole, keys, done, counts, first.capacity)
+        outputs = self.scan_all(first.federated, methods, self.whole, keys, done, counts, first.capacity)
         taken, self.whole, models, records = on_host(outputs)
         self.outputs = taken, models, records
 
@@ -90,7 +96,13 @@ class Lane(ScannedRounds):
         return int(taken), models, records
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
+@functools.cache
+def _compiled(brief: bool) -> Any:
+    return jax.jit(
+        _scan_all, static_argnames="capacity", compiler_options=QUICK_TO_COMPILE if brief else None
+    )
+
+
 def _scan_all(
     federated: Federated, methods: Method, wholes: Whole, keys: Any, done: Any, counts: Any, capacity: int
 ) -> Any:
