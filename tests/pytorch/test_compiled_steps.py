@@ -27,7 +27,7 @@ def both_routes(module, loss, clients, method, **settings):
     assert ours.engine == "torch"
     assert ours.ledger == own.ledger
     torch.testing.assert_close(ours.module.state_dict(), own.module.state_dict(), rtol=0, atol=1e-11)
-    return problems[0].steps.get(method.batch_size) is not None
+    return problems[0].in_loop(method.batch_size) is not None
 
 
 class Residual(nn.Module):
@@ -107,9 +107,12 @@ def test_dropout_keeps_its_share_rescales_it_and_follows_the_seed():
     problem = fk.from_torch(module, lambda out, _: -out.mean(), [(torch.ones(3, 4000), torch.ones(3))] * 2)
     method, state = fk.FedAvg(step=0.75, local_steps=4, batch_size=2), torch.get_rng_state()
     first, again, other = (fk.run(problem, method, 1, seed=seed).params["1.weight"][0] for seed in (1, 1, 2))
-    assert problem.steps.get(2) is not None
+    assert problem.in_loop(2) is not None
     assert torch.equal(torch.get_rng_state(), state)
     assert np.array_equal(first, again)
+    np.testing.assert_allclose(
+        fk.run(problem, method, 1, seed=1, engine="eager").params["1.weight"][0], first
+    )
     assert not np.array_equal(first, other)
     # Each weight counts the times that its input was kept, in 2 clients × 4 steps × 2 rows.
     kept = 4 * first

@@ -69,6 +69,8 @@ class EagerEngine(Engine):
         return self.problem.objective.threaded(self.problem)
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+        if request.remember:
+            self.problem.recheck()
         threaded = self.threaded(request)
         parts = np.array_split(cohort, min(CORES, len(cohort)) if threaded else 1)
         return self.in_order(

@@ -105,17 +105,13 @@ class EagerSite(Site):
         # Only full batches are compiled, since each other length would be compiled anew.
         for full, run in itertools.groupby(zip(lines, self.step_keys(len(lines)), strict=True), is_full):
             steps: list[Step] = list(run)
-            in_loop = self._in_loop(len(steps[0][0])) if full and not traced else None
+            in_loop = self.problem.in_loop(len(steps[0][0])) if full and not traced else None
             if in_loop is None:
                 walker = self._steps(rule, walker, steps)
                 continue
             walker, buffers = compiled_steps(in_loop, rule, walker, self.buffers, self.data, steps)
             self.buffers = self.new_buffers = buffers
         return walker
-
-    def _in_loop(self, batch_size: int) -> Objective | None:
-        """The objective around which local steps on such batches are compiled, if they are."""
-        return self.objective if self.objective.loops else None
 
     def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
         """Take these steps one at a time."""

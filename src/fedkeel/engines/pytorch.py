@@ -15,21 +15,15 @@ from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import Outcome, Request
 from fedkeel.methods.descent import Rule, Walker, advance
-from fedkeel.problems.objective import Objective
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
-from fedkeel.problems.pytorch.problem import TorchProblem
 from fedkeel.vector import Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
 
 
 class TorchSite(EagerSite):
-    problem: TorchProblem
     objective: TorchLoss
-
-    def _in_loop(self, batch_size: int) -> Objective | None:
-        return self.problem.steps.get(batch_size)
 
     def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
         lines = [rows for rows, _ in steps]
@@ -83,7 +77,6 @@ class TorchSite(EagerSite):
 class TorchEngine(EagerEngine):
     name = "torch"
     site_type = TorchSite
-    problem: TorchProblem
 
     def threaded(self, request: Request) -> bool:
         """Compiled loops draw their own masks, so they need not wait for PyTorch's one generator."""
@@ -91,7 +84,7 @@ class TorchEngine(EagerEngine):
         large = (
             request.remember and problem.start.size >= THREADED_IN_LOOP and batch_size < problem.rows.max()
         )
-        return bool(large and problem.steps.get(int(batch_size))) or super().threaded(request)
+        return bool(large and problem.in_loop(int(batch_size))) or super().threaded(request)
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.
@@ -99,8 +92,6 @@ class TorchEngine(EagerEngine):
         threads = torch.get_num_threads()
         try:
             self._share_cores()
-            if request.remember:
-                self.problem.steps.recheck()
             return super().carry(request, cohort)
         finally:
             if self._one_core_each:

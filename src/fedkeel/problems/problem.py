@@ -128,6 +128,13 @@ class Problem:
             cache={},
         )
 
+    def in_loop(self, batch_size: int) -> Objective | None:
+        """The objective around which an eager site compiles its local steps on such batches, if any."""
+        return self.objective if self.objective.loops else None
+
+    def recheck(self) -> None:
+        """Called before each eager exchange, in case the user's code now computes something else."""
+
     def trained(self, params: Any, buffers: Any) -> Any:
         """The user's model object with these values in it."""
         raise AttributeError("only a problem from fk.from_torch has a module; use result.params")

@@ -12,6 +12,7 @@ import torch
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, form, nudged, private
+from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.behaviour import Behaviour, fails_on_a_lone_row, observe
@@ -62,14 +63,21 @@ class TorchProblem(Problem):
         network.doubles_lone_rows = self.in_torch.separable and fails_on_a_lone_row(network, self.trial)
         small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
         in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
-        self.steps = VerifiedSteps(None)
+        self._steps = VerifiedSteps(None)
         if compile and small and in_memory and seen.recordable:
             trial = Trial(
                 self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self._tolerance
             )
-            self.steps = VerifiedSteps(trial)
+            self._steps = VerifiedSteps(trial)
             if self.in_torch.separable and not (seen.draws or seen.buffers):
                 self.objective = verified_loss(trial) or self.in_torch
+
+    def in_loop(self, batch_size: int) -> Objective | None:
+        in_torch = isinstance(self.objective, TorchLoss)
+        return self._steps.get(batch_size) if in_torch else super().in_loop(batch_size)
+
+    def recheck(self) -> None:
+        self._steps.recheck()
 
     def _tried(self, module: Any, indices: list[int]) -> tuple[Any, Behaviour]:
         """A batch of these clients, which have one form, and what the module does on it."""
