@@ -232,3 +232,17 @@ def test_a_saved_model_with_a_level_for_each_spelling_predicts_each(tmp_path):
     saved.write_text(saved.read_text(encoding="utf-8").replace("fine x", "fine."), encoding="utf-8")
     predicted = fk.load(tmp_path).predict(pd.DataFrame({"state": ["fine.", "fine", "bad"]}))
     assert predicted.tolist() == pytest.approx([2, 1, 0], abs=1e-9)
+
+
+def test_a_word_processors_apostrophes_and_dashes_make_no_new_level_or_site():
+    table = pd.concat(labelled("bad", "don't know - yet", "don’t know – yet"))
+    fit = fk.fit("y ~ state", table.assign(at=["St Mary's", "St Mary’s", "Leeds"] * 12), site="at")
+    assert fit.params.tolist() == pytest.approx([0, 1.5], abs=1e-9)
+    assert fit.sites == ["Leeds", "St Mary's"]
+
+
+@pytest.mark.parametrize("days", [[45000, 45100], ["01/02/2023", "01/03/2023"]])
+@pytest.mark.parametrize("where", ["day >= '2023-02-01'", "'2023-02-01' <= day"])
+def test_a_filter_by_date_names_the_table_and_the_column_that_holds_no_such_dates(days, where):
+    with pytest.raises(InputError, match=r"bern: day cannot be ordered .* every value of day as such a date"):
+        agreed("y ~ age", {"bern": patients().assign(day=days * 60)}, where=where)

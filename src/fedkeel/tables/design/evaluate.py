@@ -15,7 +15,7 @@ from fedkeel.tables.design import syntax
 from fedkeel.tables.design.bases import rescale
 from fedkeel.tables.design.columns import DOUBTFUL, Column, Levels, Numbers, key_of
 from fedkeel.tables.design.moments import Moments
-from fedkeel.tables.files import RequestError, SiteError
+from fedkeel.tables.files import SiteError
 from fedkeel.tables.files.cells import is_ambiguous, tidy, to_number
 
 if TYPE_CHECKING:
@@ -165,10 +165,14 @@ class Rows:
                 ranks = np.unique(keys, return_inverse=True)[1].astype(float)
                 x, y = a.per_row(ranks[: len(a.labels)]), b.per_row(ranks[len(a.labels) :])
                 return np.where(np.isnan(x + y), np.nan, compare(x, y))
-            if isinstance(right, ast.Constant) and math.isnan(b.numbers[0]):
-                raise RequestError(
-                    f"{ast.unparse(left)} cannot be ordered against {ast.unparse(right)}: only numbers, and "
-                    "dates written as 2024-01-31, have an order. List the levels with `in [...]`"
+        for one, other, text in ((left, right, b), (right, left, a)):
+            if isinstance(other, ast.Constant) and isinstance(text, Levels) and math.isnan(text.numbers[0]):
+                cure = "List the levels with `in [...]`"
+                if _DATE.fullmatch(text.labels[0]):
+                    cure = f"The table must hold every value of {ast.unparse(one)} as such a date"
+                raise self.table.sheet.fault(
+                    f"{ast.unparse(one)} cannot be ordered against {ast.unparse(other)}: only numbers, and "
+                    f"dates written as 2024-01-31, have an order. {cure}"
                 )
         x, y = self._numbers(left), self._numbers(right)
         return np.where(np.isnan(x) | np.isnan(y), np.nan, compare(x, y))

@@ -87,7 +87,9 @@ class Node:
     def sources(self, study: Study) -> dict[str, "Source"]:
         sites = [self.name] if self.site_column is None else self.table(study).sites
         if not sites:
-            raise self.table(study).sheet.fault(f"no row names a site in column {self.site_column}")
+            sheet = self.table(study).sheet
+            unnamed = f"no row names a site in column {self.site_column}"
+            raise sheet.fault(unnamed if len(sheet.frame) else "the table has no rows")
         return {site: Source(site, self, index) for index, site in enumerate(sites)}
 
 
