@@ -41,6 +41,11 @@ class Vector:
     def size(self) -> int:
         return sum(math.prod(leaf.shape) for leaf in self.leaves)
 
+    @property
+    def double(self) -> bool:
+        """Whether JAX needs its 64-bit mode for it."""
+        return any(leaf.dtype == np.float64 for leaf in self.leaves)
+
     def map(self, function: Callable[..., Any], *others: Vector) -> Vector:
         """Apply `function` to each leaf, and to the matching leaves of `others`."""
         return Vector(map(function, self.leaves, *(other.leaves for other in others)), self.structure)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -97,21 +98,22 @@ def run(
     chosen = engine or default_engine(problem, method, start)
     method = WithSecants(method) if secants else method
 
-    def attempt(engine: str | type[Engine], scan: bool) -> Result:
-        clients = connect(problem, method, engine, seed, clients_per_round)
-        stepper = ScannedRounds if scan and can_scan(clients) else Rounds
+    def finish(clients: Engine, stepper: type[Rounds]) -> Result:
         return Loop(clients, stepper, clients.problem.model(start), settings).finish()
 
+    connected = functools.partial(connect, problem, method, seed=seed, clients_per_round=clients_per_round)
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
-        if chosen == "compiled":
-            # A method that branches on values cannot be traced whole, and perhaps not in its client half.
+        clients = connected(chosen)
+        # A method that branches on values cannot be traced whole, and perhaps not in its client half.
+        if chosen == "compiled" and can_scan(clients):
             with contextlib.suppress(*UNTRACEABLE):
-                return attempt(chosen, scan=True)
-            if engine is None:
-                with contextlib.suppress(*UNTRACEABLE):
-                    return attempt(chosen, scan=False)
-                chosen = "eager"
-        return attempt(chosen, scan=False)
+                return finish(clients, ScannedRounds)
+            clients = connected(chosen)
+        if chosen == "compiled" and engine is None:
+            with contextlib.suppress(*UNTRACEABLE):
+                return finish(clients, Rounds)
+            clients = connected("eager")
+        return finish(clients, Rounds)
 
 
 def checked_method(problem: Problem, method: Method | None, clients_per_round: int | None = None) -> Method:

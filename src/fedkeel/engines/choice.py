@@ -1,7 +1,7 @@
 """Which engine runs a problem, and in which kind of number."""
 
 import copy
-import importlib
+import pkgutil
 from collections.abc import Callable
 from fractions import Fraction
 from numbers import Integral
@@ -19,7 +19,7 @@ from fedkeel.values import Value, check_choice, is_number
 
 V = TypeVar("V", bound=Value)
 
-MOST_EAGER_CLIENTS = 1000
+MOST_EAGER_CLIENTS = 1000  # on which a method of few rounds ends before it would have been compiled
 
 ENGINES = {
     "compiled": "fedkeel.engines.compiled:CompiledEngine",
@@ -32,7 +32,7 @@ IN_TORCH = ("torch", "torch-batched")
 
 
 def default_engine(problem: Problem, method: Method, start: Any = None) -> str:
-    """ "exact" if there are fractions and no floats, and otherwise the engine that the problem asks for."""
+    """The exact engine if there are fractions and no floats, and otherwise the one that suits the problem."""
     if problem.objective.rational and method.rational and not arrays.has_floats(problem.clients[0]):
         settings = [v for value in (method, problem.objective) for v in vars(value).values() if is_number(v)]
         numbers = problem.clients, problem.sizes, start, settings
@@ -73,8 +73,7 @@ def connect(
         raise InputError(f"the {engine} engine runs problems from fk.from_torch(..., compile=False)")
     if not callable(engine):
         check_choice("engine", engine, ENGINES)
-        module, name = ENGINES[engine].split(":")
-        return getattr(importlib.import_module(module), name)(problem, method, seed, clients_per_round)
+        return pkgutil.resolve_name(ENGINES[engine])(problem, method, seed, clients_per_round)
     return engine(problem, method, seed, clients_per_round)
 
 

@@ -60,7 +60,7 @@ class EagerSite(Site):
 
     def step_keys(self, steps: int) -> Iterable[Any]:
         """A key for each step, if the objective draws random numbers."""
-        if type(self.objective).given is Objective.given:
+        if not self.objective.takes_state:
             return [0] * steps
         return fold(fold(~self.key, self.usage.gradients), np.arange(steps))
 

@@ -38,7 +38,7 @@ class JaxLoss(Objective):
         """Trace `function` once, so that a mismatch of shapes is named before any work."""
         if not callable(function):
             raise InputError(f"loss must be a function loss(params, batch), not {type(function).__name__}")
-        with jax.enable_x64(any(leaf.dtype == np.float64 for leaf in start.leaves)):
+        with jax.enable_x64(start.double):
             try:
                 program = jax.make_jaxpr(function)(start.tree, client)
             except (TypeError, ValueError, LookupError) as error:

@@ -37,6 +37,11 @@ class Objective(Value):
         return False
 
     @property
+    def takes_state(self) -> bool:
+        """Whether it may use buffers or a random key."""
+        return type(self).given is not Objective.given
+
+    @property
     def loops(self) -> bool:
         """Whether the eager engine should compile many local steps into one call."""
         return False

@@ -29,9 +29,8 @@ class Pinned:
         def training(params: Any, batch: Any, buffers: Any) -> Any:
             return call(function, params, batch, buffers, np.uint32(0), training=True)
 
-        double = any(leaf.dtype == np.float64 for leaf in start.leaves)
         # A loss that fails is tried again by its objective, which names the fault.
-        with jax.enable_x64(double), contextlib.suppress(TypeError, ValueError, LookupError):
+        with jax.enable_x64(start.double), contextlib.suppress(TypeError, ValueError, LookupError):
             traced = jax.make_jaxpr(training)(start.tree, client, buffers)
             text = re.sub(r"0x[0-9a-f]+", "", str(traced))
             arrays = [jax.random.key_data(value) if _is_key(value) else value for value in traced.consts]

@@ -97,7 +97,7 @@ class Problem:
     @property
     def double(self) -> bool:
         """Whether JAX needs its 64-bit mode."""
-        return any(leaf.dtype == np.float64 for leaf in self.start.leaves)
+        return self.start.double
 
     @property
     def has_formulas(self) -> bool:

@@ -28,17 +28,13 @@ class Trial(NamedTuple):
     batch: Any
     tolerance: float
 
-    @property
-    def precision(self) -> Any:
-        return jax.enable_x64(any(leaf.dtype == np.float64 for leaf in self.x.leaves))
-
 
 def verified_loss(trial: Trial) -> JaxLoss | None:
     """The loss for the compiled engine, which pads batches and has no evaluation mode."""
     own, x, batch, tolerance = trial
     shares = np.full(data.count_rows(batch), 1 / data.count_rows(batch), x.leaves[0].dtype)
     try:
-        with trial.precision:
+        with jax.enable_x64(x.double):
             objective = TranslatedLoss.checked(Translated(own.network), x, batch)
             loss, gradient = _once(objective.loss_and_gradient, x, batch, shares)
     except REFUSALS:
@@ -81,7 +77,7 @@ def _verified_step(trial: Trial) -> TranslatedStep | None:
     own, x, batch, tolerance = trial
     step = TranslatedStep(Translated(own.network), buffers=own.buffers)
     try:
-        with trial.precision:
+        with jax.enable_x64(x.double):
             form = JaxLoss.checked(lambda params, rows: step._mean(Vector.of(params), rows), x, batch)
             gradient, buffers = _once(step.train, x, batch, None)
     except REFUSALS:
