@@ -21,14 +21,18 @@ MOST_BYTES = 2**21  # of the rows of one call
 
 
 def compiled_steps(
-    objective: Objective, rule: Rule, walker: Walker, buffers: Any, data: Any, steps: list[Step]
+    objective: Objective, rule: Rule, walker: Walker, buffers: Any, data: Any, steps: list[Step], alone: bool
 ) -> tuple[Walker, Any]:
-    """The walker and the buffers after these steps, whose number causes no compilation."""
+    """The walker and the buffers after these steps, whose number causes no compilation.
+
+    A client that is `alone`, as a real site is, may use every core.
+    """
+    call = compiled(_steps, Tuning.USUAL if alone else Tuning.ONE_CORE, donate="carry")
     lines, keys = zip(*steps, strict=True)
     width = len(lines[0])
     batch_bytes = sum(column[:width].nbytes for column in jax.tree.leaves(data))
     capacity = min(max(MOST_BYTES // batch_bytes, 1), MOST_STEPS)
-    carry = walker, buffers
+    carry = jax.device_put((walker, buffers))  # so that each call can update it in place
     for start in range(0, len(lines), capacity):
         rows = np.concatenate(lines[start : start + capacity])
         block, count = aligned_room([data], capacity * width), len(rows) // width
@@ -38,7 +42,7 @@ def compiled_steps(
             else:
                 room[: len(rows)] = column[rows]
         block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
-        carry = compiled(_steps, Tuning.ONE_CORE)(objective, rule, carry, block, block_keys, count)
+        carry = call(objective, rule, carry, block, block_keys, count)
     walker, after = on_host(carry)
     return walker, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
 

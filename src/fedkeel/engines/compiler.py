@@ -7,24 +7,24 @@ from typing import Any
 
 import jax
 
-# It compiles in four fifths of the time, and the loops run no slower.
-_LEVEL = {"xla_backend_optimization_level": 1}
+_ALWAYS = {
+    # It compiles in four fifths of the time, and the loops run no slower.
+    "xla_backend_optimization_level": 1,
+    # Without this, each local step copies every layer that the backward pass reads.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 
 
 class Tuning(enum.Enum):
-    USUAL = _LEVEL
-    # Half the time again. Closed-form gradients on whole clients run as fast; other loops up to 60% longer.
-    QUICK = _LEVEL | {"xla_cpu_use_fusion_emitters": False}
-    ONE_CORE = _LEVEL | {
-        # Each core has clients of its own, so splitting a loop across cores only adds waiting.
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-        # Without this, each local step copies every layer that the backward pass reads.
-        "xla_cpu_copy_insertion_use_region_analysis": True,
-    }
+    USUAL = _ALWAYS
+    # It compiles in half the time. Closed-form gradients on whole clients run as fast; other loops do not.
+    QUICK = _ALWAYS | {"xla_cpu_use_fusion_emitters": False}
+    # Where each core has clients of its own, splitting a loop across cores only adds waiting.
+    ONE_CORE = _ALWAYS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], tuning: Tuning, *static: str) -> Any:
+def compiled(function: Callable[..., Any], tuning: Tuning, *static: str, donate: str | None = None) -> Any:
     """`jax.jit(function)` with these static arguments. It cannot be called from inside another trace."""
     options = tuning.value if jax.default_backend() == "cpu" else None
-    return jax.jit(function, static_argnames=static, compiler_options=options)
+    return jax.jit(function, static_argnames=static, donate_argnames=donate, compiler_options=options)

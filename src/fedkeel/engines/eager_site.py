@@ -109,7 +109,8 @@ class EagerSite(Site):
             if in_loop is None:
                 walker = self._steps(rule, walker, steps)
                 continue
-            walker, buffers = compiled_steps(in_loop, rule, walker, self.buffers, self.data, steps)
+            alone = len(self.problem) == 1
+            walker, buffers = compiled_steps(in_loop, rule, walker, self.buffers, self.data, steps, alone)
             self.buffers = self.new_buffers = buffers
         return walker
 
