@@ -136,8 +136,9 @@ def test_guards_apply_to_a_node_of_several_hospitals_and_no_small_one_is_shown_a
 def test_leaving_hospitals_out_shows_neither_side_if_it_is_small(tmp_path, tables, held_out, refused):
     tables["leeds"]["hospital"] = ["tiny"] + ["big"] * 60 + ["other"] * 59
     federation = network_of(tmp_path, {"leeds": tables["leeds"]}, site_column="hospital").connect()
-    likelihood = specify(federation, Study.of(FORMULA)).likelihood.following(held_out=tuple(held_out.split()))
-    for request in (likelihood.survey, likelihood.problem):
+    likelihood = specify(federation, Study.of(FORMULA)).likelihood
+    likelihood = likelihood.with_recipe(held_out=tuple(held_out.split()))
+    for request in (likelihood.totals, likelihood.problem):
         with pytest.raises(Refused, match="hospitals apart") if refused else contextlib.nullcontext():
             request()
 

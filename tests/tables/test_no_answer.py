@@ -20,7 +20,7 @@ def test_the_later_of_collinear_columns_are_named_and_dropped(outcome):
     table = patients().assign(total=lambda rows: 0.1 * rows["x"] + 3 * rows["z"], one=7.7)
     fit = fk.fit(f"{outcome} ~ x + one + z + total + w", table, site="site")
     assert fit.collinear == ["one", "total"]
-    assert "one, total" in fit.summary()
+    assert "one and total" in fit.summary()
     reduced = fk.fit(f"{outcome} ~ x + z + w", table, site="site")
     assert_same(fit, reduced)
     np.testing.assert_allclose(fit.predict(table), reduced.predict(table))

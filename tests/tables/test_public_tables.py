@@ -118,7 +118,8 @@ def test_site_intercepts_set_aside_and_name_the_sites_with_one_outcome(data):
     table = oracles.read(data / "burn1000.csv").assign(death=lambda rows: (rows["death"] == "Dead") * 1)
     varies = table.groupby("facility")["death"].transform("nunique") == 2
     assert_same(fit, oracles.glm("death ~ age + tbsa + C(facility)", table[varies], "binomial"))
-    aside = ", ".join(map(str, sorted(set(table["facility"][~varies]))))
+    *others, last = map(str, sorted(set(table["facility"][~varies])))
+    aside = f"{', '.join(others)} and {last}."
     assert any("set aside" in sentence and aside in sentence for sentence in fit.description)
 
 

@@ -107,8 +107,8 @@ def compare(
         json: Print one JSON object in place of the tables.
     """
     from fedkeel.analysis.compare.baselines import likely_steps
+    from fedkeel.tables.export import plain
     from fedkeel.tables.model import specify
-    from fedkeel.tables.summary import plain
 
     study = table.study(formula, family=family)
     model = specify(table.open(files, study), study, l2)

@@ -1,7 +1,7 @@
 """`fedkeel describe`."""
 
-import json as jsonlib
 import shutil
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -26,20 +26,13 @@ def describe(
 ) -> None:
     """Print a baseline table, with missing counts and with small cells suppressed.
 
-    Parameters
-    ----------
-    files
-        One table per site, or tables with a --site column.
-    by
-        The column whose values make the groups. By default the groups are the sites.
-    variables
-        The columns to describe, with commas between them. By default, all.
-    suppress_below
-        Hide counts smaller than this, and means of so few rows.
-    out
-        Also write the table to this CSV file.
-    json
-        Print one JSON object with the table's numbers.
+    Args:
+        files: One table per site, or tables with a --site column.
+        by: The column whose values make the groups. By default the groups are the sites.
+        variables: The columns to describe, with commas between them. By default, all.
+        suppress_below: Hide counts smaller than this, and means of so few rows.
+        out: Also write the table to this CSV file.
+        json: Print one JSON object with the table's numbers.
     """
     from fedkeel.tables.describe import describe_study
 
@@ -52,8 +45,4 @@ def describe(
         baseline = describe_study(federation, study, by, variables, suppress_below)
     if out is not None:
         baseline.to_csv(out)
-    print(
-        jsonlib.dumps(baseline.to_dict())
-        if json
-        else baseline.text(shutil.get_terminal_size((120, 0)).columns)
-    )
+    print(dumps(baseline.to_dict()) if json else baseline.text(shutil.get_terminal_size((120, 0)).columns))

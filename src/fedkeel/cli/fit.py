@@ -1,9 +1,9 @@
 """`fedkeel fit`."""
 
 import dataclasses
-import json as json_text
 import sys
 from dataclasses import dataclass
+from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -88,7 +88,7 @@ def fit(
             return deploy.report_dry_run(federation, study, json=json)
         result = fit_study(federation, study, analysis, chosen, **run.keywords())
 
-    print(json_text.dumps(result.to_dict(), indent=1) if json else result.summary(with_cause=False))
+    print(dumps(result.to_dict(), indent=1) if json else result.summary(with_cause=False))
     if out is not None:
         from fedkeel import report
 

@@ -94,7 +94,7 @@ def _save(result: "Result", folder: Path) -> Path:
 
 def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: bool) -> None:
     from fedkeel.report.pages.run import size
-    from fedkeel.tables.summary import plain
+    from fedkeel.tables.export import plain
 
     problem, ledger = result.problem, result.ledger
     scores = {

@@ -121,9 +121,10 @@ class Linear(Objective):
 
     def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
         """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
-        return gram(
-            batch.design, self._weighted(self._residuals(self._predictor(x, batch), batch), batch, 1) ** 2
-        )
+        return gram(batch.design, self._row_scores(x, batch) ** 2)
+
+    def _row_scores(self, x: Vector, rows: Rows) -> Any:
+        return self._weighted(self._residuals(self._predictor(x, rows), rows), rows, 1)
 
     def curvature_bounds(self, data: Rows) -> tuple[Any, Any] | None:
         if (limits := FAMILIES[self.family].variance_range) is None:

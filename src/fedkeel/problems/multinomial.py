@@ -41,7 +41,7 @@ class Multinomial(Linear):
         return self._ridged(matrix, weights)
 
     def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
-        residuals = self._weighted(self._residuals(self._predictor(x, batch), batch), batch, 1)
+        residuals = self._row_scores(x, batch)
         return _blocks(batch.design, len(residuals), lambda k, j: residuals[k] * residuals[j])
 
     def curvature_bounds(self, data: Rows) -> None:

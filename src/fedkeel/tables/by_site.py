@@ -17,7 +17,7 @@ from fedkeel.tables import inference, rank
 from fedkeel.tables.design import Design
 from fedkeel.tables.design.disclosure import disclose
 from fedkeel.tables.likelihood import Likelihood
-from fedkeel.tables.model import Model, parameter_names, survey
+from fedkeel.tables.model import Model, build_model, parameter_names
 from fedkeel.tables.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.solve import solve
 
@@ -28,7 +28,7 @@ ROUNDS = 25
 """Enough for the other coefficients to settle beside one that runs to infinity."""
 
 
-class Own(NamedTuple):
+class OwnEstimates(NamedTuple):
     estimates: Annotated[dict[str, tuple[float, float] | str] | str, EACH]
     """By parameter, the estimate and its standard error or the reason for none; or one reason for all."""
 
@@ -37,34 +37,34 @@ class Own(NamedTuple):
 class FitAlone(Task):
     recipe: TableRecipe
 
-    def client(self, source: Any) -> Own:
+    def client(self, source: Any) -> OwnEstimates:
         alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
         rows = self.recipe.rows(source)
         if rows.design.shape[0] < ROWS_PER_PARAMETER * self.recipe.size:
-            return Own("too few rows")
+            return OwnEstimates("too few rows")
         if self.recipe.family == "cox" and not rows.event.any():
-            return Own("no events")
+            return OwnEstimates("no events")
         if self.recipe.family != "cox" and np.ptp(rows.outcome) == 0:
-            return Own("only one outcome value")
+            return OwnEstimates("only one outcome value")
         if _has_small_cell(self.recipe.design, source):
-            return Own("too few rows in a cell")
+            return OwnEstimates("too few rows in a cell")
         try:
-            model = survey(alone)
+            model = build_model(alone)
         except InputError:
-            return Own("no term varies")
-        return Own(_estimates(model))
+            return OwnEstimates("no term varies")
+        return OwnEstimates(_estimates(model))
 
 
 def _has_small_cell(design: Design, source: Any) -> bool:
-    """The guard has judged the whole node, but one hospital's coefficient of a rare level is its patient."""
+    """The guard has judged the whole node, but a hospital's estimate for a rare level shows its patient."""
     node = source.node
-    if node.least <= 1 or len(node.table(design.study).sites) == 1:
+    if node.min_cell <= 1 or len(node.table(design.study).sites) == 1:
         return False
     rows = design.unchecked_rows(node)
     own = replace(rows, positions=rows.positions[rows.table.site_codes[rows.positions] == source.index])
     found = disclose("fit", own, design=design)
     counts = itertools.chain(found.singled_out.values(), *found.cells.values())
-    return any(0 < count < node.least for count in counts)
+    return any(0 < count < node.min_cell for count in counts)
 
 
 def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
@@ -83,9 +83,8 @@ def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
         name: (float(b), float(se)) for name, (b, se) in zip(model.names, pairs, strict=True)
     }
     if solution.unbounded.size:
-        estimates |= dict.fromkeys(
-            np.array(model.names)[rank.involved(solution.unbounded)].tolist(), "no finite estimate"
-        )
+        unbounded = itertools.compress(model.names, rank.involved(solution.unbounded))
+        estimates |= dict.fromkeys(unbounded, "no finite estimate")
     entangled = [model.design.columns[j] for j in model.entangled]
     return estimates | dict.fromkeys(
         parameter_names(model.design, model.family, entangled), "constant or collinear here"
@@ -97,7 +96,7 @@ def own_estimates(model: Model) -> pd.DataFrame:
     design, dropped = model.design, set(model.recipe.dropped)
     if design.intercept or model.family == "cox":
         dropped |= set(np.flatnonzero(site_columns(design)).tolist())
-    likelihood = model.likelihood.following(dropped=tuple(sorted(dropped)))
+    likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
     replies = likelihood.federation.ask(FitAlone(likelihood.recipe).client).estimates
     columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
 

@@ -34,10 +34,11 @@ class CountIntervals(Task):
         """By group, interval and fate. The last interval holds the rows that outlast the grid."""
         design = Design.from_json(self.design)
         shape = (len(design.strata) or 1, len(grid) + 1, 3)
-        if not source.speaks:  # the first hospital of a node answers for all of them
+        if not source.answers_for_node:
             return Total(np.zeros(shape))
         rows = design.used_rows(source.node, "curves")
-        event, _, weights, strata, time = design.responses(rows)
+        _, event, _, weights, strata, time = design.responses(rows)
+        assert time is not None
         interval = np.searchsorted(grid, time)
         fate = np.where(event, EVENT, np.where(np.isin(time, grid), CENSORED_AT_END, CENSORED_WITHIN))
         group = np.zeros(len(time), int) if strata is None else strata
@@ -104,9 +105,8 @@ def _curve(group: str, grid: np.ndarray, counts: np.ndarray) -> pd.DataFrame:
         survival = np.cumprod(1 - events / exposed)  # unknown once no row is left, unless all had their event
         survival[np.logical_or.accumulate(survival == 0)] = 0
         greenwood = np.cumsum(events / (exposed * (exposed - events)))
-        reach = np.exp(
-            special.ndtri(0.975) * np.sqrt(greenwood) / -np.log(survival)
-        )  # on the log(−log) scale
+        # The interval is symmetric on the log(−log) scale.
+        reach = np.exp(special.ndtri(0.975) * np.sqrt(greenwood) / -np.log(survival))
         lower, upper = (np.where(survival == 0, 0, survival**power) for power in (reach, 1 / reach))
     curve = {"at_risk": entering, "events": events, "survival": survival, "lower": lower, "upper": upper}
     return pd.DataFrame({"group": group, "time": grid, **curve})

@@ -1,9 +1,10 @@
-"""Tables as CSV that a spreadsheet opens without running any of it."""
+"""Results for other programs: JSON, and CSV that a spreadsheet opens without running any of it."""
 
 import bz2
 import csv
 import gzip
 import lzma
+import math
 from os import PathLike
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,6 +15,16 @@ import pandas as pd
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _EMPTY = np.array("", object)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's own types, which have no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | TextIO, index: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,14 +25,7 @@ from fedkeel.tables.result import Fit
 from fedkeel.tables.solve import Solution, solve
 from fedkeel.tables.validation import check_validation, leave_one_site_out
 
-RUN_OPTIONS = (
-    "rounds",
-    "seed",
-    "clients_per_round",
-    "checkpoint",
-    "checkpoint_every",
-    "progress",
-)
+RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
 METHODS_BY_NAME = {"newton": "Newton", "auto": "Auto", "lbfgs": "LBFGS"}
 
 
@@ -187,7 +181,7 @@ def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[
     covariance = inference.covariance(model, solution, analysis.errors)
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
-        "df": inference.freedom(model, analysis.errors),
+        "df": inference.degrees_of_freedom(model, analysis.errors),
         "statistics": inference.statistics(model, solution.end.appraisal),
     }
     if analysis.against:
@@ -208,8 +202,6 @@ def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[
 def _unbounded(model: Model, solution: Solution) -> list[str]:
     if not solution.unbounded.size:
         return []
-    names = [
-        name for name, moves in zip(model.names, rank.involved(solution.unbounded), strict=True) if moves
-    ]
+    names = list(itertools.compress(model.names, rank.involved(solution.unbounded)))
     # On centred columns the intercept moves with any other coefficient.
     return [name for name in names if name.rpartition(": ")[2] != "Intercept"] or names

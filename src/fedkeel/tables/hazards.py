@@ -14,9 +14,8 @@ def hazards_test(model: Model, params: np.ndarray) -> pd.DataFrame:
     score, (constant, linear, quadratic) = model.likelihood.trend(params)
     information = quadratic - linear @ np.linalg.solve(constant, linear)  # of θ, once β is estimated
     terms = np.array(model.design.terms_of_columns)[model.recipe.kept]
-    groups = {str(term): terms == term for term in dict.fromkeys(terms)} | {
-        ALL_TERMS: np.full(len(terms), True)
-    }
+    groups = {str(term): terms == term for term in dict.fromkeys(terms)}
+    groups[ALL_TERMS] = np.full(len(terms), True)
     lines = {}
     for name, own in groups.items():
         # Where all events of a column fall at one time, its trend cannot be told from its coefficient.
@@ -25,6 +24,5 @@ def hazards_test(model: Model, params: np.ndarray) -> pd.DataFrame:
         statistic = ((score[own] @ vectors[:, known]) ** 2 / values[known]).sum() * model.recipe.mean_weight
         df = int(known.sum())
         lines[name] = (statistic, df, special.chdtrc(df, statistic)) if df else (np.nan, 0, np.nan)
-    return pd.DataFrame.from_dict(lines, orient="index", columns=["chi_square", "df", "p_value"]).rename_axis(
-        "term"
-    )
+    columns = ["chi_square", "df", "p_value"]
+    return pd.DataFrame.from_dict(lines, orient="index", columns=columns).rename_axis("term")

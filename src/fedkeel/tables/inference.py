@@ -41,7 +41,7 @@ def sites_with_rows(model: Model) -> int:
     return sum(flow.used > 0 for flow in model.design.sites)
 
 
-def residual_freedom(model: Model) -> int:
+def residual_df(model: Model) -> int:
     return model.totals.counted - model.recipe.size
 
 
@@ -49,7 +49,7 @@ def dispersion(model: Model, appraisal: Appraisal) -> float:
     """The factor from the inverse of the appraised Hessian to the classical covariance."""
     if model.family != "gaussian":
         return 1 / model.recipe.mean_weight
-    return 2 * appraisal.loss / residual_freedom(model) if residual_freedom(model) > 0 else np.nan
+    return 2 * appraisal.loss / residual_df(model) if residual_df(model) > 0 else np.nan
 
 
 def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
@@ -66,20 +66,20 @@ def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | No
     bread = rank.inverse(appraisal.hessian)
     if errors == "classical":
         return on_user_scale(model, solution, bread * dispersion(model, appraisal))
-    if residual_freedom(model) <= 0:  # every residual is zero, whatever the noise
+    if residual_df(model) <= 0:  # every residual is zero, whatever the noise
         return bread * np.nan
     sandwich = bread @ appraisal.score_products @ bread
     if errors == "cluster":
         sites = sites_with_rows(model)
-        sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_freedom(model)
+        sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_df(model)
     return on_user_scale(model, solution, sandwich)
 
 
-def freedom(model: Model, errors: str) -> int | None:
+def degrees_of_freedom(model: Model, errors: str) -> int | None:
     """The degrees of freedom of t, or None where the normal distribution serves."""
     if errors == "cluster":
         return sites_with_rows(model) - 1
-    return residual_freedom(model) if model.family == "gaussian" else None
+    return residual_df(model) if model.family == "gaussian" else None
 
 
 def statistics(model: Model, appraisal: Appraisal) -> dict[str, float]:

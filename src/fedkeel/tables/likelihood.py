@@ -13,7 +13,7 @@ from fedkeel.exchange import TOTAL, Task
 from fedkeel.problems.cox import Curvature, Partial
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.recipe import TableRecipe
-from fedkeel.tables.survey import Survey, Totals
+from fedkeel.tables.totals import AskTotals, Totals
 from fedkeel.vector import Vector, is_finite
 
 OVERFLOW = 1e300
@@ -64,7 +64,11 @@ class Appraise(Task):
     recipe: TableRecipe
 
     def client(self, source: Any, params: np.ndarray, errors: str) -> Appraisal:
-        rows, objective, x = self.recipe.rows(source), self.recipe.objective(False), Vector.of(params)
+        rows, objective, x = (
+            self.recipe.rows(source),
+            self.recipe.objective(penalised=False),
+            Vector.of(params),
+        )
         square = None if self.recipe.wide else np.zeros((x.size, x.size))
         nothing = Appraisal(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
         if not (count := rows.design.shape[0]):
@@ -81,7 +85,7 @@ class Appraise(Task):
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 
     def client_losses(self, source: Any, points: np.ndarray) -> Total:
-        rows, objective = self.recipe.rows(source), self.recipe.objective(False)
+        rows, objective = self.recipe.rows(source), self.recipe.objective(penalised=False)
         if not (count := rows.design.shape[0]):
             return Total(np.zeros(len(points)))
         with np.errstate(all="ignore"):
@@ -93,7 +97,9 @@ class Appraise(Task):
         if not (count := rows.design.shape[0]):
             return Total(np.zeros(len(params)))
         vectors = Vector.of(params), Vector.of(direction)
-        return Total(count * self.recipe.objective(False).hessian_product(*vectors, rows, None).tree)
+        return Total(
+            count * self.recipe.objective(penalised=False).hessian_product(*vectors, rows, None).tree
+        )
 
     def client_trend(self, source: Any, params: np.ndarray) -> Trend:
         partial = Partial(rows := self.recipe.rows(source), params)
@@ -108,12 +114,12 @@ class Likelihood:
     federation: Federation
     recipe: TableRecipe
 
-    def following(self, **changes: Any) -> Likelihood:
+    def with_recipe(self, **changes: Any) -> Likelihood:
         """The same likelihood with other fields in its recipe."""
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **changes))
 
-    def survey(self) -> Totals:
-        return self.federation.ask(Survey(self.recipe, with_gram=not self.recipe.wide).client)
+    def totals(self) -> Totals:
+        return self.federation.ask(AskTotals(self.recipe, with_gram=not self.recipe.wide).client)
 
     def problem(self) -> Problem:
         return self.federation.problem(self.recipe)

@@ -16,7 +16,7 @@ from fedkeel.tables.design import Design, Study, agree
 from fedkeel.tables.likelihood import Likelihood
 from fedkeel.tables.recipe import TableRecipe, intercepts
 from fedkeel.tables.shared_baseline import SharedLikelihood
-from fedkeel.tables.survey import Totals, first_guess, outcome_scale
+from fedkeel.tables.totals import Totals, first_guess, outcome_scale
 from fedkeel.values import check_number
 
 FAMILY_OF_OUTCOME = {"number": "gaussian", "binary": "binomial", "levels": "multinomial", "survival": "cox"}
@@ -88,7 +88,7 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
         return model
     basis = recipe.basis @ change
     changed = np.flatnonzero((basis != np.eye(width)).any(axis=0))
-    likelihood = model.likelihood.following(
+    likelihood = model.likelihood.with_recipe(
         mixes=tuple((int(j), tuple(basis[:, j].tolist())) for j in changed)
     )
     change = np.kron(np.eye(recipe.blocks), change)
@@ -103,7 +103,7 @@ def parameter_names(design: Design, family: str, columns: list[str]) -> list[str
 
 
 def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
-    """Agree on the design with the sites and survey it, in three exchanges."""
+    """Agree on the design with the sites and ask for its totals, in three exchanges."""
     check_number("l2", l2, zero=True)
     return specify_agreed(federation, agree(federation, study), l2, shared_baseline)
 
@@ -116,22 +116,22 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
         raise InputError(
             "each site already has its own baseline hazard; site intercepts need a shared baseline"
         )
-    if family == "multinomial" and design.has_offset:
+    if family == "multinomial" and design.offset_codes:
         raise InputError("a multinomial model takes no offset; remove offset(…) from the formula")
     if not design.columns:
         raise InputError("the formula has no term to estimate; add one after the ~")
     recipe = TableRecipe(design.json, family, float(l2))
-    return survey(
+    return build_model(
         SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
     )
 
 
-def survey(likelihood: Likelihood) -> Model:
+def build_model(likelihood: Likelihood) -> Model:
     """The model of a likelihood, less its collinear columns."""
-    likelihood = likelihood.following(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
+    likelihood = likelihood.with_recipe(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
     recipe, design = likelihood.recipe, likelihood.recipe.design
     with threads_for(max(flow.used for flow in design.sites), recipe.size):
-        totals = likelihood.survey()
+        totals = likelihood.totals()
     if not totals.weight > 0:
         raise InputError("no row has a weight above zero; there is nothing to fit")
     if recipe.family == "cox" and not totals.outcome[0]:
@@ -145,7 +145,7 @@ def survey(likelihood: Likelihood) -> Model:
         centre = float(totals.outcome[0] / totals.weight) if design.intercept else 0.0
         changes |= {"outcome_centre": centre, "outcome_scale": outcome_scale(totals)}
     if totals.gram is None:
-        return Model(likelihood.following(**changes), totals, np.zeros(recipe.size), None)
+        return Model(likelihood.with_recipe(**changes), totals, np.zeros(recipe.size), None)
 
     # Intercepts come first, so that a column that is constant within each site is the one to go.
     curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
@@ -159,7 +159,7 @@ def survey(likelihood: Likelihood) -> Model:
     if recipe.family == "poisson" and not kept.all():
         _check_collinear(likelihood, kept, order)
     dropped = tuple(sorted([*recipe.dropped, *recipe.kept[~kept].tolist()]))
-    likelihood = likelihood.following(dropped=dropped, **changes)
+    likelihood = likelihood.with_recipe(dropped=dropped, **changes)
     entangled = tuple(recipe.kept[rank.entangled(curvature, kept)].tolist())
     cross = None if totals.cross is None else totals.cross[:, kept]
     totals = totals._replace(gram=totals.gram[np.ix_(kept, kept)], cross=cross)
@@ -168,7 +168,7 @@ def survey(likelihood: Likelihood) -> Model:
 
 def _check_collinear(likelihood: Likelihood, kept: np.ndarray, order: np.ndarray) -> None:
     """Weighted by the counts, a column that varies only among the small ones can pass for collinear."""
-    recipe, plain = likelihood.recipe, likelihood.following(family="gaussian").survey()
+    recipe, plain = likelihood.recipe, likelihood.with_recipe(family="gaussian").totals()
     assert plain.gram is not None
     if (varies := rank.independent(plain.gram / plain.weight, 1.0, order)).sum() > kept.sum():
         name = recipe.design.columns[recipe.kept[(varies & ~kept).argmax()]]

@@ -76,27 +76,27 @@ class TableRecipe(Recipe):
         """The problem's parameters, along the first axis, as those of the standardised columns."""
         return sparse.block_diag([self.basis] * self.blocks) @ values if self.mixes else values
 
-    def objective(self, penalised: bool = True) -> Any:
+    def objective(self, *, penalised: bool = True) -> Any:
         ridge = self.penalty if penalised and self.l2 else 0.0
         if self.family == "cox":
             return Cox(ridge)
-        return (Multinomial if self.family == "multinomial" else Linear)(
-            self.family, ridge, self.design.sparse
-        )
+        kind = Multinomial if self.family == "multinomial" else Linear
+        return kind(self.family, ridge, self.design.sparse)
 
     def rows(self, source: Any) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
-        arrays: Any = self.design.arrays(source)
+        arrays = self.design.arrays(source)
         if source.name in self.held_out:
-            arrays = arrays._make(None if part is None else part[:0] for part in arrays)
+            arrays = arrays.take(slice(0))
         design = arrays.X[:, self.kept] if self.dropped else arrays.X
         design = design @ self.basis if self.mixes else design
         weight = None if arrays.weights is None else arrays.weights / self.mean_weight
         if self.family == "cox":
-            nothing = np.zeros(len(arrays.y))
-            weight = nothing + 1 if weight is None else weight
-            strata = nothing.astype(int) if arrays.strata is None else arrays.strata
-            offset = nothing if arrays.offset is None else arrays.offset
+            assert arrays.time is not None
+            count = len(arrays.y)
+            weight = np.ones(count) if weight is None else weight
+            strata = np.zeros(count, int) if arrays.strata is None else arrays.strata
+            offset = np.zeros(count) if arrays.offset is None else arrays.offset
             return SurvivalRows(design, arrays.time, arrays.y * (weight > 0), strata, offset, weight)
         if self.family == "gaussian":
             outcome = arrays.y if arrays.offset is None else arrays.y - arrays.offset

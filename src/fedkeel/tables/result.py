@@ -11,15 +11,14 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.tables import inference, prediction
+from fedkeel.tables.as_data import record
 from fedkeel.tables.design import Design
 from fedkeel.tables.model import parameter_names
-from fedkeel.tables.summary import Text, record, text
+from fedkeel.tables.summary import Text, summary
 
 if TYPE_CHECKING:
     from fedkeel.driver.result import Result
     from fedkeel.engines.ledger import Ledger
-    from fedkeel.methods.base import Method
-    from fedkeel.problems.problem import Problem
     from fedkeel.tables.nested import LikelihoodRatio
     from fedkeel.tables.validation import Validation
 
@@ -102,14 +101,6 @@ class Fit:
         return self.run.history if self.run else None
 
     @property
-    def problem(self) -> Problem | None:
-        return self.run.problem if self.run else None
-
-    @property
-    def optimiser(self) -> Method | None:
-        return self.run.method if self.run else None
-
-    @property
     def ratio_name(self) -> str | None:
         return RATIOS.get(self.family)
 
@@ -171,7 +162,7 @@ class Fit:
 
     def summary(self, with_cause: bool = True) -> Text:
         """The analysis as `fedkeel fit` prints it; where there is no fit, with or without the cause."""
-        return text(self, with_cause)
+        return summary(self, with_cause)
 
     def to_dict(self) -> dict[str, Any]:
         """The analysis as `fedkeel fit --json` prints it."""

@@ -11,9 +11,10 @@ import pandas as pd
 
 from fedkeel.engines.ledger import Ledger
 from fedkeel.errors import InputError
-from fedkeel.tables import summary
+from fedkeel.tables.as_data import frames
 from fedkeel.tables.design import Design
-from fedkeel.tables.export import write_csv
+from fedkeel.tables.design.study import FAMILIES
+from fedkeel.tables.export import plain, write_csv
 from fedkeel.tables.model import parameter_names
 from fedkeel.tables.result import Fit
 
@@ -35,7 +36,7 @@ def save(fit: Fit, folder: str | PathLike[str]) -> None:
     tables = {
         "coefficients": fit.table().reset_index() if fit.reached else None,
         "history": fit.history,
-        **summary.frames(fit),
+        **frames(fit),
     }
     content = {
         "format": FORMAT,
@@ -49,7 +50,7 @@ def save(fit: Fit, folder: str | PathLike[str]) -> None:
         "design": fit.design.to_dict(),
     }
     draft = folder / f".{FILE}.part"
-    draft.write_text(json.dumps(summary.plain(content), ensure_ascii=False, indent=1), encoding="utf-8")
+    draft.write_text(json.dumps(plain(content), ensure_ascii=False, indent=1), encoding="utf-8")
     draft.replace(folder / FILE)
     for name, table in tables.items():
         if table is not None:
@@ -101,7 +102,7 @@ def load(folder: str | PathLike[str]) -> Fit:
 def _fit(content: dict) -> Fit:
     design, family = Design.from_dict(content["design"]), content["family"]
     params, covariance = pd.Series(content["coefficients"], dtype=float), content["covariance"]
-    if family not in summary.TITLES:
+    if family not in FAMILIES:
         raise ValueError(f"no family is called {family!r}")
     if content["status"] == "converged":
         kept = [column for column in design.columns if column not in content["collinear"]]

@@ -21,18 +21,18 @@ from fedkeel.problems.problem import Problem
 from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
 from fedkeel.tables.likelihood import Appraisal, Likelihood, Total, Trend
 from fedkeel.tables.recipe import TableRecipe
-from fedkeel.tables.survey import Survey, Totals
+from fedkeel.tables.totals import AskTotals, Totals
 from fedkeel.vector import Vector
 
 MOST_NUMBERS = 5 * 10**7
 """In one site's reply: 400 MB."""
 
 
-class Seen(NamedTuple):
+class EventsSeen(NamedTuple):
     events: Annotated[frozenset[tuple[int, float]], UNION]
 
 
-class Moments(NamedTuple):
+class RiskSums(NamedTuple):
     """Sums at each event time, but for the last two fields."""
 
     counts: Annotated[np.ndarray, TOTAL]
@@ -72,9 +72,9 @@ class ShareRisk(Task):
 
     shows_rows: ClassVar[str] = "a shared baseline sends event times, and sums at each of them"
 
-    def client_times(self, source: Any) -> Seen:
+    def client_times(self, source: Any) -> EventsSeen:
         strata, times = self.recipe.rows(source).risk_sets.events
-        return Seen(frozenset(zip(strata.tolist(), times.tolist(), strict=True)))
+        return EventsSeen(frozenset(zip(strata.tolist(), times.tolist(), strict=True)))
 
     def _at(
         self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray
@@ -87,12 +87,12 @@ class ShareRisk(Task):
         sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
         return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
 
-    def client(self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray) -> Moments:
+    def client(self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray) -> RiskSums:
         rows, sets, predictor = self._at(source, events, units, params)
         risk = rows.weight * np.exp(predictor)
         first = rows.scaled(risk)
         lines = [sets.sums(first[:, : j + 1] * rows.design[:, j, None]) for j in range(len(params))]
-        return Moments(
+        return RiskSums(
             counts=sets.tied(rows.event),
             weights=sets.tied(rows.weight),
             columns=sets.tied(rows.scaled(rows.weight)),
@@ -121,7 +121,7 @@ class ShareRisk(Task):
 @dataclass(frozen=True)
 class SharedLikelihood(Likelihood):
     events: EventTimes
-    last: dict[bytes, Moments] = field(default_factory=dict, init=False)
+    last: dict[bytes, RiskSums] = field(default_factory=dict, init=False)
     """The latest reply, so that the loss, gradient and Hessian at one point cost one exchange."""
 
     @classmethod
@@ -134,18 +134,18 @@ class SharedLikelihood(Likelihood):
             )
         return cls(federation, recipe, EventTimes(pairs[:, 0].astype(int), pairs[:, 1]))
 
-    def _moments(self, params: np.ndarray) -> Moments:
+    def _sums(self, params: np.ndarray) -> RiskSums:
         if (key := params.tobytes()) not in self.last:
             half, units = ShareRisk(self.recipe).client, np.zeros(len(self.events.times))
-            moments = self.federation.ask(half, self.events, units, params)
-            if moments.units.any():  # a far outlier, whose risk overflows or drowns the others'
-                moments = self.federation.ask(half, self.events, moments.units, params)
+            sums = self.federation.ask(half, self.events, units, params)
+            if sums.units.any():  # a far outlier, whose risk overflows or drowns the others'
+                sums = self.federation.ask(half, self.events, sums.units, params)
             self.last.clear()
-            self.last[key] = moments
+            self.last[key] = sums
         return self.last[key]
 
-    def survey(self) -> Totals:
-        totals = self.federation.ask(Survey(self.recipe, with_gram=False).client)
+    def totals(self) -> Totals:
+        totals = self.federation.ask(AskTotals(self.recipe, with_gram=False).client)
         return totals._replace(gram=self.appraise(np.zeros(self.recipe.size)).hessian)
 
     def losses(self, points: np.ndarray) -> np.ndarray:
@@ -156,18 +156,18 @@ class SharedLikelihood(Likelihood):
         return Problem(Pooled(self), {"all sites": ()}, np.zeros(self.recipe.size))
 
     def appraise(self, params: np.ndarray, errors: str = "classical") -> Appraisal:
-        moments = self._moments(params)
+        sums = self._sums(params)
         if errors == "classical":
-            return moments.appraisal()
-        terms = ScoreTerms.of(*moments.curvature()[:2])
+            return sums.appraisal()
+        terms = ScoreTerms.of(*sums.curvature()[:2])
         products = self.federation.ask(
-            ShareRisk(self.recipe).client_scores, self.events, moments.units, params, terms, errors
+            ShareRisk(self.recipe).client_scores, self.events, sums.units, params, terms, errors
         )
-        return moments.appraisal()._replace(score_products=products.value)
+        return sums.appraisal()._replace(score_products=products.value)
 
     def trend(self, params: np.ndarray) -> Trend:
-        moments = self._moments(params)
-        return Trend.of(moments.curvature(), self.events.times, moments.columns)
+        sums = self._sums(params)
+        return Trend.of(sums.curvature(), self.events.times, sums.columns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -122,22 +122,30 @@ def solve(
 
     if model.recipe.wide:
         distance, unbounded = _judge_by_products(end)
-    elif newton:
-        if not separation.unbounded.size and end.step is not None and end.distance > REACHED:
-            separation.try_step(end.params, end.step)
-        if not separation.unbounded.size and result.status == "converged":
-            end = _refined(end, errors)
-        distance, unbounded = end.distance, separation.unbounded
     else:
-        distance, unbounded = end.distance, separation.unbounded
-        shares, directions = end.curvature
-        # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
-        if distance > REACHED and shares[0] < FLAT and np.abs(end.gradient @ directions).max() < 1e-6:
-            unbounded = solve(model, progress=False).unbounded
+        unbounded = _newtons_unbounded(end, separation) if newton else _unbounded(end)
+        if newton and not unbounded.size and result.status == "converged":
+            end = _refined(end, errors)
+        distance = end.distance
     if unbounded.size:
         return Solution(result, end, "separated", distance, unbounded)
     status = "converged" if distance <= REACHED else _shortfall(result, distance)
     return Solution(result, end, status, distance, unbounded)
+
+
+def _newtons_unbounded(end: Point, separation: SeparationTest) -> np.ndarray:
+    if not separation.unbounded.size and end.step is not None and end.distance > REACHED:
+        separation.try_step(end.params, end.step)  # the run ended between two tests, or in a checkpoint
+    return separation.unbounded
+
+
+def _unbounded(end: Point) -> np.ndarray:
+    """Where another method has come to a plateau, Newton tells whether it goes on for ever."""
+    shares, directions = end.curvature
+    # Curvature also vanishes where a run has shot far past the answer, but there the slopes do not.
+    if end.distance > REACHED and shares[0] < FLAT and np.abs(end.gradient @ directions).max() < 1e-6:
+        return solve(end.model, progress=False).unbounded
+    return directions[:, :0]
 
 
 def _refined(end: Point, errors: str) -> Point:

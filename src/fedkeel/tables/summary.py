@@ -1,4 +1,4 @@
-"""A fit as text to read and as a record for programs."""
+"""A fit as text to read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from fedkeel.tables.model import parameter_names
@@ -34,7 +33,7 @@ class Text(str):
         return str(self)
 
 
-def text(fit: Fit, with_cause: bool) -> Text:
+def summary(fit: Fit, with_cause: bool) -> Text:
     notes = [textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in fit.description]
     parts = [f"{TITLES[fit.family]}: {fit.formula}", _flow(fit), "\n".join(notes)]
     if fit.reached:
@@ -45,21 +44,21 @@ def text(fit: Fit, with_cause: bool) -> Text:
     return Text("\n\n".join(filter(None, parts)))
 
 
-def grid(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,)) -> str:
+def _aligned(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,)) -> str:
     """Aligned columns; those in `words` to the left."""
     widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
     words = tuple(place % len(header) for place in words)
 
-    def aligned(line: list[str]) -> str:
+    def padded(line: list[str]) -> str:
         cells = (
             cell.ljust(widths[j]) if j in words else cell.rjust(widths[j]) for j, cell in enumerate(line)
         )
         return "  ".join(cells).rstrip()
 
-    return "\n".join(map(aligned, [header, *lines]))
+    return "\n".join(map(padded, [header, *lines]))
 
 
-def number(value: float, decimals: int = 6) -> str:
+def _number(value: float, decimals: int = 6) -> str:
     if math.isnan(value):
         return "-"
     fixed = abs(value) < 1e7 and (decimals == 2 or not 0 < abs(value) < 1e-3)
@@ -78,21 +77,11 @@ def _flow(fit: Fit) -> str:
         flows = sorted(
             (flow for flow in flows if flow.used < flow.read), key=lambda flow: flow.used - flow.read
         )
-    lines = [[flow.site, f"{flow.read:,}", f"{flow.used:,}", _losses(flow)] for flow in flows[:MOST_SITES]]
+    lines = [[flow.site, f"{flow.read:,}", f"{flow.used:,}", flow.left_out] for flow in flows[:MOST_SITES]]
     if rest := flows[MOST_SITES:]:
         read, used = sum(flow.read for flow in rest), sum(flow.used for flow in rest)
         lines.append([f"{len(rest)} more", f"{read:,}", f"{used:,}", f"{read - used:,}; see --json or --out"])
-    return f"{head}\n{grid(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
-
-
-def _losses(flow: Any) -> str:
-    columns = ", ".join(f"{column} {count}" for column, count in dict(flow.missing_by).items() if count)
-    causes = [
-        f"{flow.filtered} by the filter" if flow.filtered else "",
-        f"{flow.missing} incomplete ({columns})" if flow.missing else "",
-        "set aside" if flow.set_aside else "",
-    ]
-    return "; ".join(filter(None, causes))
+    return f"{head}\n{_aligned(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
 
 
 def _coefficients(fit: Fit) -> str:
@@ -101,31 +90,31 @@ def _coefficients(fit: Fit) -> str:
     if len(sites) > MOST_SITES:
         table = table.drop(parameter_names(design, fit.family, sites), errors="ignore")
         more = f"\nThe {len(sites)} site intercepts are not shown; see --json or --out."
-    columns = {"term": list(table.index), "estimate": [number(value) for value in table["estimate"]]}
+    columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
     if "std_error" in table:
-        columns["std. error"] = [number(value) for value in table["std_error"]]
-        columns["z" if fit.df is None else "t"] = [number(value, 2) for value in table["statistic"]]
+        columns["std. error"] = [_number(value) for value in table["std_error"]]
+        columns["z" if fit.df is None else "t"] = [_number(value, 2) for value in table["statistic"]]
         columns["p"] = [p_value(value) for value in table["p_value"]]
     if fit.ratio_name:
-        columns[fit.ratio_name] = [number(value, 4) for value in table["ratio"]]
+        columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
     if "std_error" in table:
         ends = table[["ratio_lower", "ratio_upper"] if fit.ratio_name else ["lower", "upper"]].to_numpy()
-        columns["95% interval"] = [f"{number(lower, 4)} to {number(upper, 4)}" for lower, upper in ends]
-    return grid(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
+        columns["95% interval"] = [f"{_number(lower, 4)} to {_number(upper, 4)}" for lower, upper in ends]
+    return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
 
 
-def frame_text(frame: pd.DataFrame, index: bool = True) -> str:
+def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     def cell(name: str, value: Any) -> str:
         if isinstance(value, float):
             return (
-                p_value(value) if name == "p_value" else f"{value:g}" if name in COUNTS else number(value, 4)
+                p_value(value) if name == "p_value" else f"{value:g}" if name in COUNTS else _number(value, 4)
             )
         return str(value)
 
     frame = frame.reset_index() if index else frame
     lines = [[cell(*pair) for pair in line.items()] for line in frame.to_dict("records")]
     words = tuple(place for place, kind in enumerate(frame.dtypes) if kind.kind == "O")
-    return grid([str(name).replace("_", " ") for name in frame.columns], lines, words)
+    return _aligned([str(name).replace("_", " ") for name in frame.columns], lines, words)
 
 
 def _options(fit: Fit) -> list[str]:
@@ -136,101 +125,22 @@ def _options(fit: Fit) -> list[str]:
         table = fit.heterogeneity
         if len(fit.sites) <= 6:
             own = fit.by_site.groupby("term", sort=False)["estimate"]
-            lines = [[term, *(number(value, 4) for value in values)] for term, values in own]
+            lines = [[term, *(_number(value, 4) for value in values)] for term, values in own]
             parts.append(
-                f"Each site's own estimates (- where it has none)\n{grid(['term', *fit.sites], lines)}"
+                f"Each site's own estimates (- where it has none)\n{_aligned(['term', *fit.sites], lines)}"
             )
-        parts.append(f"Heterogeneity of the sites' own estimates\n{frame_text(table)}")
+        parts.append(f"Heterogeneity of the sites' own estimates\n{_frame_text(table)}")
     if fit.hazards_test is not None:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
-        parts.append(f"{title}\n{frame_text(fit.hazards_test)}")
+        parts.append(f"{title}\n{_frame_text(fit.hazards_test)}")
     if fit.curves is not None:
-        parts.append(f"Kaplan-Meier survival\n{frame_text(fit.curves, index=False)}")
+        parts.append(f"Kaplan-Meier survival\n{_frame_text(fit.curves, index=False)}")
     if (validation := fit.validation) is not None:
         overall = validation.overall.to_frame("all sites").T.astype({"rows": int}).assign(note="")
         table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall
-        parts.append(f"Each site predicted by a fit without it\n{frame_text(table.rename_axis('site'))}")
+        parts.append(f"Each site predicted by a fit without it\n{_frame_text(table.rename_axis('site'))}")
         if validation.calibration is not None:
             parts.append(
-                f"Calibration of those predictions\n{frame_text(validation.calibration, index=False)}"
+                f"Calibration of those predictions\n{_frame_text(validation.calibration, index=False)}"
             )
     return parts
-
-
-def frames(fit: Fit) -> dict[str, pd.DataFrame | None]:
-    """The tables beside the coefficients, by name, each with its labels in columns."""
-
-    def labelled(frame: pd.DataFrame | None) -> pd.DataFrame | None:
-        return None if frame is None else frame.reset_index()
-
-    flow = [
-        {name: getattr(site, name) for name in ("site", "read", "filtered", "missing", "used", "set_aside")}
-        | {"left_out": _losses(site)}
-        for site in fit.design.sites
-    ]
-    return {
-        "flow": pd.DataFrame(flow),
-        "by_site": fit.by_site,
-        "heterogeneity": labelled(fit.heterogeneity),
-        "hazards_test": labelled(fit.hazards_test),
-        "curves": fit.curves,
-        "validation_by_site": fit.validation and labelled(fit.validation.by_site),
-        "calibration": fit.validation and fit.validation.calibration,
-    }
-
-
-def record(fit: Fit) -> dict[str, Any]:
-    """Without the pooled answer, `coefficients` is empty and `last_iterate` says where the method stopped."""
-    table = fit.table() if fit.reached else pd.DataFrame()
-
-    def column(name: str) -> dict[str, Any]:
-        return table[name].to_dict() if name in table else {}
-
-    content = {
-        "formula": fit.formula,
-        "family": fit.family,
-        "event": fit.design.outcome.event,
-        "status": fit.status,
-        "message": fit.message,
-        "coefficients": column("estimate"),
-        "std_errors": column("std_error"),
-        "p_values": column("p_value"),
-        "intervals": dict(
-            zip(
-                column("lower"),
-                zip(column("lower").values(), column("upper").values(), strict=True),
-                strict=True,
-            )
-        ),
-        "errors": fit.errors,
-        "l2": fit.l2,
-        **{name.lower().replace("-", "_"): value for name, value in fit.statistics.items()},
-        "collinear": fit.collinear,
-        "unbounded": fit.unbounded,
-        "notes": fit.description,
-        "method": fit.method,
-        "engine": fit.engine,
-        "sites": len(fit.sites),
-        "excluded_sites": fit.excluded_sites,
-        "rows": fit.rows,
-        "rows_dropped": fit.rows_dropped,
-        **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
-        **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},
-    }
-    if not fit.reached:
-        content["last_iterate"] = fit.last_params.to_dict()
-    if fit.validation is not None:
-        content["validation"] = fit.validation.overall.to_dict()
-    if fit.comparison is not None:
-        content["likelihood_ratio"] = fit.comparison._asdict()
-    return plain(content)
-
-
-def plain(value: Any) -> Any:
-    """`value` in JSON's own types, which have no NaN or infinity."""
-    if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
-        return [plain(item) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value

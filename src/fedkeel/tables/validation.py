@@ -13,7 +13,7 @@ from fedkeel.errors import InputError, Unanswered
 from fedkeel.exchange import EACH, TOTAL, Task
 from fedkeel.tables import scores
 from fedkeel.tables.inference import sites_with_rows
-from fedkeel.tables.model import Model, survey
+from fedkeel.tables.model import Model, build_model
 from fedkeel.tables.prediction import predict
 from fedkeel.tables.recipe import TableRecipe
 from fedkeel.tables.shared_baseline import SharedLikelihood
@@ -60,7 +60,7 @@ class Score(Task):
         predicted = predict(design, family, fits[source.name], rows)
         sums = scores.sums(family, predicted, rows, weight)
         if family == "binomial":
-            tenth = _tenths(predicted, source.node.least)
+            tenth = _tenths(predicted, source.node.min_cell)
             bins += [
                 np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
             ]
@@ -111,11 +111,11 @@ def _without(
     model: Model, sites: tuple[str, ...], pooled: Solution, runs: list[Solution]
 ) -> np.ndarray | str:
     """The coefficients of all the design's columns without the sites' rows, or the reason for none."""
-    likelihood = model.likelihood.following(held_out=sites)
+    likelihood = model.likelihood.with_recipe(held_out=sites)
     try:
         if model.shared_baseline:  # their event times go with them
             likelihood = SharedLikelihood.agreed(likelihood.federation, likelihood.recipe)
-        fold = survey(likelihood)
+        fold = build_model(likelihood)
     except Unanswered:
         raise
     except InputError:
@@ -126,11 +126,7 @@ def _without(
         fold = dataclasses.replace(fold, start=pooled.params)
     runs.append(solution := solve(fold, progress=False))
     if solution.status != "converged":
-        return (
-            "no finite fit without this site"
-            if solution.status == "separated"
-            else "no fit without this site"
-        )
+        return f"no {'finite fit' if solution.status == 'separated' else 'fit'} without this site"
     coefficients = np.zeros((model.recipe.blocks, len(model.design.columns)))
     coefficients[:, model.recipe.kept] = fold.to_user_scale(solution.params).reshape(len(coefficients), -1)
     return coefficients.ravel()

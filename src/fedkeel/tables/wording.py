@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from fedkeel.tables.design.flow import listing
 from fedkeel.tables.inference import sites_with_rows
 from fedkeel.tables.model import Model
 from fedkeel.tables.recipe import MOST_FOR_HESSIAN
 from fedkeel.tables.solve import Solution
 
-
-def listed(names: Sequence[str], most: int = 40) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ("; " if any("," in name for name in names) else ", ").join(names[:most]) + more
+MOST_NAMES = 40
 
 
 def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
@@ -23,8 +19,9 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
         return f"{method} reached the pooled answer; {exchanges} exchanges in all."
     if solution.status == "separated":
         cause = "order the events perfectly" if model.family == "cox" else "predict the outcome perfectly"
+        terms = listing(unbounded, MOST_NAMES)
         return (
-            f"No finite estimate exists for {listed(unbounded)}: these terms {cause} for some rows "
+            f"No finite estimate exists for {terms}: these terms {cause} for some rows "
             "(separation), so the likelihood rises for ever. Merge rare levels, drop terms, or add a "
             "ridge penalty with --l2."
         )
@@ -72,11 +69,11 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
     aside = [flow for flow in design.sites if flow.set_aside and flow.site not in excluded]
     for reason in dict.fromkeys(flow.set_aside for flow in aside):
         names = [flow.site for flow in aside if flow.set_aside == reason]
-        sentences.append(f"A site is set aside if {reason}: {listed(names, 200)}.")
+        sentences.append(f"A site is set aside if {reason}: {listing(names, 5 * MOST_NAMES)}.")
     if excluded:
-        sentences.append(f"Left out at the analyst's request: {listed(excluded)}.")
+        sentences.append(f"Left out at the analyst's request: {listing(excluded, MOST_NAMES)}.")
     if collinear:
-        sentences.append(f"Dropped as collinear with the other columns: {listed(collinear)}.")
+        sentences.append(f"Dropped as collinear with the other columns: {listing(collinear, MOST_NAMES)}.")
     if recipe.l2:
         sentences.append(
             f"A ridge penalty of {recipe.l2:g} shrinks the standardised coefficients, but no intercept. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,9 @@ from fedkeel.report.pages.run import add_run, bill
 from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_survival, plot_validation
 from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
 from fedkeel.report.plots.style import MOST_NAMED
-from fedkeel.tables.summary import TITLES, frames, p_value
+from fedkeel.tables.as_data import frames
+from fedkeel.tables.summary import TITLES, p_value
+from fedkeel.tables.validation import FEWEST_ROWS
 
 if TYPE_CHECKING:
     from fedkeel.tables.result import Fit
@@ -37,7 +40,9 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
         _sites(page, fit)
         _survival(page, fit)
         _validation(page, fit)
-    if fit.run is not None:
+    if fit.run is not None and not (
+        fit.reached and fit.run.rounds == 1
+    ):  # as least squares is: no path to show
         add_run(page, fit.run, diagnostics=not (fit.reached and fit.run.method.adaptive))
     _flow(page, fit)
     return page.write(path)
@@ -53,9 +58,12 @@ def _coefficients(page: Page, fit: Fit) -> None:
     table, ratio = fit.table(), fit.ratio_name
     page.heading("Coefficients", "On the scale of the columns as they were given.")
     shown = table.filter(["estimate", "std_error", "statistic", "p_value", "ratio"])
+    written = _ratio if ratio else cell
+    if ratio:
+        shown["ratio"] = table["ratio"].map(_ratio)
     if "lower" in table:
         ends = table[["ratio_lower", "ratio_upper"] if ratio else ["lower", "upper"]].to_numpy()
-        shown["95% interval"] = [f"{cell(lower)} to {cell(upper)}" for lower, upper in ends]
+        shown["95% interval"] = [f"{written(lower)} to {written(upper)}" for lower, upper in ends]
     _table(
         page,
         shown.rename(columns={"statistic": "z" if fit.df is None else "t", "ratio": ratio}).reset_index(),
@@ -68,21 +76,28 @@ def _coefficients(page: Page, fit: Fit) -> None:
     page.notes([] if fit.comparison is None else [str(fit.comparison)])
 
 
+def _ratio(value: float) -> str:
+    """With enough digits to show its distance from 1, which is tiny for a column in small units."""
+    gap = abs(value - 1)
+    return cell(value, 2 - math.floor(math.log10(gap)) if 1e-10 < gap < 1e-2 else 4)
+
+
 def _sites(page: Page, fit: Fit) -> None:
     if fit.by_site is None or fit.heterogeneity is None or fit.by_site.empty:
         return
     page.heading("Each site's own estimate", "Fitted at the site, on its rows alone.")
     if fit.by_site["estimate"].notna().any():
-        caption = (
-            "The sites are blue and the pooled fit is red, with 95% intervals; very wide ones are cut off. "
-        )
+        caption = "The sites are blue and the pooled fit is orange, with 95% intervals; very wide ones are cut off. "
         if len(shown_sites(fit.by_site)) > MOST_NAMED:
             caption += (
                 "The sites that can estimate a term are ranked by their estimate; the table below names all. "
             )
         if len(fit.heterogeneity) > MOST_PANELS:
             caption += f"These are the first {MOST_PANELS} of {len(fit.heterogeneity):,} terms. "
-        page.figure(plot_forest(fit), caption + "I² is the share of the sites' spread that is beyond chance.")
+        compared = fit.heterogeneity["i_squared"].notna().any()
+        caption += "I² is the share of the sites' spread that is beyond chance." if compared else ""
+        page.figure(plot_forest(fit), caption)
+    if fit.heterogeneity["i_squared"].notna().any():
         shares = fit.heterogeneity["i_squared"].map("{:.0%}".format, na_action="ignore")
         _table(
             page, fit.heterogeneity.assign(i_squared=shares).reset_index(), "Heterogeneity between the sites."
@@ -94,14 +109,16 @@ def _sites(page: Page, fit: Fit) -> None:
     ]
     wide = own.assign(value=values).pivot(index="site", columns="term", values="value")
     wide = wide.loc[own["site"].unique(), own["term"].unique()].reset_index(allow_duplicates=True)
-    page.table(wide, "Each site's coefficient and standard error, or why it has none", folded=True)
+    which = f", for the first {MOST_PANELS} terms" if len(fit.heterogeneity) > MOST_PANELS else ""
+    page.table(wide, f"Each site's coefficient and standard error, or why it has none{which}", folded=True)
 
 
 def _survival(page: Page, fit: Fit) -> None:
     if fit.curves is not None:
         page.heading("Survival", "Kaplan–Meier estimates over all sites, from counts between agreed times.")
         page.figure(
-            plot_survival(fit), "Survival is known at the agreed times, and is drawn flat between them."
+            plot_survival(fit),
+            "Survival, with its 95% interval, is known at the agreed times; lines join them.",
         )
         _table(page, fit.curves, "The curves, with the numbers at risk", folded=True)
     if fit.hazards_test is not None:
@@ -114,12 +131,10 @@ def _validation(page: Page, fit: Fit) -> None:
         return
     page.heading("Validation", "Each site is predicted by a fit without it, and sends back sums.")
     if validation.overall["rows"]:
-        tenths = (
-            ""
-            if validation.calibration is None
-            else " In the calibration it is a tenth of the range of risk."
-        )
-        page.figure(plot_validation(fit), f"A dot is a site, and the dashed line all sites together.{tenths}")
+        caption = "A dot is a site that has a score of its own, and the dashed line is all sites together."
+        if validation.calibration is not None:
+            caption += f" The calibration has a dot for each tenth of risk with {FEWEST_ROWS} rows or more."
+        page.figure(plot_validation(fit), caption)
     overall = validation.overall.to_frame("All sites").T.astype({"rows": int}).assign(note="")
     _table(page, pd.concat([overall, validation.by_site]).rename_axis("site").reset_index())
 

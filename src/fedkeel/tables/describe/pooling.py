@@ -10,7 +10,7 @@ from fedkeel.tables.describe.baseline import Baseline, Line
 from fedkeel.tables.describe.suppression import HIDDEN, add, suppress
 from fedkeel.tables.describe.tally import MAX_CODES, MAX_LEVELS, NO_VALUE, AskTally, Tally, Variable
 from fedkeel.tables.design import Study, open_sites
-from fedkeel.tables.design.agreement import records
+from fedkeel.tables.design.agreement import ask_nodes
 from fedkeel.tables.design.columns import in_order, key_of
 from fedkeel.tables.design.flow import check_losses, listing
 from fedkeel.tables.design.moments import Moments
@@ -50,7 +50,7 @@ def describe_study(
             "a baseline table counts rows as they are: weights, event and site intercepts belong to a fit"
         )
     wanted = names_of(variables)
-    tallies = records(federation, AskTally(study.json, by, wanted, suppress_below).client, Tally)
+    tallies = ask_nodes(federation, AskTally(study.json, by, wanted, suppress_below).client, Tally)
     flows = tuple(flow for tally in tallies for flow in tally.flows)
     check_losses(flows, study)
     if sum(flow.used for flow in flows) < suppress_below:
@@ -159,24 +159,22 @@ class Pool:
         counts = np.array([[moments.count if moments else HIDDEN for moments in pooled]])
         counts = suppress(counts, self.least, closed=self.shown < 0)[0]
         shown = [moments if count > 0 else None for moments, count in zip(pooled, counts, strict=True)]
-        try:
-            spikes = {
-                tally.node: part.spikes
-                for tally, part in zip(self.tallies, parts, strict=True)
-                if part.spikes
-            }
-            spikes |= {
-                t.node: _only_codes(p)
-                for t, p in zip(self.tallies, parts, strict=True)
-                if p.levels and spikes
-            }
-            if spikes:
-                check_spikes(name, spikes, self.study, counted=False)
-        except InputError as spike:
-            self.notes.append(f"{str(spike)[0].upper()}{str(spike)[1:]}.")
+        self._note_spikes(name, parts)
         means = [moments.mean if moments else np.nan for moments in shown]
         deviations = [moments.deviation() if moments and moments.count > 1 else np.nan for moments in shown]
         return Line(name, "", "mean", counts.tolist(), mean=means, sd=deviations)
+
+    def _note_spikes(self, name: str, parts: list[Variable]) -> None:
+        """What would stop a fit is only a note here."""
+        by_node = {tally.node: part for tally, part in zip(self.tallies, parts, strict=True)}
+        spikes = {node: part.spikes for node, part in by_node.items() if part.spikes}
+        if not spikes:
+            return
+        spikes |= {node: _spikes_of_levels(part) for node, part in by_node.items() if part.levels}
+        try:
+            check_spikes(name, spikes, self.study, counted=False)
+        except InputError as spike:
+            self.notes.append(f"{str(spike)[0].upper()}{str(spike)[1:]}.")
 
 
 def _spellings(labels: Iterable[str], exact: bool) -> list[str]:
@@ -205,7 +203,7 @@ def _moments(part: Variable) -> Sequence[Moments | None]:
     ]
 
 
-def _only_codes(part: Variable) -> Spikes:
+def _spikes_of_levels(part: Variable) -> Spikes:
     levels = part.levels or {}
     values = np.repeat(list(map(to_number, levels)), [max(counts[-1], 0) for counts in levels.values()])
     return Spikes.of(values, np.zeros(len(values), int), [len(values)])

@@ -7,13 +7,13 @@ import numpy as np
 from fedkeel.exchange import Task
 from fedkeel.tables.describe.suppression import HIDDEN, suppress
 from fedkeel.tables.design import Disclosure, Flow, SiteError, Source, Study, syntax
-from fedkeel.tables.design.agreement import Said
-from fedkeel.tables.design.apart import unlike_the_rest
+from fedkeel.tables.design.agreement import NodeRecord
 from fedkeel.tables.design.columns import Levels, Numbers
-from fedkeel.tables.design.disclosure import hospitals, selection
+from fedkeel.tables.design.disclosure import hospital_cells, set_apart_by_choice
 from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.moments import Moments
 from fedkeel.tables.design.record import Record
+from fedkeel.tables.design.singling_out import unlike_the_rest
 from fedkeel.tables.design.source import Node
 from fedkeel.tables.design.spikes import Spikes
 from fedkeel.tables.design.table import Table
@@ -55,23 +55,23 @@ class AskTally(Task):
     variables: tuple[str, ...]
     least: int
 
-    def client(self, source: Source) -> Said:
-        if not source.speaks:
-            return Said("")
+    def client(self, source: Source) -> NodeRecord:
+        if not source.answers_for_node:
+            return NodeRecord("")
         node = source.node
         table = node.table(Study.from_json(self.study))
         tally = Grouping(table, self.by, self.least, node).tally(self.variables)
         node.check(lambda: _disclosure(table, self.by, tally))
-        return Said(tally.json)
+        return NodeRecord(tally.json)
 
 
 class Grouping:
     """A table's chosen rows in groups, counted with every cell under `least` hidden."""
 
     def __init__(self, table: Table, by: str | None, least: int, node: Node) -> None:
-        guarded, self.floor = node.guard is not None, node.least
+        guarded, self.min_cell = node.guard is not None, node.min_cell
         # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
-        least = max(least, node.least) * guarded
+        least = max(least, node.min_cell) * guarded
         self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
         groups = self.rows.value(syntax.quoted(by or SITE)).as_levels()
         labels, self.codes = np.unique(groups.codes, return_inverse=True)
@@ -107,14 +107,8 @@ class Grouping:
                     raise
                 variables[name] = Variable(fault=error.public if self.guarded else str(error))
         groups = tuple(self.groups[index] for index in self.sent[:-1])
-        return Tally(
-            table.name,
-            table.flows(),
-            groups,
-            self._sent(self.shown),
-            len(groups) < len(self.groups),
-            variables,
-        )
+        unnamed = len(groups) < len(self.groups)
+        return Tally(table.name, table.flows(), groups, self._sent(self.shown), unnamed, variables)
 
     def _variable(self, name: str) -> Variable:
         code = syntax.quoted(name)
@@ -150,7 +144,7 @@ class Grouping:
         groups = np.split(values[np.argsort(self.codes[~absent], kind="stable")], np.cumsum(counts[0, :-2]))
         groups.append(values)
         if self.guarded:  # where nearly all rows are alike, the mean gives the values of the others
-            odd = [0 < unlike_the_rest(group) < min(self.floor, len(group) / 2) for group in groups]
+            odd = [0 < unlike_the_rest(group) < min(self.min_cell, len(group) / 2) for group in groups]
             shown = suppress(np.where(odd, HIDDEN, shown)[None], self.least)[0]
         return tuple(Moments.of(groups[index]) if shown[index] >= 0 else None for index in self.sent)
 
@@ -165,5 +159,12 @@ def _disclosure(table: Table, by: str | None, tally: Tally) -> Disclosure:
     where = table.study.where
     columns = tuple(dict.fromkeys([*tally.variables, *filter(None, [by]), *syntax.columns_in(where or "0")]))
     return Disclosure(
-        "describe", columns, where, (), len(table.chosen), 0, sizes | hospitals(table), selection(table)
+        "describe",
+        columns,
+        where,
+        (),
+        len(table.chosen),
+        0,
+        sizes | hospital_cells(table),
+        set_apart_by_choice(table),
     )

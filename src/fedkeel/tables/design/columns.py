@@ -175,8 +175,5 @@ def settle(column: Column) -> Column:
 
 def in_order(labels: Sequence[str]) -> list[str]:
     """Levels as pandas would sort them: by value if all are numbers, and otherwise by their characters."""
-    return (
-        sorted(labels)
-        if any(math.isnan(to_number(label)) for label in labels)
-        else sorted(labels, key=to_number)
-    )
+    has_text = any(math.isnan(to_number(label)) for label in labels)
+    return sorted(labels) if has_text else sorted(labels, key=to_number)

@@ -44,13 +44,15 @@ class Arrays(NamedTuple):
     strata: np.ndarray | None  # indices into `Design.strata`
     time: np.ndarray | None
 
+    def take(self, rows: slice) -> "Arrays":
+        return self._replace(**{name: v[rows] for name, v in self._asdict().items() if v is not None})
+
 
 class NewRows(NamedTuple):
     frame: pd.DataFrame  # every row, as it was read
     complete: np.ndarray  # which of them have every input; the arrays hold only those
     X: Any
     offset: np.ndarray | None
-    strata: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,6 @@ class Design(Record):
     def intercept(self) -> bool:
         """Whether column 0 is the intercept."""
         return bool(self.blocks) and not self.blocks[0].factors
-
-    @property
-    def has_offset(self) -> bool:
-        return bool(self.offset_codes)
 
     @property
     def site_term(self) -> str | None:
@@ -119,40 +117,44 @@ class Design(Record):
 
     def arrays(self, source: Source) -> Arrays:
         """One site's rows of the design."""
-        return source.node.keep("arrays", self.json, lambda: self._arrays(source.node))[source.index]
+        return source.node.cached("arrays", self.json, lambda: self._arrays(source.node))[source.index]
 
     def _arrays(self, node: Node) -> list[Arrays]:
         rows = self.used_rows(node, "fit")
-        whole = Arrays(self._matrix(rows), *self.responses(rows))
+        whole = self.responses(rows)._replace(X=self._matrix(rows))
         if len(rows.table.sites) == 1:
             return [whole]
         ends = itertools.accumulate(rows.table.per_site(rows.positions), initial=0)
         cuts = itertools.starmap(slice, itertools.pairwise(ends))
-        return [Arrays(*(None if array is None else array[cut] for array in whole)) for cut in cuts]  # type: ignore[arg-type]
+        return [whole.take(cut) for cut in cuts]
 
     def _matrix(self, rows: Rows) -> Any:
         if len(rows):
             return standardised(self, rows)
         return (csr_matrix if self.sparse else np.zeros)((0, len(self.columns)))
 
-    def responses(self, rows: Rows) -> tuple[Any, ...]:
-        """The fields of `Arrays` after X."""
-        outcome, code = self.outcome, self.outcome_code
-        if not len(rows):
-            y = np.zeros(0)
-        elif outcome.kind == "number":
-            y = _at_least_zero(rows, code, "count") if self.study.family == "poisson" else rows.numbers(code)
-        elif outcome.kind == "levels":
-            y = level_codes(rows, code, outcome.levels).astype(float)
-        else:
-            y = (level_codes(rows, code, outcome.levels) == outcome.levels.index(str(outcome.event))).astype(
-                float
-            )
-        weights = (
-            _at_least_zero(rows, syntax.quoted(self.study.weights), "weight") if self.study.weights else None
+    def responses(self, rows: Rows) -> Arrays:
+        """The arrays without X."""
+        weights = self.study.weights
+        return Arrays(
+            X=None,
+            y=self._outcome(rows) if len(rows) else np.zeros(0),
+            weights=_at_least_zero(rows, syntax.quoted(weights), "weight") if weights else None,
+            time=_at_least_zero(rows, self.time_code, "survival time") if self.time_code else None,
+            offset=self._offset(rows),
+            strata=self._strata(rows),
         )
-        time = _at_least_zero(rows, self.time_code, "survival time") if self.time_code else None
-        return y, self._offset(rows), weights, self._strata(rows), time
+
+    def _outcome(self, rows: Rows) -> np.ndarray:
+        outcome, code = self.outcome, self.outcome_code
+        if self.study.family == "poisson":
+            return _at_least_zero(rows, code, "count")
+        if outcome.kind == "number":
+            return rows.numbers(code)
+        codes = level_codes(rows, code, outcome.levels)
+        return (
+            codes if outcome.kind == "levels" else codes == outcome.levels.index(str(outcome.event))
+        ) * 1.0
 
     def _offset(self, rows: Rows) -> np.ndarray | None:
         if not self.offset_codes:
@@ -183,11 +185,10 @@ class Design(Record):
         table = Table(sheet, study, name, None)
         if self.site_term or any(rule.site for rule in self.study.rules):
             site_column = self.site_column or "site"
-            if table.has(site_column) and (
-                self.site_column or name not in (flow.site for flow in self.sites)
-            ):
+            named_after_a_site = name in (flow.site for flow in self.sites)
+            if table.has(site_column) and (self.site_column or not named_after_a_site):
                 table = Table(sheet, study, name, site_column)
-            elif self.site_term and name not in (flow.site for flow in self.sites):
+            elif self.site_term and not named_after_a_site:
                 raise sheet.fault(
                     f"the model has an intercept for each site, so it needs a column {site_column}"
                 )
@@ -197,7 +198,8 @@ class Design(Record):
             complete &= ~table.column(column).missing()
         rows = Rows(table, np.flatnonzero(complete), dict(self.pooled))
         frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
-        return NewRows(frame, complete, self._matrix(rows), self._offset(rows), self._strata(rows))
+        self._strata(rows)  # refuses a stratum that the model has not seen
+        return NewRows(frame, complete, self._matrix(rows), self._offset(rows))
 
 
 def _at_least_zero(rows: Rows, code: str, what: str) -> np.ndarray:

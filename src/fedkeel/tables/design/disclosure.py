@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedkeel.tables.design import apart, syntax
+from fedkeel.tables.design import singling_out, syntax
 from fedkeel.tables.design.bases import Basis
 from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.formula import Factor
@@ -21,16 +21,14 @@ if TYPE_CHECKING:
 class Disclosure:
     """Counts and the analyst's own words, with no cell values. Rows are those of the whole node."""
 
-    purpose: str  # survey, moments, fit or describe
+    purpose: str  # survey, moments, fit, curves or describe
     columns: tuple[str, ...]
     where: str | None
     expressions: tuple[str, ...]
     rows: int
     parameters: int  # in a survey, which comes before the levels are agreed, the least there can be
     cells: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the sizes of a term's non-empty cells
-    singled_out: dict[str, int] = field(
-        default_factory=dict
-    )  # the rows that each expression sets apart, or 0
+    singled_out: dict[str, int] = field(default_factory=dict)  # rows that each expression sets apart, or 0
 
 
 def disclose(
@@ -55,7 +53,7 @@ def disclose(
     ]
     weights = _weights(rows)
     counted = weights > 0  # a row of no weight hides nobody
-    cells, counts = hospitals(table), list(selection(table).items())
+    cells, counts = hospital_cells(table), list(set_apart_by_choice(table).items())
     if len(rows):
         groups = {
             factor: _groups(rows, factor, factor.column in categories) for term in terms for factor in term
@@ -63,29 +61,31 @@ def disclose(
         if study.family == "multinomial":
             groups[formula.outcome] = rows.value(formula.outcome.code).as_levels().codes
         cells |= _cells(terms, groups, counted)
-        counts += apart.by_expressions(rows, codes)
+        counts += singling_out.by_expressions(rows, codes)
         if not counted.all():
-            counts += apart.by_expressions(Rows(table, rows.positions[counted], rows.pooled), codes)
+            counts += singling_out.by_expressions(Rows(table, rows.positions[counted], rows.pooled), codes)
         if study.weights:
-            counts += apart.by_weights(rows, weights)
+            counts += singling_out.by_weights(rows, weights)
         if design is not None:
-            counts += [*apart.by_design(design, rows, weights), *apart.by_combination(design, rows)]
+            counts += [
+                *singling_out.by_design(design, rows, weights),
+                *singling_out.by_combination(design, rows),
+            ]
     if study.site_intercepts and table.site_column is not None:
         cells["--site-intercepts"] = tuple(sorted(filter(None, table.per_site(table.complete.positions))))
     singled_out: dict[str, int] = {}
     for words, count in counts:
         singled_out[words] = min(filter(None, [singled_out.get(words), count]), default=0)
     classes = len(design.outcome.levels) - 1 if design is not None and design.outcome.kind == "levels" else 1
-    least = sum(math.prod(map(_width, term)) for term in formula.terms) + (
-        formula.intercept and not formula.time
-    )
+    intercepts = int(formula.intercept and not formula.time)
+    least = intercepts + sum(math.prod(map(_width, term)) for term in formula.terms)
     parameters = least if design is None else len(design.columns) * classes
     named = tuple(dict.fromkeys(name for name in columns if name != SITE))
     size = int(counted.sum()) or len(rows)
     return Disclosure(purpose, named, study.where, expressions, size, parameters, cells, singled_out)
 
 
-def selection(table: Table) -> dict[str, int]:
+def set_apart_by_choice(table: Table) -> dict[str, int]:
     """The rows that each choice of rows sets apart, which two requests that differ in it would reveal."""
     study, counts = table.study, {}
     eligible, chosen = len(table.eligible), len(table.chosen)
@@ -99,7 +99,7 @@ def selection(table: Table) -> dict[str, int]:
     return counts
 
 
-def hospitals(table: Table) -> dict[str, tuple[int, ...]]:
+def hospital_cells(table: Table) -> dict[str, tuple[int, ...]]:
     """Each hospital's count of rows is sent, so a choice of rows by value tells of a tiny one's patients."""
     choices = [f'--where "{table.study.where}"'] if table.study.where else []
     choices += [str(rule) for rule, rows in table.changed.items() if rule.new is None and rows.any()]
@@ -138,7 +138,7 @@ def _groups(rows: Rows, factor: Factor, category: bool) -> np.ndarray | None:
     """Each row's group if the factor is a category or a number with two values."""
     if factor.basis or (syntax.scaled_in(factor.code) and not rows.pooled):
         return None
-    if category or factor.category or (numbers := apart.as_numbers(rows, factor.code)) is None:
+    if category or factor.category or (numbers := singling_out.as_numbers(rows, factor.code)) is None:
         return rows.value(factor.code).as_levels().codes
     values, codes = np.unique(numbers, return_inverse=True)
     return codes if len(values) <= 2 else None

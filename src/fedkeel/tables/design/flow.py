@@ -22,6 +22,17 @@ class Flow:
     missing_by: dict[str, int] = field(hash=False)  # a row may lack several columns
     set_aside: str = ""  # the reason, if none of its rows is used whatever they hold
 
+    @property
+    def left_out(self) -> str:
+        """The causes, in words."""
+        columns = ", ".join(f"{column} {count}" for column, count in self.missing_by.items() if count)
+        causes = [
+            f"{self.filtered} by the filter" if self.filtered else "",
+            f"{self.missing} incomplete ({columns})" if self.missing else "",
+            "set aside" if self.set_aside else "",
+        ]
+        return "; ".join(filter(None, causes))
+
 
 def check_losses(flows: Sequence[Flow], study: Study) -> None:
     """Refuse a study with no rows, or one that missing values have turned into a study of other patients."""
@@ -59,6 +70,7 @@ def _causes(flows: Sequence[Flow]) -> str:
 
 def listing(items: Sequence[str], most: int = 6) -> str:
     """`a, b and c`, cut short where it would be long."""
+    comma = "; " if any(", " in item for item in items) else ", "
     if len(items) > most:
-        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+        return f"{comma.join(items[:most])} and {len(items) - most:,} more"
+    return " and ".join(filter(None, [comma.join(items[:-1]), *items[-1:]]))

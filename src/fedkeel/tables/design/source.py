@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fedkeel.engines.federation import Federation
 
 Guard = Callable[[Disclosure], None]
-Kept = TypeVar("Kept")
+Cached = TypeVar("Cached")
 
 
 class Node:
@@ -37,19 +37,14 @@ class Node:
         guard: Guard | None = None,
         allowed: Iterable[str] | None = None,
     ) -> None:
-        self.data, self.name, self.site_column, self.reading, self.guard = (
-            data,
-            name,
-            site_column,
-            reading,
-            guard,
-        )
+        self.data, self.name, self.site_column = data, name, site_column
+        self.reading, self.guard = reading, guard
         self.allowed = None if allowed is None else tuple(allowed)
-        self._kept: dict[str, OrderedDict[Hashable, Any]] = {}
+        self._cache: dict[str, OrderedDict[Hashable, Any]] = {}
 
-    def keep(self, kind: str, key: Hashable, make: Callable[[], Kept], most: int = 2) -> Kept:
+    def cached(self, kind: str, key: Hashable, make: Callable[[], Cached], most: int = 2) -> Cached:
         """Compute something once. Only the latest few are held, so a long-lived site stays small."""
-        held = self._kept.setdefault(kind, OrderedDict())
+        held = self._cache.setdefault(kind, OrderedDict())
         if key not in held:
             while len(held) >= most:
                 held.popitem(last=False)
@@ -66,16 +61,16 @@ class Node:
             **vars(asked) | {name: value for name, value in vars(self.reading).items() if value}
         )
         label = self.name if isinstance(self.data, pd.DataFrame) else ""
-        return self.keep("sheet", reading, lambda: read_table(self.data, reading, label=label), most=1)
+        return self.cached("sheet", reading, lambda: read_table(self.data, reading, label=label), most=1)
 
     def table(self, study: Study) -> Table:
         def prepare() -> Table:
             return Table(self._sheet(study.reading), study, self.name, self.site_column, self.allowed)
 
-        return self.keep("table", study.json, prepare)
+        return self.cached("table", study.json, prepare)
 
     @property
-    def least(self) -> int:
+    def min_cell(self) -> int:
         """The fewest people of whom its guard lets a figure be sent."""
         return getattr(self.guard, "min_cell", 1)
 
@@ -102,7 +97,7 @@ class Source:
     index: int  # among the node's sites
 
     @property
-    def speaks(self) -> bool:
+    def answers_for_node(self) -> bool:
         """One site of each node answers for them all, so that no small hospital's figures stand alone."""
         return self.index == 0
 

@@ -90,9 +90,7 @@ class Study(Record):
         return cls(
             formula=formula,
             family=family,
-            where=" and ".join(f"({text})" for text in filters)
-            if len(filters) > 1
-            else "".join(filters) or None,
+            where=" and ".join(f"({text})" if len(filters) > 1 else text for text in filters) or None,
             rules=(*_missing_rules(missing), *_recode_rules(recode)),
             rename=tuple(_pairs(rename, "--rename OLD=NEW")),
             accept=names_of(accept),

@@ -21,6 +21,9 @@ from fedkeel.tables.files.cells import tidy
 MAX_LEVELS = 10_000
 FEW_LEVELS = 20
 USUAL_CODES = (-1, 0, 1, 2)
+IDENTIFIER = (
+    "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME)"
+)
 _OUTCOME_IS_CATEGORY: dict[str | None, bool] = {"multinomial": True, "gaussian": False, "poisson": False}
 _QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
 _BAND = re.compile(r"\(?\d{1,3}(\.\d+)? ?(-|–|to|, ) ?\d{1,3}(\.\d+)?\D*")  # as of ages
@@ -74,10 +77,10 @@ class Survey(Record):
     applied: dict[str, bool] = field(default_factory=dict)  # whether each rule changed any row
 
 
-def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
+def take_survey(table: Table, decided: dict[str, bool], refuse_identifiers: bool) -> Survey:
     """`decided` says of columns whose type the nodes differed on whether they are categories.
 
-    A `wary` node refuses a category that looks like an identifier here, whatever it is elsewhere.
+    `refuse_identifiers` refuses a category that looks like an identifier here, whatever it is elsewhere.
     """
     study, flows = table.study, table.flows()
     rows = Rows(table, np.sort(table.complete.positions))  # in the file's order a whole column needs no copy
@@ -102,17 +105,17 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
             if name not in spikes and isinstance(table.column(name), Numbers):
                 spikes[name] = Spikes.of(rows.numbers(syntax.quoted(name)), sites, sizes)
 
-    def look(factor: Factor, category: bool | None = None) -> Facts:
-        found = survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
-        if wary and found.is_identifier and not study.accepts(factor.column or factor.name):
+    def facts_of(factor: Factor, category: bool | None = None) -> Facts:
+        found = _survey_factor(rows, factor, categories.get(table.spelling(factor.column), category), notes)
+        if refuse_identifiers and found.is_identifier and not study.accepts(factor.column or factor.name):
             fault = f"is one of {len(found.levels or ()):,} different values in {len(rows):,} rows"
             raise rows.refusal(0, factor.code, f"{fault}. {IDENTIFIER}")
         if not found.levels:
             look_for_spikes(factor.code)
         return found
 
-    outcome = look(formula.outcome, _OUTCOME_IS_CATEGORY.get(study.family))
-    facts = {factor.name: look(factor) for factor in (*formula.factors, *formula.strata)}
+    outcome = facts_of(formula.outcome, _OUTCOME_IS_CATEGORY.get(study.family))
+    facts = {factor.name: facts_of(factor) for factor in (*formula.factors, *formula.strata)}
     for code in (*formula.offsets, *filter(None, [formula.time])):
         look_for_spikes(code)
     return Survey(
@@ -134,7 +137,7 @@ def take_survey(table: Table, decided: dict[str, bool], wary: bool) -> Survey:
     )
 
 
-def survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list[str]) -> Facts:
+def _survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: list[str]) -> Facts:
     """The facts of one variable on rows that have it. `category` is None where its cells are to decide."""
     if factor.basis or syntax.scaled_in(factor.code):
         return Facts(numbers=len(rows))
@@ -182,20 +185,10 @@ def _check_count(rows: Rows, factor: Factor, levels: Levels, count: int) -> None
         raise rows.refusal(
             0, factor.code, f"is one of {count:,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}"
         )
-    if (
-        count == 1
-        and levels.merged
-        and len(levels.labels) == 1
-        and len(levels.merged[0]) > 2
-        and not accepted
-    ):
+    spellings = len(levels.merged[0]) if levels.merged else 0
+    if len(levels.labels) == 1 and spellings > 2 and not accepted:  # such as the genotypes AA, Aa and aa
         fault = "differs from the other values only in case. If case matters, use --case-sensitive COLUMN"
         raise rows.refusal(0, factor.code, fault)
-
-
-IDENTIFIER = (
-    "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME)"
-)
 
 
 def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
@@ -208,7 +201,7 @@ def _number_coding(rows: Rows, column: Numbers) -> Coding | None:
     return None
 
 
-def _held(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray]]:
+def _levels_by_site(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray]]:
     """The levels that each site of the table has."""
     levels, table = column.as_levels(), rows.table
     cells = np.sort(pd.unique(table.site_codes[rows.positions] * len(levels.labels) + levels.codes))
@@ -217,7 +210,7 @@ def _held(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray]]:
 
 
 def _coding(rows: Rows, levels: Levels) -> Coding:
-    held = dict(zip(rows.table.sites, _held(rows, levels)[1], strict=True))
+    held = dict(zip(rows.table.sites, _levels_by_site(rows, levels)[1], strict=True))
     sizes = dict(zip(rows.table.sites, rows.table.per_site(rows.positions), strict=True))
     labels = list(map(tidy, levels.labels))
     # A small site has only two values by chance, the more readily if they are no usual codes.
@@ -232,7 +225,7 @@ def _coding(rows: Rows, levels: Levels) -> Coding:
 
 
 def _classes(rows: Rows, code: str) -> dict[str, tuple[str, ...]]:
-    levels, held = _held(rows, rows.value(code))
+    levels, held = _levels_by_site(rows, rows.value(code))
     labels = list(map(tidy, levels.labels))
     return {site: tuple(labels[i] for i in codes) for site, codes in zip(rows.table.sites, held, strict=True)}
 
@@ -242,6 +235,6 @@ def _uniform(rows: Rows, code: str) -> tuple[str, ...]:
     family = rows.table.study.family
     if syntax.scaled_in(code) or family == "gaussian":
         return ()
-    levels, held = _held(rows, rows.value(code))
+    levels, held = _levels_by_site(rows, rows.value(code))
     single = {site: codes[0] for site, codes in zip(rows.table.sites, held, strict=True) if len(codes) == 1}
     return tuple(site for site, code in single.items() if family != "poisson" or levels.numbers[code] == 0)

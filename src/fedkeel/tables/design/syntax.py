@@ -11,11 +11,8 @@ import numpy as np
 from fedkeel.tables.files import RequestError
 
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
-    **{
-        name: (getattr(np, name), 1)
-        for name in ("log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt")
-    },
-    **{name: (getattr(np, name), 1) for name in ("abs", "sign", "floor", "ceil", "round", "square")},
+    **{name: (getattr(np, name), 1) for name in ("log", "log2", "log10", "log1p", "exp", "exp2", "expm1")},
+    **{name: (getattr(np, name), 1) for name in ("abs", "sign", "floor", "ceil", "round", "square", "sqrt")},
     **{name: (getattr(np, name), 1) for name in ("sin", "cos", "tan", "tanh", "arcsinh")},
     **{name: (getattr(np, name), 2) for name in ("minimum", "maximum", "power")},
     "clip": (np.clip, 3),

@@ -19,7 +19,7 @@ from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
 # The comma comes late because it also serves as a decimal mark inside the others.
 SEPARATORS = "\t;|, "
-HABIT = 3  # short lines, from which they may be a program's way of writing empty cells
+USUALLY_SHORT = 3  # so many short lines may be a program's way of writing empty cells
 
 
 def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool) -> Sheet:
@@ -70,7 +70,7 @@ def _check_short_lines(sheet: Sheet, text: str, separator: str, layout: Layout) 
     short = np.flatnonzero(lengths < width)
     if not len(short):
         return sheet
-    if len(short) >= max(HABIT, len(lacking) / 2):
+    if len(short) >= max(USUALLY_SHORT, len(lacking) / 2):
         note = f"{len(short):,} lines end early, and were read as having missing values at their end"
         return replace(sheet, notes=(*sheet.notes, note))
     cure = "Put back the lost cell, or add separators at its end if the last values are missing"

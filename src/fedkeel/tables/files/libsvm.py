@@ -51,6 +51,5 @@ def read_libsvm(
         y = (y == kinds[1]).astype(float)
     elif np.array_equal(kinds, [-1]):
         y = np.zeros_like(y)
-    return sparse.csr_matrix(
-        (np.array(values), columns, np.array(ends)), shape=(len(y), features or width)
-    ), y
+    shape = len(y), features or width
+    return sparse.csr_matrix((np.array(values), columns, np.array(ends)), shape=shape), y

@@ -40,7 +40,7 @@ class Totals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey(Task):
+class AskTotals(Task):
     recipe: TableRecipe
     with_gram: bool
 

@@ -1,4 +1,4 @@
-"""The server's half of the first exchange: one type and one list of levels for each variable."""
+"""One type and one list of levels for each variable, from the nodes' surveys."""
 
 import itertools
 import math
@@ -9,18 +9,15 @@ from dataclasses import replace
 
 from fedkeel.errors import InputError
 from fedkeel.tables.design.columns import in_order, key_of
-from fedkeel.tables.design.design import Outcome
 from fedkeel.tables.design.evaluate import are_typos
 from fedkeel.tables.design.flow import NOTABLE_SITE, listing
-from fedkeel.tables.design.formula import Factor, Formula
+from fedkeel.tables.design.formula import Factor
 from fedkeel.tables.design.study import Study
 from fedkeel.tables.design.survey import FEW_LEVELS, IDENTIFIER, MAX_LEVELS, Facts
 from fedkeel.tables.files.cells import to_number
 
 ByNode = Mapping[str, Facts]
 
-_HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
-_CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
 _PUNCTUATION = re.compile(r"""[_'’"()?*]|[.,](?!\d)|(?<=[^\W\d])[-–/](?=\w)""")
 
 
@@ -28,7 +25,7 @@ class IdentifierError(InputError):
     """A category has nearly as many levels as rows."""
 
 
-def undecided(name: str, facts: ByNode) -> bool | None:
+def disputed_type(name: str, facts: ByNode) -> bool | None:
     """None if the nodes agree on the variable's type; otherwise whether it is to be a category."""
     if all(part.levels for part in facts.values()) or not any(
         part.texts or part.levels for part in facts.values()
@@ -111,7 +108,7 @@ def find_level(level: str, levels: tuple[str, ...], what: str) -> str:
     return found[0]
 
 
-def _pairs(facts: ByNode) -> dict[frozenset[str], tuple[str, list[str]]]:
+def value_pairs(facts: ByNode) -> dict[frozenset[str], tuple[str, list[str]]]:
     """Where no site has more than two values: each pair of values, as text, with the sites that have it."""
     codings = [part.coding for part in facts.values()]
     pairs: dict[frozenset[str], tuple[str, list[str]]] = {}
@@ -121,8 +118,8 @@ def _pairs(facts: ByNode) -> dict[frozenset[str], tuple[str, list[str]]]:
     return pairs
 
 
-def _coded(facts: ByNode) -> str:
-    return listing([f"{pair} at {listing(sites)}" for pair, sites in _pairs(facts).values()])
+def codings_in_words(facts: ByNode) -> str:
+    return listing([f"{pair} at {listing(sites)}" for pair, sites in value_pairs(facts).values()])
 
 
 def check_coding(
@@ -132,7 +129,7 @@ def check_coding(
     name = factor.column
     pairs = [
         pair
-        for pair, (_, sites) in _pairs(facts).items()
+        for pair, (_, sites) in value_pairs(facts).items()
         if sum(sizes[site] for site in sites) >= NOTABLE_SITE
     ]
     for a, b in itertools.combinations(pairs, 2) if name and not study.accepts(name) else ():
@@ -142,111 +139,12 @@ def check_coding(
             not a & b and (initials or numeric[0] != numeric[1])
         ):
             raise InputError(
-                f"column {name} is coded {_coded(facts)}. If these mean the same, say so with "
+                f"column {name} is coded {codings_in_words(facts)}. If these mean the same, say so with "
                 f"--recode {name}@SITE:OLD=NEW,OLD=NEW; if they do not, add --accept {name}"
             )
         if not a & b:
-            notes.append(f"{name} is {_coded(facts)}; these were read as different values")
+            notes.append(f"{name} is {codings_in_words(facts)}; these were read as different values")
             return
-
-
-def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str]) -> Outcome:
-    factor, family = formula.outcome, study.family
-    name = factor.name
-    if (family == "cox") != bool(formula.time) and family is not None:
-        raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
-    categorical = any(part.levels for part in facts.values())
-    if family in ("gaussian", "poisson"):
-        if categorical:
-            raise InputError(f"--family {family} needs a number as its outcome, and {name} is a category")
-        return Outcome("number", name)
-    if categorical:
-        values = pooled_levels(factor, facts, study, notes)
-    elif all(part.coding for part in facts.values()):
-        found = (value for part in facts.values() if part.coding for value in part.coding.values)
-        values = tuple(in_order(list({key_of(value): value for value in found}.values())))
-    else:
-        values = ()
-    if factor.reference is not None:
-        first = find_level(factor.reference, values, name)
-        values = (first, *(value for value in values if value != first))
-    if family == "multinomial" and len(values) > 1:
-        return Outcome("levels", name, values)
-    if formula.time and len(values) == 1:
-        return Outcome("survival", name, values, _lone_status(values[0], name, study))
-    if len(values) == 1:
-        raise InputError(f"the outcome {name} is {values[0]} in every row, so there is nothing to fit")
-    if len(values) == 2:
-        event = _event(values, formula, study)
-        other = values[0] if event == values[1] else values[1]
-        return Outcome("survival" if formula.time else "binary", name, (other, event), event)
-
-    two_valued = bool(formula.time) or family == "binomial"
-    if len(_pairs(facts)) > 1 or (_pairs(facts) and len(values) > 2 and (two_valued or not categorical)):
-        raise InputError(
-            f"the outcome {name} has the values {listing(values)}: "
-            f"it is coded {_coded(facts)}{_lone(facts)}. "
-            f"Give every site the same two values with --recode {name}@SITE:OLD=NEW,OLD=NEW"
-            + ("" if two_valued else ", or name the --family if it really has more than two")
-        )
-    if two_valued:
-        wide = [
-            site for node, part in facts.items() for site in (part.coding.wide if part.coding else [node])
-        ]
-        raise InputError(
-            f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
-            f"{f' (see {listing(wide)})' if wide else ''}. "
-            f"Use --recode, --missing, or a condition such as I({name} > 0)"
-        )
-    if not categorical:
-        if study.event is not None:
-            raise InputError(f"--event needs an outcome with two values, and {name} has more")
-        return Outcome("number", name)
-    totals = sum(
-        (Counter({key_of(k): n for k, n in (part.levels or {}).items()}) for part in facts.values()),
-        Counter[str](),
-    )
-    if rare := [value for value in values if totals[key_of(value)] < 3]:
-        raise InputError(
-            f"the outcome {name} has the values {listing(values)}, "
-            f"and fewer than 3 rows have {listing(rare)}. "
-            "Correct a slip with --recode or --missing, or ask for --family multinomial"
-        )
-    return Outcome("levels", name, values)
-
-
-def _event(values: tuple[str, ...], formula: Formula, study: Study) -> str:
-    """The second level, as in R, unless the first says yes. A survival status goes by its words."""
-    if study.event is not None:
-        return find_level(study.event, values, "--event")
-    first, second = map(key_of, values)
-    if formula.outcome.reference is not None or not math.isnan(to_number(first) + to_number(second)):
-        return values[1]
-    if not formula.time:
-        return values[0] if first in ("yes", "y") else values[1]
-    lead = (first in _HAPPENED) + (second in _CENSORED) - (second in _HAPPENED) - (first in _CENSORED)
-    if not lead:
-        raise InputError(
-            f"the status {formula.outcome.name} is {values[0]} or {values[1]}. "
-            "Say which is the event, and not a censored row, with --event"
-        )
-    return values[lead < 0]
-
-
-def _lone(facts: ByNode) -> str:
-    codings = {node: part.coding for node, part in facts.items() if part.coding}
-    lone = [f"{coding.values[0]} at {node}" for node, coding in codings.items() if len(coding.values) == 1]
-    return f", and only {listing(lone)}" if lone else ""
-
-
-def _lone_status(value: str, name: str, study: Study) -> str:
-    """The event, where every row has the same survival status."""
-    events = {"2", *_HAPPENED} if study.event is None else {key_of(study.event)}
-    if key_of(value) not in events:
-        raise InputError(
-            f"there are no events at any site: {name} is {value} in every row. If that is one, use --event"
-        )
-    return value
 
 
 def agree_factor(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> Factor:

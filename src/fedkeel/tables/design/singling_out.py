@@ -38,7 +38,7 @@ def by_expressions(rows: Rows, codes: Iterable[str]) -> Counts:
         if (values := as_numbers(rows, code)) is None:
             continue
         if name is None:
-            yield code, _outstanding(values)
+            yield code, _rows_with_most_variation(values)
             continue
         # A column may have outliers of its own, but not be the same in all rows save a few.
         yield name, unlike_the_rest(values)
@@ -49,7 +49,7 @@ def by_expressions(rows: Rows, codes: Iterable[str]) -> Counts:
 
 def by_weights(rows: Rows, weights: np.ndarray) -> Counts:
     flag = f"--weights {rows.table.study.weights}"
-    yield flag, _carrying(weights)
+    yield flag, _rows_with_most(weights)
     yield flag, int((weights == 0).sum())
 
 
@@ -61,16 +61,16 @@ def by_design(design: "Design", rows: Rows, weights: np.ndarray) -> Counts:
                 continue
             order = np.argsort(columns, kind="stable")
             levels = np.split((values * weights[at])[order], np.flatnonzero(np.diff(columns[order])) + 1)
-            yield from ((term, _carrying(np.abs(level))) for level in levels)
+            yield from ((term, _rows_with_most(np.abs(level))) for level in levels)
         elif term not in (*rows.table.needed, "Intercept"):
-            yield term, _outstanding(values[weights > 0])
-    if design.offset_codes and (design.outcome.kind != "number" or design.study.family == "poisson"):
-        offset = design.responses(rows)[1]
+            yield term, _rows_with_most_variation(values[weights > 0])
+    offset = design.responses(rows).offset if design.offset_codes else None
+    if offset is not None and (design.outcome.kind != "number" or design.study.family == "poisson"):
         # A row counts by its expected events, and with two outcomes by those of the rarer.
         exponent = -np.abs(offset) if design.outcome.kind == "binary" else offset
         yield (
             f"offset({' + '.join(design.offset_codes)})",
-            _carrying(weights * np.exp(exponent - exponent.max())),
+            _rows_with_most(weights * np.exp(exponent - exponent.max())),
         )
 
 
@@ -82,11 +82,8 @@ def by_combination(design: "Design", rows: Rows) -> Counts:
         }
         for block in design.blocks
     }
-    for name, count in Counter(
-        name for names in made_of.values() if len(names) == 1 for name in names
-    ).items():
-        if count < 2:
-            continue
+    terms = Counter(name for names in made_of.values() if len(names) == 1 for name in names)
+    for name in (name for name, count in terms.items() if count > 1):
         whole = (entry for entry in entries(design, rows) if isinstance(entry.rows, slice))
         parts = [entry.values for entry in whole if made_of[entry.term] == {name} and np.ptp(entry.values)]
         if parts:
@@ -103,13 +100,13 @@ def unlike_the_rest(values: np.ndarray) -> int:
     return int((known != np.median(known)).sum()) if len(known) else 0
 
 
-def _outstanding(values: np.ndarray) -> int:
+def _rows_with_most_variation(values: np.ndarray) -> int:
     """How many rows carry 99% of the variation, which also catches a smooth bump round one patient's age."""
     away = np.abs(np.nan_to_num(values - np.median(values))) if len(values) else values
-    return _carrying((away / away.max()) ** 2) if away.any() else 0
+    return _rows_with_most((away / away.max()) ** 2) if away.any() else 0
 
 
-def _carrying(amounts: np.ndarray) -> int:
+def _rows_with_most(amounts: np.ndarray) -> int:
     """The fewest rows that have 99% of the total."""
     if not amounts.any():
         return 0
