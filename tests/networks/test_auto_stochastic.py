@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 
 import fedkeel as fk
 from fedkeel.methods.noisy_guard import NoisyGuard
@@ -64,6 +65,17 @@ def test_minibatches_settle_near_the_pooled_answer():
     np.testing.assert_allclose(
         fk.run(problem, fk.Auto(batch_size=8), 150, eval_every=0).params, pooled, atol=0.03
     )
+
+
+def test_small_batches_leave_no_bias_in_a_logistic_fit():
+    generator = np.random.default_rng(0)
+    design = generator.normal(size=(800, 10))
+    y = 1.0 * (generator.random(800) < 1 / (1 + np.exp(-design.sum(axis=1) / 3)))
+    pooled = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-10).fit(design, y).coef_[0]
+    problem = fk.glm(list(zip(np.split(design, 4), np.split(y, 4), strict=True)))
+    result = fk.run(problem, fk.Auto(batch_size=8), 150, eval_every=0)
+    assert result.status == "budget"
+    assert np.linalg.norm(result.params - pooled) < 0.02 * np.linalg.norm(pooled)
 
 
 def test_a_loss_with_no_curvature_is_minimised():

@@ -61,4 +61,4 @@ def step_and_clip(x: Vector, own: Scale, pooled: Scale, pace: Pace) -> tuple[Any
     curvature, square = map(maximum, own, pooled)  # a stiff client slows only itself
     length, reach = square**0.5, pace.gain * REACH * maximum(x.norm(), 1)
     step = where(curvature > 0, quotient(pace.gain * STEP, curvature), quotient(reach, length))
-    return step, minimum(pace.slack * length, quotient(reach, step)) + SHORTEST_CLIP
+    return step, pace.slack * minimum(length, quotient(reach, step)) + SHORTEST_CLIP
