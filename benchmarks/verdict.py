@@ -1,4 +1,4 @@
-"""The time of a verdict on the heart data, and its cost and memory on a model of 50,000 parameters.
+"""The time of a verdict on the heart data, and its cost and memory on models of 50,000 parameters.
 
 python -m benchmarks.verdict DATA [--parameters 50000]
 """
@@ -53,16 +53,32 @@ def wide_logistic(parameters):
     return fk.glm(clients, l2=1e-3)
 
 
+def cheap_jax(parameters):
+    """A diagonal quadratic, whose gradient is one pass over the model: the worst case for a verdict."""
+    rng = np.random.default_rng(0)
+    clients = [(rng.uniform(1, 2 + client, (1, parameters)) / 200,) for client in range(CLIENTS)]
+    return fk.Problem(lambda w, batch: (batch[0] @ (w - 1) ** 2).mean() / 2, clients, np.zeros(parameters))
+
+
+def in_rounds(name, problem, controls):
+    method = fk.Scaffold(step=10, local_steps=LOCAL_STEPS, controls=controls)
+    fk.run(
+        problem, method, 1, eval_every=0
+    )  # a round's time is without compilation, and the verdict's with it
+    one_round = seconds(lambda: fk.run(problem, method, 20, eval_every=0, stop_early=False))[0] / 20
+    took, verdict = seconds(lambda: fk.stability(problem, method))
+    print(
+        f"{name}, {controls}: radius {verdict.radius:.4f} ± {verdict.tolerance:g} "
+        f"in {took:.1f} s, the time of {took / one_round:.0f} rounds"
+    )
+    return method
+
+
 def wide(parameters):
+    in_rounds(f"{parameters:,} parameters of a very cheap JAX loss", cheap_jax(parameters), "lagged")
     problem = wide_logistic(parameters)
     for controls in ("lagged", "path"):
-        method = fk.Scaffold(step=10, local_steps=LOCAL_STEPS, controls=controls)
-        one_round = seconds(lambda m=method: fk.run(problem, m, 20, eval_every=0, stop_early=False))[0] / 20
-        took, verdict = seconds(lambda m=method: fk.stability(problem, m))
-        print(
-            f"{parameters:,} parameters, {controls}: radius {verdict.radius:.4f} ± {verdict.tolerance:g} "
-            f"in {took:.1f} s, the time of {took / one_round:.0f} rounds"
-        )
+        method = in_rounds(f"{parameters:,} sparse columns", problem, controls)
     tracemalloc.start()
     fk.stability(problem, method)
     peak, state = tracemalloc.get_traced_memory()[1], 8 * parameters * (CLIENTS + 2)

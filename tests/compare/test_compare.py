@@ -245,3 +245,15 @@ def test_a_best_step_at_the_end_of_its_grid_is_pointed_out(two_clients):
 
     assert "at an end of its grid" in notes([0.01, 0.02, 0.1])[0]
     assert not notes([0.1, 0.2, 0.3])
+
+
+def test_a_run_too_short_to_be_called_diverged_is_still_said_to_have_lost_ground(two_clients):
+    grid = fk.grid(fk.GradientDescent, step=[0.1, 0.5])  # a round multiplies x by 0.5, and by −1.5
+    comparison = fk.compare(two_clients, grid, 3, start=ONE, baselines=False)
+    assert comparison.verdict.endswith("No federated run diverged, but 1 ended above the starting loss.")
+
+
+def test_a_budget_that_buys_a_method_no_round_is_pointed_out(two_clients):
+    methods = [fk.GradientDescent(step=0.1), fk.FedAvg(step=0.1, local_steps=9)]
+    [note] = fk.compare(two_clients, methods, 3, start=ONE, baselines=False).notes
+    assert note == "At equal gradient evaluations, the budget does not take FedAvg past the start."

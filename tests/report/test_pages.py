@@ -117,6 +117,14 @@ def test_a_fits_page_shows_the_pooled_odds_ratio(pages):
     assert f">{lower:#.4g} to {upper:#.4g}<" in text
 
 
+def test_a_ratio_close_to_one_keeps_two_digits_of_its_distance_from_one(tmp_path):
+    frame = FRAME.assign(dose=1000 * FRAME.dose)
+    text = report.fit_report(fk.fit("ill ~ dose", frame, site="site"), tmp_path).read_text(encoding="utf-8")
+    lower, upper = np.exp(smf.logit("ill ~ dose", frame).fit(disp=0).conf_int().loc["dose"])
+    shown = re.findall(r">([\d.]+) to ([\d.]+)<", text)[-1]
+    assert [float(end) - 1 for end in shown] == pytest.approx([lower - 1, upper - 1], rel=0.1)
+
+
 def test_a_missed_answer_is_not_shown_as_a_fit(pages):
     text = pages["separated"].read_text(encoding="utf-8")
     assert re.search('class="verdict bad">No fit.*dose', text)

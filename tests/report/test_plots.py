@@ -92,6 +92,50 @@ def test_any_name_can_be_drawn(name):
     assert not matplotlib.cbook.is_math_text(label.get_text())
 
 
+@settings(max_examples=50)
+@given(st.lists(st.text("ab $", max_size=30), unique=True, max_size=6), st.sampled_from(["", "x" * 40]))
+def test_different_names_get_different_labels(names, common):
+    labels = style.labels([common + name + common for name in names], 20)
+    assert len(set(labels)) == len(names)
+    assert all(len(label.replace("\\$", "$")) <= 23 for label in labels)
+
+
+def test_a_long_label_keeps_the_word_that_tells_it_apart():
+    names = [
+        f"Royal Infirmary and Foundation Trust, {side} wing, export of 2019" for side in ("east", "west")
+    ]
+    assert style.labels(names, 24) == ["Royal In…east wing, exp…", "Royal In…west wing, exp…"]
+
+
+def test_a_map_shows_its_whole_grid_and_a_setting_that_lies_beyond_it():
+    chart = fk.stability_map(EXAMPLE, steps=[0.01, 0.1], local_steps=[1, 2])
+    axes = report.plot_stability_map(chart, mark=(1e6, 300)).axes[0]
+    assert axes.get_xlim()[0] < 0.01 < 1e6 < axes.get_xlim()[1]
+    assert axes.get_ylim()[0] < 1 < 300 < axes.get_ylim()[1]
+
+
+def test_the_calibration_has_no_dot_for_a_few_rows():
+    x = np.r_[np.tile([-0.2, 0.2], 60), 4]  # the last row is alone in the highest tenth of risk
+    y = np.r_[np.tile([0, 1, 0, 1, 1, 0], 20), 1]
+    fit = fk.fit("y ~ x", pd.DataFrame({"x": x, "y": y, "s": np.arange(121) // 61}), site="s", validate=True)
+    assert fit.validation.calibration["rows"].iloc[-1] == 1
+    assert report.plot_validation(fit).axes[-1].collections[0].get_offsets()[:, 0].max() < 0.9
+
+
+@pytest.mark.parametrize(
+    ("method", "tone"),
+    [
+        (fk.Scaffold(step=0.1), "good"),
+        (fk.FedAvg(step=0.1, local_steps=9), "neutral"),  # stable, but it settles in the wrong place
+        (fk.FedAvg(step=1e9, local_steps=99), "bad"),
+    ],
+)
+def test_a_verdict_is_green_only_if_the_method_settles_at_the_minimiser(method, tone, tmp_path):
+    text = report.stability_report(fk.stability(EXAMPLE, method), tmp_path).read_text(encoding="utf-8")
+    assert f"verdict {tone}" in text
+    assert ("<h2>Modes" in text) == (tone != "bad")  # an overflow has none to draw
+
+
 @given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300))
 def test_a_number_in_a_table_is_right_to_four_digits(value):
     assert float(cell(value).replace("−", "-").replace(",", "")) == pytest.approx(value, rel=6e-4)

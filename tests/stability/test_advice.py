@@ -65,7 +65,7 @@ def test_where_guaranteed_the_average_meets_the_propositions_bound(seed, local_s
     assert verdict.guaranteed is (share <= 1)
     if verdict.guaranteed:
         start = 5 * rng.normal(size=2)
-        result = fk.run(problem, verdict.optimiser, 400, start, engine="compiled")
+        result = fk.run(problem, verdict.judged, 400, start, engine="compiled")
         least = fk.run(problem, fk.Newton(), engine="eager").history.loss.iloc[-1]
         bound = 40 * np.sum((start - verdict.at) ** 2) / (local_steps * step * np.arange(1, 401))
         assert verdict.stable

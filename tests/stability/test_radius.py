@@ -197,13 +197,13 @@ def burn(data):
 def test_lagged_controls_are_unstable_on_the_burn_data_and_runs_agree(burn):
     good, bad = (fk.stability(burn, method("lagged", 1 / 0.7249, steps)) for steps in (16, 32))
     assert [good.radius, bad.radius, good.smoothness] == pytest.approx([0.841, 1.146, 0.7249], abs=5e-4)
-    assert fk.stability(burn, good.optimiser, at=np.zeros(7)).smoothness == pytest.approx(1.223, abs=5e-4)
+    assert fk.stability(burn, good.judged, at=np.zeros(7)).smoothness == pytest.approx(1.223, abs=5e-4)
     assert good.bounds.smoothness == pytest.approx(1.223, abs=5e-4)
 
-    settled = fk.run(burn, good.optimiser, 200)
+    settled = fk.run(burn, good.judged, 200)
     assert settled.status != "diverged"
     assert settled.params == pytest.approx(good.at, abs=1e-8)
-    cycling = fk.run(burn, bad.optimiser, 100)
+    cycling = fk.run(burn, bad.judged, 100)
     assert cycling.status == "diverged"
     assert cycling.history.loss.iloc[-1] < cycling.history.loss.iloc[0]
 

@@ -54,6 +54,11 @@ def test_without_a_method_the_best_pair_is_judged(sites, capsys):
     assert verdict["local_steps"] == verdict["best"]["local_steps"]
 
 
+def test_advice_that_cannot_be_given_is_said_to_be_missing(sites, capsys):
+    assert main([*sites[0], "--method", "newton", "--advise"]) == 0
+    assert "No advice" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -8,7 +8,7 @@ from typing import Any
 from fedkeel.analysis.curvature import Curvature
 from fedkeel.analysis.guarantee import MOST_DRIFT, Bounds, global_bounds
 from fedkeel.analysis.minimiser import locate
-from fedkeel.analysis.stability_map import sweep
+from fedkeel.analysis.stability_map import spectra
 from fedkeel.driver.run import checked_method
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
@@ -36,7 +36,7 @@ def max_local_steps(
 
 
 def stable_up_to(curvature: Curvature, method: Method, step: float, most: int = MOST_LOCAL_STEPS) -> int:
-    spectrum = sweep(curvature, method, TOLERANCE)
+    spectrum = spectra(curvature, method, TOLERANCE)
     dense = curvature.hessians is not None
     good, bad = 0, None
     while good < most and bad != good + 1:

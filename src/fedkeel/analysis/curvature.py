@@ -79,7 +79,7 @@ class Curvature:
 
 
 @contextlib.contextmanager
-def arithmetic(double: bool = True) -> Iterator[None]:
+def numerics(double: bool = True) -> Iterator[None]:
     """Overflow is an answer here and not an error. BLAS's threads would only spin on such small matrices."""
     with jax.enable_x64(double), np.errstate(all="ignore"), _blas().limit(limits=1):
         yield
@@ -140,7 +140,7 @@ def _from_matrices(problem: Problem, at: Vector) -> Curvature:
         # Rounding leaves a trace of curvature there, of either sign, which many local steps would magnify.
         across = np.eye(at.size) - flat @ flat.T
         hessians = across @ hessians @ across
-    dissimilarity, shares = spread(hessians, weights)
+    dissimilarity, shares = dissimilarity_of(hessians, weights)
     return Curvature(
         problem,
         at,
@@ -158,7 +158,7 @@ def _from_matrices(problem: Problem, at: Vector) -> Curvature:
     )
 
 
-def spread(matrices: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+def dissimilarity_of(matrices: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
     """δ = √λmax(Σ p_i (H_i − H)²), and each client's share of δ²."""
     gaps = matrices - np.tensordot(weights, matrices, 1)
     values, vectors = np.linalg.eigh(np.tensordot(weights, gaps @ gaps, 1))

@@ -27,9 +27,9 @@ MOST_EAGER_STEPS = 40_000  # that take as long as a compilation
 SEARCH_ROUNDS = 80  # that a verdict without matrices usually takes
 JAX_CALL = 8  # the cost of one from Python, in steps on a small matrix
 MOST_GROWTH = 1e100
-LATE = 10**6
-SEEDS = 5
-KINKED = "is not differentiable where it comes to rest, or its steps are lost in rounding"
+LATE = 10**6  # a count of rounds by which a bias correction is over
+SEEDS = 5  # that must all give the same derivative
+NOT_SMOOTH = "is not differentiable where it comes to rest, or its steps are lost in rounding"
 
 
 class NoDerivative(Exception):
@@ -53,29 +53,28 @@ class Derivative:
         self.precision = 10 * math.sqrt(curvature.noise)
         self.round: Callable[..., System] = EagerRound(curvature)
         try:
-            self._settle(curvature, many)
+            self._run_at_rest(curvature, many)
         except NonFiniteReply:
-            raise NoDerivative(KINKED) from None
+            raise NoDerivative(NOT_SMOOTH) from None
         # A method that adds noise or a constant does not rest at zero, and a tiny push would be lost in it.
         self.push = max(TINY, 1e-6 * float(np.abs(self.after.model.flat()).max()))
-        self.layout.scales = self._loop()
+        self.layout.scales = self._feedback_parts()
         self.size, self._after = self.layout.size, self.layout.flat(self.after)
         self._probe = probe(self.size, 1)
         self._image = self(self._probe)
         other = probe(self.size, 2)
         if not self._agrees(lambda: self(self._probe + other) - self(other)):
-            raise NoDerivative(KINKED)
+            raise NoDerivative(NOT_SMOOTH)
         if not all(self._same_in(ROUND, seed) for seed in range(1, SEEDS)):
             raise NoDerivative("makes a random choice in each round")
 
-    def _settle(self, curvature: Curvature, many: bool) -> None:
+    def _run_at_rest(self, curvature: Curvature, many: bool) -> None:
+        """Run the method at rest up to the round that is judged."""
         self.rest = EagerRound(curvature).start(self.method)
         self.layout = Layout(self.rest)
-        steps = len(curvature.problem) * ((getattr(self.method, "local_steps", None) or 1) + 10)
-        products = min(sum(map(np.size, self.layout.leaves)), 100 + 8 * self.model_size) + 20
-        products = products if curvature.hessians is not None else SEARCH_ROUNDS * JAX_CALL
-        worth_compiling = many or products * steps > MOST_EAGER_STEPS
-        if worth_compiling and CompiledRound.serves(curvature, self.method):
+        if (many or self._eager_work(curvature) > MOST_EAGER_STEPS) and CompiledRound.serves(
+            curvature, self.method
+        ):
             with contextlib.suppress(*UNTRACEABLE, NonFiniteReply):
                 self._prefer(CompiledRound(curvature), max(1e-9, 10 * curvature.noise))
         for number in range(1, ROUND):
@@ -83,16 +82,23 @@ class Derivative:
         self.rest = _past_warm_up(self.rest)
         self.after = self.round(self.method, self.rest)
         if not is_finite(self.after.model):
-            raise NoDerivative(KINKED)
+            raise NoDerivative(NOT_SMOOTH)
+
+    def _eager_work(self, curvature: Curvature) -> int:
+        """What a verdict would cost without compiling, in local steps on a small matrix."""
+        steps = len(curvature.problem) * ((getattr(self.method, "local_steps", None) or 1) + 10)
+        if curvature.hessians is None:
+            return steps * SEARCH_ROUNDS * JAX_CALL
+        return steps * (min(sum(map(np.size, self.layout.leaves)), 100 + 8 * self.model_size) + 20)
 
     def _prefer(self, compiled: CompiledRound, tolerance: float) -> None:
-        """Compiled sites have one row each, so a method that counts its rows would not be the same there."""
+        """Take the compiled round if it agrees. A method that counts rows sees only one with a matrix."""
         pushed = self.layout.shifted(self.rest, TINY * probe(self.model_size))
         quick, plain = (round_(self.method, pushed).model for round_ in (compiled, self.round))
         if (quick - plain).norm() <= tolerance * max(plain.norm(), TINY):
             self.round = compiled
 
-    def _loop(self) -> dict[int, float]:
+    def _feedback_parts(self) -> dict[int, float]:
         """The parts that the model moves and that move it, each with its response to a unit of the model."""
         layout, scales, moves = self.layout, {0: 1.0}, dict[int, set[int]]()
         waiting = [0]

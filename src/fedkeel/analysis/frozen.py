@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.analysis.curvature import Curvature
+from fedkeel.engines.compiler import Tuning, compiled
 from fedkeel.engines.eager import EagerEngine, collect
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import Outcome, Request
@@ -157,6 +158,7 @@ class CompiledRound:
 
     @staticmethod
     def serves(curvature: Curvature, method: Method) -> bool:
+        """Whether there are matrices, or a JAX loss whose products on all rows can go inside the loop."""
         if curvature.hessians is not None:
             return True
         problem, objective = curvature.problem, curvature.problem.objective
@@ -175,13 +177,13 @@ class CompiledRound:
         # Groups are filled up with absent clients, whose memory is no part of the system.
         places = np.concatenate([np.where(group.present, group.indices, len(problem)) for group in groups])
         order = np.argsort(places)[: len(problem)]
-        self._run = functools.partial(_round, *jax.device_put((Federated(Store.of(problem), groups), order)))
+        call = compiled(_round, Tuning.USUAL if curvature.hessians is None else Tuning.QUICK)
+        self._run = functools.partial(call, *jax.device_put((Federated(Store.of(problem), groups), order)))
 
     def __call__(self, method: Method, system: System, round_: int = ROUND, seed: int = 0) -> System:
         return on_host(self._run(method, system, seed_key(seed), round_))
 
 
-@jax.jit
 def _round(federated: Federated, order: Any, method: Method, system: System, key: Any, round_: Any) -> System:
     memory = [jax.tree.map(lambda v, g=group: v[g.indices], system.memory) for group in federated.groups]
     whole, _ = whole_round(federated, method, Whole(system.state, memory), key, round_)

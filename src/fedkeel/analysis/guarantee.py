@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedkeel.analysis.curvature import Curvature, spread
+from fedkeel.analysis.curvature import Curvature, dissimilarity_of
 from fedkeel.analysis.minimiser import Point
 from fedkeel.methods.base import Method
 from fedkeel.methods.scaffold import Scaffold
@@ -42,15 +42,18 @@ def global_bounds(curvature: Curvature) -> Bounds | None:
     least, most = np.linalg.eigvalsh(low).min(), np.linalg.eigvalsh(high).max()
     smoothness = float(max(most, -least))
     # Where 0 ⪯ P ⪯ W or −W ⪯ P ⪯ W, P² ⪯ ‖W‖ W. So H_i = low_i + P_i with W = high − low, or else
-    # H_i = middle_i + P_i with half that W, and the spread of a sum is at most the sum of the spreads.
+    # H_i = middle_i + P_i with half that W, and the δ of a sum is at most the sum of the δs.
     widths = high - low
     squares = np.tensordot(weights * np.linalg.eigvalsh(widths)[:, -1], widths, 1)
-    play = math.sqrt(max(np.linalg.eigvalsh(squares)[-1], 0)) if len(weights) > 1 else 0.0
-    dissimilarity = min(spread(low, weights)[0] + play, spread((low + high) / 2, weights)[0] + play / 2)
+    varying = math.sqrt(max(np.linalg.eigvalsh(squares)[-1], 0)) if len(weights) > 1 else 0.0
+    dissimilarity = min(
+        dissimilarity_of(low, weights)[0] + varying,
+        dissimilarity_of((low + high) / 2, weights)[0] + varying / 2,
+    )
     return Bounds(smoothness, dissimilarity, bool(least >= -ROUNDING * smoothness))
 
 
-def outside(method: Method) -> str | None:
+def why_not_covered(method: Method) -> str | None:
     """Why the proposition is not about this method, if it is not."""
     if type(method) is not Scaffold or method.controls != "lagged":
         return "Proposition 1 is about SCAFFOLD with lagged controls"
@@ -65,7 +68,7 @@ def guarantee(bounds: Bounds | None, method: Method, sampled: bool, point: Point
     """Whether the average iterate is sure to converge from any start, and the reason in words."""
     if bounds is None:
         return None, "unknown. No bounds on this loss's curvature are known that hold at every model."
-    if reason := outside(method):
+    if reason := why_not_covered(method):
         return False, f"no. {reason}."
     if sampled:
         return False, "no. Proposition 1 needs every client in every round."

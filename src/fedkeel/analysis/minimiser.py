@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from fedkeel.analysis.curvature import Curvature, arithmetic, curves_down, fits_in_matrices, measure
+from fedkeel.analysis.curvature import Curvature, curves_down, fits_in_matrices, measure, numerics
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import run
 from fedkeel.engines.choice import connect
@@ -34,7 +32,7 @@ class Point(NamedTuple):
         if self.place != "the given model":
             return self.place == "the minimiser"
         problem = self.curvature.problem
-        with arithmetic(problem.double):
+        with numerics(problem.double):
             return minimise(problem, problem.start)[1]
 
 
@@ -46,12 +44,12 @@ def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
     if isinstance(at, Result):
         problem, at = problem.replaced(buffers=at.buffers), at.params
     model = problem.model(at, "at")
-    with arithmetic(problem.double):
+    with numerics(problem.double):
         dense = fits_in_matrices(problem)
         if not (dense or problem.has_formulas):
             affordable = rows or max(NETWORK_WORK // (model.size * len(problem)), FEWEST_ROWS)
             if curves_down(problem, model, affordable):  # a network: it has no one minimiser to look for
-                place = "the starting model" if at is None else "the given model"
+                place: Place = "the starting model" if at is None else "the given model"
                 return Point(measure(problem, model, affordable), place)
         if at is not None:
             return Point(measure(problem, model, rows), "the given model")
@@ -70,8 +68,6 @@ def minimise(problem: Problem, start: Vector, by_newton: bool = True) -> tuple[V
     result = run(
         problem, method, rounds, start.tree, eval_every=0, stop_early=False, engine="eager", progress=False
     )
-    # With a separated outcome Newton marches on at an even pace, until rounding hides what is left to gain.
     moves = [row["move"] for row in result.rows[1:]]
-    marches = by_newton and len(moves) > 20 and np.median(moves[-7:]) > np.median(moves[-17:-10]) / 2
-    rests = result.status == "budget" and moves[-1] <= 1e-12 * max(moves)
-    return problem.model(result.params), rests or (result.status == "converged" and not marches)
+    at_rest = result.rounds == rounds and moves[-1] <= 1e-12 * max(moves)
+    return problem.model(result.params), result.status == "converged" or at_rest

@@ -24,15 +24,13 @@ from fedkeel.vector import Vector, on_host
 
 MOST_REMOTE_SIZE = 64  # a derivative takes two exchanges for each number in the state
 MOST_EAGER_STEPS = 400  # in one round, of which a verdict takes some dozens
-REACH = (
-    2e-6  # of a central difference, whose errors from rounding and from curvature are then both near 1e-10
-)
+REACH = 2e-6  # of a central difference: its errors from rounding and from curvature are then near 1e-10
 DIFFERENCE_ERROR = 1e-9
 MOST_ROUNDS = 100
 SECANTS = 24
 
 
-def reachable(problem: Problem, method: Method) -> bool:
+def has_exact_rounds(problem: Problem, method: Method) -> bool:
     """Whether real rounds with exact gradients are to be had."""
     exact = getattr(method, "batch_size", None) is None
     return problem.connect is None or (
@@ -55,7 +53,7 @@ class RealDerivative:
         self.size, self.model_size = frozen.size, frozen.model_size
         self.engine = _engine(self.problem, self.method)
         first = System.of(on_host(self.method.start(self.engine, curvature.at)), frozen.rest.memory)
-        self.base = jax.tree.map(lambda now, later: now if _is_real(now) else later, first, frozen.rest)
+        self.base = jax.tree.map(lambda now, later: now if _is_float(now) else later, first, frozen.rest)
         self.reach = REACH * (1 + float(np.abs(curvature.at.flat()).max()))
 
     def _round(self, engine: Engine, system: System) -> System:
@@ -90,7 +88,7 @@ class RealDerivative:
             return layout.flat(put(jax.tree.leaves(zero), on_host(jax.jvp(round_, [primals], [tangents])[1])))
 
 
-def _is_real(leaf: Any) -> bool:
+def _is_float(leaf: Any) -> bool:
     return np.asarray(leaf).dtype.kind == "f"
 
 

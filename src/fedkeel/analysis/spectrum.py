@@ -14,12 +14,14 @@ from fedkeel.analysis.layout import Layout
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
 
-MOST_DENSE = 150
+MOST_DENSE = 150  # numbers in a state whose Jacobian is written out
 SLOW_TURN = 0.1  # radians a round, below which a growing mode leaves in one direction
 Cause = Literal["method", "negative curvature"]
 
 
-class Linear(Protocol):
+class Jacobian(Protocol):
+    """A `Derivative` or a `RealDerivative`."""
+
     size: int
     model_size: int
     layout: Layout
@@ -66,71 +68,72 @@ class Spectrum(NamedTuple):
         return 2 * math.pi / float(turn) if swings else None
 
 
-def spectrum(derivative: Linear, curvature: Curvature, tolerance: float, noise: float = 0) -> Spectrum:
+def spectrum(derivative: Jacobian, curvature: Curvature, tolerance: float, noise: float = 0) -> Spectrum:
     """`tolerance` is for a state too large to write its Jacobian out. `noise` is the error of a product."""
-    unit = 10 * max(noise, curvature.noise)
+    negligible = 10 * max(noise, curvature.noise)
     try:
-        return _spectrum(derivative, curvature, tolerance, unit)
+        return _spectrum(derivative, curvature, tolerance, negligible)
     except (NonFiniteReply, np.linalg.LinAlgError):  # the local steps overflow
         return Spectrum.overflow()
 
 
-def _spectrum(derivative: Linear, curvature: Curvature, tolerance: float, unit: float) -> Spectrum:
+def _spectrum(derivative: Jacobian, curvature: Curvature, tolerance: float, negligible: float) -> Spectrum:
+    """Here and below, `negligible` is the size under which a number cannot be told from rounding."""
     size, count = derivative.size, derivative.model_size
     softest = np.pad(curvature.softest, (0, size - count))
     slowest = float(np.linalg.norm((derivative(softest) - softest)[:count]))
     if size <= MOST_DENSE and curvature.hessians is not None and (size <= 40 or tolerance < 1e-5):
         identity = np.eye(size)
         matrix = np.array([derivative(column) for column in identity]).T
-        modes = Modes(Projection(identity, matrix, np.zeros(size), size), unit)
-        suspect = _stiffest_unmoved(matrix[:count, :count], curvature, unit)
+        modes = Modes(Projection(identity, matrix, np.zeros(size), size), negligible)
+        suspect = _stiffest_unmoved(matrix[:count, :count], curvature, negligible)
     else:
-        modes = _search(derivative, curvature, softest, slowest, tolerance, unit)
+        modes = _search(derivative, curvature, softest, slowest, tolerance, negligible)
         suspect = curvature.stiffest
     cause, leading = modes.judge(curvature, count)
     asked = tolerance * np.abs(modes.values).max(initial=1)
     reached = 0.0 if modes.projection.complete else float(modes.residuals[:1].max(initial=asked))
-    marginal = slowest <= unit or _rests_along_flat(derivative, curvature)
-    if cause is None and _stalls(derivative, curvature, suspect, unit):
+    marginal = slowest <= negligible or _rests_along_flat(derivative, curvature)
+    if cause is None and _stalls(derivative, curvature, suspect, negligible):
         return Spectrum(np.r_[1, modes.values], marginal, "method", 1, reached)
     return Spectrum(modes.values, marginal, cause, leading, reached)
 
 
-def _rests_along_flat(derivative: Linear, curvature: Curvature) -> bool:
+def _rests_along_flat(derivative: Jacobian, curvature: Curvature) -> bool:
     """Controls let a round rest at every minimiser, even if only the clients' mean is flat between them."""
     decays = getattr(derivative.method, "weight_decay", None)
     return curvature.flat_directions > 0 and derivative.layout.remembers and not decays
 
 
-def _stiffest_unmoved(block: np.ndarray, curvature: Curvature, unit: float) -> np.ndarray:
+def _stiffest_unmoved(block: np.ndarray, curvature: Curvature, negligible: float) -> np.ndarray:
     """The most curved direction that `block` leaves as it is; zero if there is none."""
     _, singular, directions = np.linalg.svd(block - np.eye(len(block)))
-    if not len(unmoved := directions[singular <= unit]):
+    if not len(unmoved := directions[singular <= negligible]):
         return np.zeros(len(block))
     return np.linalg.eigh(unmoved @ curvature.pooled(unmoved.T))[1][:, -1] @ unmoved
 
 
-def _stalls(derivative: Linear, curvature: Curvature, direction: np.ndarray, unit: float) -> bool:
+def _stalls(derivative: Jacobian, curvature: Curvature, direction: np.ndarray, negligible: float) -> bool:
     """Whether an error in a curved direction stays as it is, as with ηL = 2 and an even number of steps."""
     step = getattr(derivative.method, "step", None) or 1 / (curvature.smoothness or 1)
-    if step * (direction @ curvature.pooled(direction)) <= 1000 * unit:
+    if step * (direction @ curvature.pooled(direction)) <= 1000 * negligible:
         return False  # a step does move it, by too little to see
     count = derivative.model_size
     state = np.pad(direction, (0, derivative.size - count))
     for _ in range(2):
         state = derivative(state)
-        if np.linalg.norm(state[:count] - direction) > unit:
+        if np.linalg.norm(state[:count] - direction) > negligible:
             return False
     return True
 
 
 def _search(
-    derivative: Linear,
+    derivative: Jacobian,
     curvature: Curvature,
     softest: np.ndarray,
     slowest: float,
     tolerance: float,
-    unit: float,
+    negligible: float,
 ) -> Modes:
     """Start where a run can be: with every conserved quantity at the value that it has at rest."""
     anywhere = probe(derivative.size)
@@ -141,7 +144,7 @@ def _search(
     width, budget = (100, 1500) if cheap else (30, 120 if tolerance >= 1e-3 else 600)
     project = conserving(derivative, derivative.layout, curvature.problem.weights)
     for projection in projections(lambda v: project(derivative(v)), project(start), width, budget):
-        modes = Modes(projection, unit)
+        modes = Modes(projection, negligible)
         if projection.products < 20 or not len(modes.values):
             continue
         value, residual = modes.values[0], modes.residuals[0]
@@ -157,20 +160,21 @@ def _search(
 class Modes:
     """The eigenpairs of a projection, without those of conserved quantities and flat directions."""
 
-    def __init__(self, projection: Projection, unit: float) -> None:
-        inside = _away_from_one(projection.matrix, unit)
+    def __init__(self, projection: Projection, negligible: float) -> None:
+        inside = _away_from_one(projection.matrix, negligible)
         values, vectors = np.linalg.eig(inside.T @ projection.matrix @ inside)
         order = np.lexsort((-values.imag, -np.abs(values)))
-        self.projection, self.unit = projection, unit
+        self.projection, self.negligible = projection, negligible
         self.values, self.vectors = values[order].astype(complex), inside @ vectors[:, order]
         self.residuals = np.abs(projection.leak @ self.vectors)
 
     def judge(self, curvature: Curvature, model_size: int) -> tuple[Cause | None, complex]:
+        """Why the round is unstable, if it is, and the mode that decides."""
         cause: Cause | None = None
         for value, vector, residual in zip(self.values, self.vectors.T, self.residuals, strict=True):
             swings, excess = abs(np.angle(value)) > SLOW_TURN, abs(value) - 1
             persists = abs(value.imag) > 1e-6 or value.real < 0
-            if excess <= residual + (-100 if persists else 1) * self.unit:
+            if excess <= residual + (-100 if persists else 1) * self.negligible:
                 continue
             if swings or curvature.convex:
                 return "method", value
@@ -182,7 +186,7 @@ class Modes:
         return cause, self.values[0] if len(self.values) else 0j
 
 
-def _away_from_one(matrix: np.ndarray, unit: float) -> np.ndarray:
+def _away_from_one(matrix: np.ndarray, negligible: float) -> np.ndarray:
     """An orthonormal basis of the invariant subspace on which no eigenvalue is 1.
 
     A quantity that a round conserves, such as c − Σ p_i c_i, is zero on the range of J − I. Taking that range
@@ -192,7 +196,7 @@ def _away_from_one(matrix: np.ndarray, unit: float) -> np.ndarray:
     basis, shifted = np.eye(len(matrix)), matrix - np.eye(len(matrix))
     while len(shifted):
         left, singular, _ = np.linalg.svd(shifted)
-        kept = left[:, singular > unit * max(singular[0], 1)]
+        kept = left[:, singular > negligible * max(singular[0], 1)]
         if kept.shape[1] == len(shifted):
             break
         basis, shifted = basis @ kept, kept.T @ shifted @ kept

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from fedkeel.analysis import wording
-from fedkeel.analysis.curvature import Curvature, arithmetic, rounding
+from fedkeel.analysis.curvature import Curvature, numerics, rounding
 from fedkeel.analysis.derivative import Derivative, NoDerivative
 from fedkeel.analysis.guarantee import global_bounds, guarantee
 from fedkeel.analysis.minimiser import Point, locate, minimise
-from fedkeel.analysis.real_round import DIFFERENCE_ERROR, RealDerivative, fixed_point, reachable
+from fedkeel.analysis.real_round import DIFFERENCE_ERROR, RealDerivative, fixed_point, has_exact_rounds
 from fedkeel.analysis.spectrum import Spectrum, spectrum
 from fedkeel.analysis.verdict import Verdict
 from fedkeel.analysis.wording import Traits
@@ -62,15 +62,16 @@ def judge(
     tolerance: float | None = None,
     run: Result | None = None,
 ) -> Verdict:
+    """`stability`, where the curvature has been measured."""
     curvature, fixed = point.curvature, with_fixed_step(method)
     tolerance = tolerance or (LARGE_TOLERANCE if curvature.hessians is None else SMALL_TOLERANCE)
-    with arithmetic():
+    with numerics():
         modes, traits = _modes(curvature, fixed, tolerance)
     settles, drift = _drift(point, fixed) if traits.drifts else (None, None)
     bounds = global_bounds(curvature)
     guaranteed, reason = guarantee(bounds, method, sampled, point)
     return Verdict(
-        optimiser=fixed,
+        judged=fixed,
         method=method.label,
         point=point,
         spectrum=modes,
@@ -101,7 +102,7 @@ def _modes(curvature: Curvature, method: Method, tolerance: float) -> tuple[Spec
     except NoDerivative as error:
         return None, Traits(obstacle=str(error))
     problem, linear, steady = curvature.problem, frozen.is_linear(), frozen.is_steady()
-    real = curvature.convex and curvature.sampled_rows is None and reachable(problem, method)
+    real = curvature.convex and curvature.sampled_rows is None and has_exact_rounds(problem, method)
     walks = not frozen.layout.remembers and not curvature.constant
     drifts = real and steady and not frozen.layout.remembers
     traits = Traits(None, linear, steady, held=walks and not (real and linear), drifts=drifts)
@@ -109,16 +110,15 @@ def _modes(curvature: Curvature, method: Method, tolerance: float) -> tuple[Spec
         return spectrum(frozen, curvature, tolerance), traits
     with jax.enable_x64(problem.double):
         noise = DIFFERENCE_ERROR if problem.has_formulas else rounding(curvature.at)
-        return spectrum(
-            RealDerivative(curvature, frozen), curvature, max(tolerance, 100 * noise), noise
-        ), traits
+        along_paths = RealDerivative(curvature, frozen)
+        return spectrum(along_paths, curvature, max(tolerance, 100 * noise), noise), traits
 
 
 def _drift(point: Point, method: Method) -> tuple[Any, float | None]:
     """Where the method comes to rest, and how far that is from the minimiser, if both can be found."""
     curvature, place = point
     problem, minimiser, found = curvature.problem, curvature.at, place == "the minimiser"
-    with arithmetic(problem.double):
+    with numerics(problem.double):
         if place == "the given model" and curvature.hessians is not None:
             minimiser, found = minimise(problem, curvature.at)
         settles = fixed_point(problem, method, minimiser) if found else None

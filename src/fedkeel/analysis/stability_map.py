@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.analysis.curvature import Curvature, arithmetic
+from fedkeel.analysis.curvature import Curvature, numerics
 from fedkeel.analysis.derivative import Derivative, NoDerivative
 from fedkeel.analysis.frozen import EagerRound
-from fedkeel.analysis.guarantee import global_bounds, outside
+from fedkeel.analysis.guarantee import global_bounds, why_not_covered
 from fedkeel.analysis.minimiser import Point, locate
 from fedkeel.analysis.spectrum import Spectrum, spectrum
 from fedkeel.analysis.stability import LARGE_TOLERANCE, with_fixed_step
@@ -105,31 +105,31 @@ def stability_map(
         raise InputError(
             f"a map needs a method with a fixed step and local_steps, which {method.label} is not"
         )
-    return chart(locate(problem, at), with_fixed_step(method), steps, local_steps)
+    return map_at(locate(problem, at), with_fixed_step(method), steps, local_steps)
 
 
 def has_grid(method: Method) -> bool:
     return not method.adaptive and {"step", "local_steps"} <= {field.name for field in fields(method)}
 
 
-def setting(method: Method, step: float, local_steps: int) -> Method:
+def _with_pair(method: Method, step: float, local_steps: int) -> Method:
     changes: dict[str, Any] = {"local_epochs": None} if getattr(method, "local_epochs", None) else {}
     # The radius is for exact gradients anyway, and with those a new K compiles nothing.
     changes |= {"batch_size": None} if getattr(method, "batch_size", None) else {}
     return dataclasses.replace(method, step=float(step), local_steps=int(local_steps), **changes)  # type: ignore[type-var]
 
 
-def sweep(curvature: Curvature, method: Method, tolerance: float) -> Callable[[float, int], Spectrum]:
+def spectra(curvature: Curvature, method: Method, tolerance: float) -> Callable[[float, int], Spectrum]:
     """The method's spectrum as a function of (step, local_steps)."""
     try:
-        with arithmetic():
-            first = Derivative(curvature, setting(method, 0.3 / (curvature.smoothness or 1), 3), many=True)
+        with numerics():
+            first = Derivative(curvature, _with_pair(method, 0.3 / (curvature.smoothness or 1), 3), many=True)
     except NoDerivative as error:
         raise InputError(f"{type(method).__name__} {error}, so it has no radius to map") from None
 
     def at(step: float, local_steps: int) -> Spectrum:
-        with arithmetic():
-            derivative = first.of(setting(method, step, local_steps))
+        with numerics():
+            derivative = first.of(_with_pair(method, step, local_steps))
             return spectrum(
                 derivative, curvature, LARGE_TOLERANCE if curvature.hessians is None else tolerance
             )
@@ -137,7 +137,8 @@ def sweep(curvature: Curvature, method: Method, tolerance: float) -> Callable[[f
     return at
 
 
-def chart(point: Point, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
+def map_at(point: Point, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
+    """`stability_map`, where the curvature has been measured."""
     curvature = point.curvature
     if curvature.hessians is None and (steps is None or local_steps is None):
         raise InputError(
@@ -146,16 +147,16 @@ def chart(point: Point, method: Method, steps: Any, local_steps: Any) -> Stabili
     steps = STEPS_TIMES_L / (curvature.smoothness or 1) if steps is None else steps
     steps = _axis("steps", steps, check_number).astype(float)
     local_steps = _axis("local_steps", LOCAL_STEPS if local_steps is None else local_steps, check_count)
-    at = sweep(curvature, method, TOLERANCE)
+    at = spectra(curvature, method, TOLERANCE)
     cells = [[at(step, count) for step in steps] for count in local_steps]
 
     def table(value: Callable[[Spectrum], Any]) -> np.ndarray:
         return np.array([[value(cell) for cell in line] for line in cells])
 
-    plain = setting(method, 1, 1)
-    bounds = None if outside(method) else global_bounds(curvature)
+    plain = _with_pair(method, 1, 1)
+    bounds = None if why_not_covered(method) else global_bounds(curvature)
     bounds = bounds if bounds and bounds.convex and point.has_minimiser() else None
-    exchanges, gradients = EagerRound(curvature).bill(setting(method, 1 / (curvature.smoothness or 1), 1))
+    exchanges, gradients = EagerRound(curvature).bill(_with_pair(method, 1 / (curvature.smoothness or 1), 1))
     return StabilityMap(
         method=plain.label.replace("step=1, local_steps=1", "").replace("(, ", "("),
         steps=steps,

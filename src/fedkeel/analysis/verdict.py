@@ -40,7 +40,8 @@ class Verdict:
     """
 
     method: str
-    optimiser: Method
+    judged: Method
+    """The method as it was differentiated: in floats, with a fixed step."""
     point: Point
     spectrum: Spectrum | None
     guaranteed: bool | None
@@ -128,12 +129,12 @@ class Verdict:
 
     @property
     def step(self) -> float | None:
-        return getattr(self.optimiser, "step", None)
+        return getattr(self.judged, "step", None)
 
     @property
     def local_steps(self) -> int | None:
         """K; where it differs between clients, the largest."""
-        return None if self.step is None else most_steps(self.optimiser, self.point.curvature.problem)
+        return None if self.step is None else most_steps(self.judged, self.point.curvature.problem)
 
     @property
     def eta_L(self) -> float | None:
@@ -149,7 +150,7 @@ class Verdict:
         """Each site's L, the contraction factor of one local step, and its share of δ², largest first."""
         import pandas as pd
 
-        curvature, method = self.point.curvature, self.optimiser
+        curvature, method = self.point.curvature, self.judged
         problem, ends = curvature.problem, np.array([curvature.lowest, curvature.highest])
         pull = added_curvature(method)
         columns = {
@@ -167,12 +168,12 @@ class Verdict:
 
         None if it has no such settings, or if the model is too large for the default grid.
         """
-        from fedkeel.analysis.stability_map import chart, has_grid
+        from fedkeel.analysis.stability_map import has_grid, map_at
 
         too_large = self.point.curvature.hessians is None and steps is None and local_steps is None
-        if self.spectrum is None or too_large or not has_grid(self.optimiser):
+        if self.spectrum is None or too_large or not has_grid(self.judged):
             return None
-        return chart(self.point, self.optimiser, steps, local_steps)
+        return map_at(self.point, self.judged, steps, local_steps)
 
     @property
     def sentence(self) -> str:

@@ -96,7 +96,7 @@ def stable(verdict: Verdict) -> str:
         return f"yes. {radius}{flat}. {scope}"
     if verdict.cause == "negative curvature":
         return f"no, but gradient descent would leave this model too. {radius}. {scope}"
-    smoothness = verdict.smoothness + added_curvature(verdict.optimiser)
+    smoothness = verdict.smoothness + added_curvature(verdict.judged)
     if (verdict.step or 0) * smoothness >= 2 - 1e-9:
         cure = f"A site's own steps overshoot (ηL ≥ 2): take a step below {2 / smoothness:.4g}."
     elif (verdict.local_steps or 1) > 1:
@@ -129,7 +129,9 @@ def figures(verdict: Verdict) -> dict[str, str]:
         if modes.marginal:
             shown["Radius without flat directions"] = factor(modes.rate)
         period = modes.period
-        shown["Leading mode"] = "does not oscillate" if period is None else f"oscillates, period {period:.3g}"
+        if math.isfinite(modes.radius):
+            swing = "does not oscillate" if period is None else f"oscillates, period {period:.3g}"
+            shown["Leading mode"] = swing
         if modes.cause is None and modes.rate + modes.tolerance < 1:
             shown["Rounds per tenfold gain"] = f"{modes.rounds_per_tenfold:,.1f}"
     values = {
@@ -147,37 +149,54 @@ def figures(verdict: Verdict) -> dict[str, str]:
 def coverage(method: Method, point: Point, traits: Traits, sampled: bool) -> tuple[str, ...]:
     """What the verdict covers, wherever that is less than the run that was asked about."""
     curvature, place = point
-    notes = {
-        "No minimiser was found. The outcome may be separated, or the loss may have no lowest point; a "
-        "penalty cures both. On a large model the search may just have run out of rounds.": place
-        == "the best model found",
-        "The loss curves downwards and has no one minimiser. Give a run's result as at= to judge there.": (
-            place == "the starting model"
-        ),
-        f"Curvature was measured on at most {curvature.sampled_rows} rows of each client, which tends to "
-        "overstate L and δ. Give rows= for more.": curvature.sampled_rows is not None,
-    }
+    notes = []
+    if place == "the best model found":
+        notes.append(
+            "No minimiser was found. The outcome may be separated, or the loss may have no lowest point; a "
+            "penalty cures both. On a network or a large model the search may just have run out of rounds."
+        )
+    if place == "the starting model":
+        notes.append(
+            "The loss curves downwards and has no one minimiser. Give a run's result as at= to judge there."
+        )
+    if curvature.sampled_rows is not None:
+        notes.append(
+            f"Curvature was measured on at most {curvature.sampled_rows} rows of each client, which tends to "
+            "overstate L and δ. Give rows= for more."
+        )
     if traits.obstacle:
-        notes["L, δ and the sites' shares describe the problem, and hold for any method."] = True
-        return tuple(note for note, applies in notes.items() if applies)
-    batches = any(getattr(method, name, None) for name in ("batch_size", "control_batch_size"))
-    notes |= {
-        "The radius is for exact gradients, with as many steps. Minibatches add noise around that path, and "
-        "can unsettle a round whose radius is close to 1.": batches,
-        "The radius is for rounds with every client present. It does not cover sampling, which leaves some "
-        "controls staler and adds noise.": sampled,
-        "The radius is for the first step of the schedule, held fixed.": callable(
-            getattr(method, "step", None)
-        ),
-        f"The method's rule changes from round to round. The radius is that of round {ROUND}, repeated, and "
-        "does not cover the others.": not traits.steady,
-        "The method clips or rescales its updates. The radius covers only the last stretch, where they are "
-        "small; a run that is unstable there may still hover close by.": not traits.linear,
-        "The clients' curvature was held at this model, although their local steps leave it.": traits.held,
-        "With weight decay the run settles at the minimiser of the penalised loss, not of this one.": bool(
-            getattr(method, "weight_decay", None)
-        ),
-        "The loss is flat in some direction, so it has many minimisers. A run stays where it starts along "
-        "that direction.": curvature.flat_directions > 0 and place == "the minimiser",
-    }
-    return tuple(note for note, applies in notes.items() if applies)
+        return (*notes, "L, δ and the sites' shares describe the problem, and hold for any method.")
+    if any(getattr(method, name, None) for name in ("batch_size", "control_batch_size")):
+        notes.append(
+            "The radius is for exact gradients, with as many steps. Minibatches add noise around that path, "
+            "and can unsettle a round whose radius is close to 1."
+        )
+    if sampled:
+        notes.append(
+            "The radius is for rounds with every client present. It does not cover sampling, which leaves "
+            "some controls staler and adds noise."
+        )
+    if callable(getattr(method, "step", None)):
+        notes.append("The radius is for the first step of the schedule, held fixed.")
+    if not traits.steady:
+        notes.append(
+            f"The method's rule changes from round to round. The radius is that of round {ROUND}, repeated, "
+            "and does not cover the others."
+        )
+    if not traits.linear:
+        notes.append(
+            "The method clips or rescales its updates. The radius covers only the last stretch, where they "
+            "are small; a run that is unstable there may still hover close by."
+        )
+    if traits.held:
+        notes.append("The clients' curvature was held at this model, although their local steps leave it.")
+    if getattr(method, "weight_decay", None):
+        notes.append(
+            "With weight decay the run settles at the minimiser of the penalised loss, not of this one."
+        )
+    if curvature.flat_directions and place == "the minimiser":
+        notes.append(
+            "The loss is flat in some direction, so it has many minimisers. A run stays where it starts "
+            "along that direction."
+        )
+    return tuple(notes)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 import fedkeel
-from fedkeel.cli.method_options import METHODS, MethodOptions
+from fedkeel.cli.method_options import MethodOptions, flag, method_class
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -45,9 +45,7 @@ class GridOptions:
             return list(map(KINDS.get(name, str), texts))
         except ValueError:
             kind = "whole numbers" if KINDS[name] is int else "numbers"
-            raise InputError(
-                f"--{name.replace('_', '-')} takes {kind} such as 1,4, not {','.join(texts)}"
-            ) from None
+            raise InputError(f"{flag(name)} takes {kind} such as 1,4, not {','.join(texts)}") from None
 
     def build(self, steps: list[float], sampled: bool) -> list["Method"]:
         """Each method with every combination of the values that it takes. `steps` are the default ones."""
@@ -56,9 +54,7 @@ class GridOptions:
         usual = ["fedavg", "fedprox", "scaffold", *(["auto"] if sampled else ["lbfgs", "auto", "newton"])]
         methods, unused = [], set(given)
         for name in self.values("method") or usual:
-            if name.lower() not in METHODS:
-                raise InputError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
-            takes = {field.name for field in dataclasses.fields(getattr(fedkeel, METHODS[name.lower()]))}
+            takes = {field.name for field in dataclasses.fields(method_class(name))}
             if "step" not in takes:  # it tunes itself, and its local_steps is only a cap
                 takes.discard("local_steps")
             grid = {setting: values for setting, values in (defaults | given).items() if setting in takes}
@@ -66,7 +62,7 @@ class GridOptions:
             for chosen in itertools.product(*grid.values()):
                 methods.append(MethodOptions(method=name, **dict(zip(grid, chosen, strict=True))).build())
         if unused:
-            raise InputError(f"none of these methods takes --{min(unused).replace('_', '-')}")
+            raise InputError(f"none of these methods takes {flag(min(unused))}")
         return [method for method in methods if method is not None]
 
 
@@ -113,9 +109,8 @@ def compare(
     study = table.study(formula, family=family)
     model = specify(table.open(files, study), study, l2)
     problem = model.problem()
-    methods = grid.build(
-        likely_steps(problem, None), (sweep.clients_per_round or len(problem)) < len(problem)
-    )
+    sampled = (sweep.clients_per_round or len(problem)) < len(problem)
+    methods = grid.build(likely_steps(problem, None), sampled)
     comparison = fedkeel.compare(problem, methods, checkpoint=out and out / "runs", **vars(sweep))
 
     size = f"{model.design.rows:,} rows at {len(problem):,} sites, {model.family}."

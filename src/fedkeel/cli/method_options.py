@@ -74,19 +74,17 @@ class MethodOptions:
         if name is None:
             if given:
                 raise InputError(
-                    f"{_flag(next(iter(given)))} needs a method: add one such as --method scaffold"
+                    f"{flag(next(iter(given)))} needs a method: add one such as --method scaffold"
                 )
             return None
-        if name.lower() not in METHODS:
-            raise InputError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
-        kind = getattr(fedkeel, METHODS[name.lower()])
+        kind = method_class(name)
         settings = {field.name: field for field in dataclasses.fields(kind) if field.init}
         for setting in given:
             if setting not in settings:
-                raise InputError(f"{name} does not take {_flag(setting)}")
+                raise InputError(f"{name} does not take {flag(setting)}")
         for setting, field in settings.items():
             if field.default is dataclasses.MISSING and setting not in given:
-                raise InputError(f"{name} needs {_flag(setting)}")
+                raise InputError(f"{name} needs {flag(setting)}")
         return kind(**given)
 
 
@@ -109,5 +107,11 @@ class RunOptions:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-def _flag(setting: str) -> str:
+def method_class(name: str) -> Any:
+    if name.lower() not in METHODS:
+        raise InputError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
+    return getattr(fedkeel, METHODS[name.lower()])
+
+
+def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")

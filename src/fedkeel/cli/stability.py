@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from fedkeel.cli.deploy_options import DeployOptions
-from fedkeel.cli.method_options import MethodOptions, RunOptions
+from fedkeel.cli.dry_run import report_dry_run
+from fedkeel.cli.method_options import MethodOptions, RunOptions, flag
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -60,13 +61,15 @@ def stability(
         out.mkdir(parents=True, exist_ok=True)
     with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
         if deploy.dry_run:
-            return deploy.report_dry_run(federation, study, json=json)
+            return report_dry_run(federation, study, json)
         model = specify(federation, study, l2)
         verdict, chart = _verdict(model.problem(), chosen, exchange_cost, run.keywords())
 
     if chart is None and (advise or out is not None):
         chart = verdict.map()
     advice, sentences = ({}, []) if chart is None else _advice(verdict, chart, exchange_cost)
+    if advise and chart is None:
+        sentences = ["No advice: it needs a fixed step with local steps, and Hessians that fit in memory."]
     design = model.design
     about = {
         "formula": formula,
@@ -89,7 +92,9 @@ def stability(
         if chart is not None:
             chart.frame().to_csv(out / "map.csv", index=False)
         page = out / "report.html"
-        report.stability_report(verdict, page, map=chart, run=verdict.run, notes=[*heading, *sentences])
+        report.stability_report(
+            verdict, page, chart, notes=[*heading, *sentences], exchange_cost=exchange_cost
+        )
         print(f"Saved in {out}; open {page}", file=sys.stderr)
     return 0
 
@@ -100,18 +105,18 @@ def _verdict(
     """The verdict, and the map if one was needed to choose the method."""
     from fedkeel.analysis.minimiser import locate
     from fedkeel.analysis.stability import judge
-    from fedkeel.analysis.stability_map import chart
+    from fedkeel.analysis.stability_map import map_at
     from fedkeel.driver.run import checked_method, run
     from fedkeel.methods.scaffold import Scaffold
 
     cohort = options.get("clients_per_round")
     if "rounds" not in options and (idle := options.keys() - {"clients_per_round"}):
-        raise InputError(f"--{min(idle).replace('_', '-')} is for a run: add --rounds")
+        raise InputError(f"{flag(min(idle))} is for a run: add --rounds")
     checked = checked_method(problem, method or Scaffold(step=1), cohort)
     point, pairs = locate(problem, None), None
     if method is None:
         if point.curvature.hessians is not None:
-            pairs = chart(point, checked, None, None)
+            pairs = map_at(point, checked, None, None)
         if pairs is None or (best := pairs.best(exchange_cost)) is None:
             raise InputError("no step could be chosen for this model; give --step and --local-steps")
         checked = Scaffold(step=float(f"{best.step:.4g}"), local_steps=best.local_steps)
@@ -130,7 +135,7 @@ def _advice(
 
     assert verdict.step is not None
     most, best = (
-        stable_up_to(verdict.point.curvature, verdict.optimiser, verdict.step),
+        stable_up_to(verdict.point.curvature, verdict.judged, verdict.step),
         chart.best(exchange_cost),
     )
     bears = {0: "not even one local step is stable", MOST_LOCAL_STEPS: f"no limit was found up to K = {most}"}

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.analysis.compare.sweep import Sweep
-from fedkeel.analysis.curvature import arithmetic, pooled_product
+from fedkeel.analysis.curvature import numerics, pooled_product
 from fedkeel.analysis.krylov import extremes
 from fedkeel.engines.choice import connect
 from fedkeel.engines.looks import Look
@@ -26,14 +26,14 @@ from fedkeel.vector import Vector, as_float, where
 STEP_FACTORS = (0.1, 0.3, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
 PRODUCTS = 8
 MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
-MOST_EAGER_LOSSES = 2000  # that take as long as a compilation
+MOST_EAGER_CALLS = 8000  # losses and gradients that take as long as a compilation
 MOST_VALUES = 2**24  # of the sites' models that are held at once
 
 
 def likely_steps(problem: Problem, start: Any) -> list[float]:
     """Steps around the inverse of the pooled loss's largest curvature at the start."""
     problem = connect(problem, Method(), "eager").problem  # with floats for fractions
-    with arithmetic(problem.double):
+    with numerics(problem.double):
         x = problem.model(start)
         pooled = pooled_product(problem, x, rows=None)
         try:
@@ -88,19 +88,22 @@ def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
     rows = {
         site: {"site": problem.names[site], "rows": problem.rows[site], "loss": math.nan} for site in sites
     }
-    in_numpy = problem.has_formulas and len(sites) * len(problem) <= MOST_EAGER_LOSSES
+    calls = len(sites) * (len(problem) + (alone.local_steps or math.inf))
+    kind = "eager" if problem.has_formulas and calls <= MOST_EAGER_CALLS else None
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
-        judge = connect(problem, Method(), "eager" if in_numpy else None)
+        pooled = connect(problem, Method(), kind)
         for part in np.array_split(sites, math.ceil(len(sites) / together)):
-            engine = connect(problem if len(part) == len(problem) else problem.subset(part), alone, seed=seed)
+            engine = connect(
+                problem if len(part) == len(problem) else problem.subset(part), alone, kind, seed
+            )
             try:
                 trained = engine.exchange(alone.client, engine.problem.model(start))
             except NonFiniteReply:  # in the buffers
                 continue
-            judge.buffers = engine.buffers
+            pooled.buffers = engine.buffers
             for place in np.flatnonzero(trained.finite):
                 model = trained.model.map(lambda leaf, place=place: np.asarray(leaf[place]))
-                rows[part[place]]["loss"] = as_float(judge.look(Look().client, model).loss)
+                rows[part[place]]["loss"] = as_float(pooled.look(Look().client, model).loss)
                 rows[part[place]] |= sweep.scores(model, engine.buffers)
     table = pd.DataFrame(rows.values())
     return table[[name for name in table if not name.endswith("]")]]

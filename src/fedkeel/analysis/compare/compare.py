@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Any
 
-from fedkeel.analysis.compare import entries
 from fedkeel.analysis.compare.baselines import Alone, centralised, each_site_alone
 from fedkeel.analysis.compare.comparison import SETTING, Comparison
-from fedkeel.analysis.compare.entries import CENTRALISED
+from fedkeel.analysis.compare.goal import choose_goal
 from fedkeel.analysis.compare.saved import Saved
-from fedkeel.analysis.compare.scores import goal
 from fedkeel.analysis.compare.spread import spread
 from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.analysis.compare.trials import CENTRALISED, MOST_RUNS, checked_seeds, named_methods, trials_of
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.run import checked_method
 from fedkeel.errors import InputError
@@ -58,14 +57,14 @@ def compare(
 
     The other arguments are those of `fk.run`.
     """
-    named, seeds = entries.named_methods(methods), entries.checked_seeds(seeds)
-    if (runs := sum(map(len, named.values())) * len(seeds)) > entries.MOST_RUNS:
-        raise InputError(f"{runs:,} runs or more are asked for; one comparison holds {entries.MOST_RUNS:,}")
+    named, seeds = named_methods(methods), checked_seeds(seeds)
+    if (runs := sum(map(len, named.values())) * len(seeds)) > MOST_RUNS:
+        raise InputError(f"{runs:,} runs or more are asked for; one comparison holds {MOST_RUNS:,}")
     check_count("rounds", rounds)
     check_count("eval_every", eval_every)
     if jobs != -1:
         check_count("jobs", jobs, optional=True)
-    trials = [trial for pair in named.items() for trial in entries.trials(*pair, seeds, clients_per_round)]
+    trials = [trial for pair in named.items() for trial in trials_of(*pair, seeds, clients_per_round)]
     for trial in trials:
         checked_method(problem, trial.method, clients_per_round)
     if problem.connect is not None:
@@ -76,12 +75,15 @@ def compare(
         "eval_every": eval_every,
         "stop_early": stop_early,
         "tol": tol,
+        "validation": validation,
+        "test": test,
+        "metrics": metrics,
+        "callback": callback,
     }
-    keywords |= {"validation": validation, "test": test, "metrics": metrics, "callback": callback}
     sweep = Sweep(problem, trials, keywords)
-    aim = goal(sweep, tune_by)
+    goal = choose_goal(sweep, tune_by)
     if baselines and CENTRALISED not in named:
-        sweep.trials += entries.trials(CENTRALISED, centralised(problem, start), seeds[:1], None)
+        sweep.trials += trials_of(CENTRALISED, centralised(problem, start), seeds[:1], None)
 
     saved = None if checkpoint is None else Saved(checkpoint, sweep)
     finished = saved.load() if saved else {}
@@ -99,7 +101,7 @@ def compare(
             show({"round": len(finished)})
 
     precision = 1e-13 if problem.double else 1e-6
-    comparison = Comparison(sweep.trials, [finished[index] for index in everyone], aim, precision, reused)
+    comparison = Comparison(sweep.trials, [finished[index] for index in everyone], goal, precision, reused)
     if baselines and (method := _best_with_a_step(comparison)) is not None:
         comparison.alone = each_site_alone(sweep, Alone.like(method, rounds), seeds[0])
     return comparison

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.analysis.compare import wording
-from fedkeel.analysis.compare.entries import CENTRALISED, Trial
-from fedkeel.analysis.compare.scores import Goal, score_columns
+from fedkeel.analysis.compare.goal import Goal, score_columns
 from fedkeel.analysis.compare.sweep import Finished
+from fedkeel.analysis.compare.trials import CENTRALISED, Trial
 from fedkeel.engines.ledger import Ledger
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method

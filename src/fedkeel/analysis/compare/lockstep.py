@@ -5,7 +5,6 @@ Each run keeps its own `Loop`, so its history and its ending are those of `fk.ru
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -17,14 +16,11 @@ from fedkeel.driver.loop import Loop
 from fedkeel.driver.result import Result
 from fedkeel.driver.settings import Settings
 from fedkeel.engines.compiled import CompiledEngine
+from fedkeel.engines.compiler import compiled
 from fedkeel.engines.scanned import ScannedRounds, scan
 from fedkeel.engines.traced import Federated, Record, Whole
 from fedkeel.methods.base import Method
 from fedkeel.vector import on_host
-
-QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-"""XLA then compiles in half the time, and its loops take up to half as long again."""
-BRIEF_WORK = 1e7  # multiply-adds for one local step in every round of every run
 
 
 def kind(method: Method) -> tuple[Any, ...]:
@@ -35,30 +31,28 @@ def kind(method: Method) -> tuple[Any, ...]:
 
 def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Settings) -> list[Result]:
     """The result of each engine's method and seed. A result's `state` is not that of its last round."""
-    # Without K, so that all its values share a compilation.
-    track = Track(brief=len(engines) * settings.rounds * engines[0].look_schedule.work < BRIEF_WORK)
+    shared = SharedScan()
     loops = [
-        Loop(engine, track.enter, engine.problem.model(start), replace(settings, seed=engine.seed))
+        Loop(engine, shared.add_lane, engine.problem.model(start), replace(settings, seed=engine.seed))
         for engine in engines
     ]
     while running := [loop for loop in loops if loop.running]:
-        track.running = [loop.running for loop in loops]
+        shared.running = [loop.running for loop in loops]
         for loop in running:
             loop.advance()
     return [loop.finish() for loop in loops]
 
 
-class Track:
-    """The lanes' shared state. The first lane that asks for a stretch has it computed for all."""
+class SharedScan:
+    """The state of all runs, stacked. The first that asks for a stretch has it computed for all."""
 
-    def __init__(self, brief: bool) -> None:
-        self.scan_all = _compiled(brief)
+    def __init__(self) -> None:
         self.lanes: list[Lane] = []
         self.running: list[bool] = []
         self.done: int | None = None
         self.whole: Whole | None = None
 
-    def enter(self, engine: CompiledEngine, state: Any) -> Lane:
+    def add_lane(self, engine: CompiledEngine, state: Any) -> Lane:
         self.lanes.append(Lane(engine, state, self, len(self.lanes)))
         return self.lanes[-1]
 
@@ -78,29 +72,23 @@ class Track:
         )
         keys = np.array([engine.seed_key for engine in engines])
         counts = count * np.array(self.running, np.int32)
-        outputs = self.scan_all(first.federated, methods, self.whole, keys, done, counts, first.capacity)
+        call = compiled(_scan_all, first.engine.schedule.tuning, "capacity")
+        outputs = call(first.federated, methods, self.whole, keys, done, counts, first.capacity)
         taken, self.whole, models, records = on_host(outputs)
         self.outputs = taken, models, records
 
 
 class Lane(ScannedRounds):
-    """One run's view of the track."""
+    """One run's view of the shared scan."""
 
-    def __init__(self, engine: CompiledEngine, state: Any, track: Track, number: int) -> None:
+    def __init__(self, engine: CompiledEngine, state: Any, shared: SharedScan, number: int) -> None:
         super().__init__(engine, state)
-        self.track, self.number = track, number
+        self.shared, self.number = shared, number
 
     def _run(self, count: int) -> tuple[int, np.ndarray, Record]:
         # Only a run that has ended asks again for a shorter stretch, and nothing then needs its state.
-        taken, models, records = self.track.stretch(self.number, self._from[1], count)
+        taken, models, records = self.shared.stretch(self.number, self._from[1], count)
         return int(taken), models, records
-
-
-@functools.cache
-def _compiled(brief: bool) -> Any:
-    return jax.jit(
-        _scan_all, static_argnames="capacity", compiler_options=QUICK_TO_COMPILE if brief else None
-    )
 
 
 def _scan_all(

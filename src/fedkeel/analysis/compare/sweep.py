@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedkeel.analysis.compare.entries import Trial
 from fedkeel.analysis.compare.lockstep import kind, run_in_lockstep
+from fedkeel.analysis.compare.trials import Trial
 from fedkeel.driver.held_out import HeldOut
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import UNTRACEABLE, checked_method, run
@@ -76,7 +76,10 @@ class Sweep:
         )
 
     def batches(self, wanted: Iterable[int]) -> list[Batch]:
-        """They do not depend on where they will run, so that a cluster gives the local results."""
+        """The trials in groups that run in lockstep.
+
+        The groups do not depend on where they will run, so that a cluster gives the local results.
+        """
         kinds: dict[Hashable, list[int]] = {}
         for index in wanted:
             trial = self.trials[index]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from fedkeel.analysis.compare.entries import CENTRALISED
+from fedkeel.analysis.compare.trials import CENTRALISED
 
 if TYPE_CHECKING:
     from fedkeel.analysis.compare.comparison import Comparison
@@ -17,14 +17,21 @@ def verdict(comparison: Comparison) -> str:
     statuses = table["status"][table["method"] != CENTRALISED]  # whose largest step is meant to fail
     diverged = (statuses == "diverged").sum()
     count = f"{diverged} of {len(statuses)} federated runs" if diverged else "No federated run"
+    count += " diverged"
+    # A short run may end before its instability is beyond doubt.
+    first = comparison.history["loss"].iloc[0]
+    rose = table["loss"][statuses.index] > first + comparison.precision * abs(first)
+    if worse := (rose & (statuses != "diverged")).sum():
+        count += f", and {worse} more" if diverged else f", but {worse}"
+        count += " ended above the starting loss"
     leaders: dict[str, list[str]] = {}
     for row in comparison.summary.groupby("equal", sort=False).head(1).itertuples():
         if not row.diverged:
             leaders.setdefault(row.method, []).append(_spaced(row.equal))
     if not leaders:
-        return f"No setting ran without diverging. {count} diverged."
+        return f"No setting ran without diverging. {count}."
     leads = [f"{name} leads at equal {_listed(measures)}" for name, measures in leaders.items()]
-    return f"By {_spaced(comparison.goal.tuned_on)}, {'; '.join(leads)}. {count} diverged."
+    return f"By {_spaced(comparison.goal.tuned_on)}, {'; '.join(leads)}. {count}."
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -36,6 +43,11 @@ def notes(comparison: Comparison) -> list[str]:
         )
     if edges := [name for name in comparison.best if _at_an_end(comparison, name)]:
         found.append(f"The best step of {_listed(edges)} is at an end of its grid: one beyond may do better.")
+    idle = comparison.summary[comparison.summary["spent"] == 0]
+    for measure, rows in idle.groupby("equal", sort=False):
+        if len(rows) < len(comparison.best):
+            names = _listed(rows["method"])
+            found.append(f"At equal {_spaced(measure)}, the budget does not take {names} past the start.")
     if users := list(table["method"][table["hessian_evaluations"] > 0].unique()):
         found.append(f"Hessians, which {_listed(users)} computed, are not counted among the gradients.")
     if CENTRALISED in comparison.best:

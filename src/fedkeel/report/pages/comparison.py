@@ -35,7 +35,7 @@ def comparison_report(
         "At equal budgets", "Each method is tuned anew for each budget, over all its settings together."
     )
     spread = " Lines are means over the seeds, and bands their range." if seeds > 1 else ""
-    page.figure(plot_comparison(comparison), f"Each method's best setting. A dot ends a line.{spread}")
+    page.figure(plot_comparison(comparison), f"Each method's best setting. A marker ends its line.{spread}")
     for (measure, amount), rows in comparison.summary.groupby(["equal", "budget"], sort=False):
         budget = size(amount) if measure == "bytes" else f"{amount:,} {measure.replace('_', ' ')}"
         page.table(
@@ -43,7 +43,7 @@ def comparison_report(
         )
     if grids(comparison):
         page.heading("Tuning")
-        caption = "At equal exchanges. A star is a method's best setting, and a cross one that diverged."
+        caption = "At equal exchanges; darker is better. A star is a method's best, and a cross diverged."
         page.figure(plot_grid(comparison), caption)
     if comparison.alone is not None:
         lead = (

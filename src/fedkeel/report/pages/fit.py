@@ -40,9 +40,8 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
         _sites(page, fit)
         _survival(page, fit)
         _validation(page, fit)
-    if fit.run is not None and not (
-        fit.reached and fit.run.rounds == 1
-    ):  # as least squares is: no path to show
+    # Least squares takes one round, and has no path to show.
+    if fit.run is not None and not (fit.reached and fit.run.rounds == 1):
         add_run(page, fit.run, diagnostics=not (fit.reached and fit.run.method.adaptive))
     _flow(page, fit)
     return page.write(path)
@@ -87,7 +86,7 @@ def _sites(page: Page, fit: Fit) -> None:
         return
     page.heading("Each site's own estimate", "Fitted at the site, on its rows alone.")
     if fit.by_site["estimate"].notna().any():
-        caption = "The sites are blue and the pooled fit is orange, with 95% intervals; very wide ones are cut off. "
+        caption = "Sites are blue and the pooled fit orange, with 95% intervals; very wide ones are cut off. "
         if len(shown_sites(fit.by_site)) > MOST_NAMED:
             caption += (
                 "The sites that can estimate a term are ranked by their estimate; the table below names all. "

@@ -24,6 +24,8 @@ from fedkeel import __version__
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Tone = Literal["good", "bad", "neutral"]
+
 MOST_ROWS = 1000
 SCROLLS_FROM = 25
 NUMBERS = re.compile(r"(?:[-−–+<±%.,\d\se]|to|inf)+")  # a column of such cells is set to the right
@@ -32,9 +34,7 @@ NUMBERS = re.compile(r"(?:[-−–+<±%.,\d\se]|to|inf)+")  # a column of such c
 class Page:
     """Every string given to it is escaped."""
 
-    def __init__(
-        self, title: str, subject: str, verdict: str, tone: Literal["good", "bad", "neutral"]
-    ) -> None:
+    def __init__(self, title: str, subject: str, verdict: str, tone: Tone) -> None:
         self.top = {"title": title, "subject": subject, "verdict": verdict, "tone": tone}
         self.blocks: list[dict[str, Any]] = []
 
@@ -87,6 +87,7 @@ def _template() -> jinja2.Template:
 
 
 def cell(value: Any, digits: int = 4) -> str:
+    """A value as a table shows it: a number to `digits` significant digits, and a dash for a missing one."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, Real) and not math.isnan(value):
@@ -108,9 +109,8 @@ def svg(figure: Figure, number: int) -> Markup:
         matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": str(number)}),
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing|Matplotlib currently does not"
-        )  # a browser sets the text
+        # The browser sets the text, in its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     root, body = buffer.getvalue().partition("<svg")[2].split(">", 1)
     # HTML needs no namespaces, and the groups' ids would repeat from figure to figure.

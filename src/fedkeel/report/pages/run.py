@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fedkeel.report.pages.page import Page, cell, worded
-from fedkeel.report.plots.run import SETS, plot_convergence, plot_diagnostics, plot_scores, score_names
+from fedkeel.report.plots.run import (
+    SETS,
+    plot_convergence,
+    plot_diagnostics,
+    plot_scores,
+    score_names,
+    shown_diagnostics,
+)
+from fedkeel.report.plots.style import LARGEST
 
 if TYPE_CHECKING:
     from fedkeel.driver.result import Result
@@ -33,19 +41,20 @@ def bill(ledger: Ledger) -> dict[str, Any]:
     return facts | {"Sent by the sites": size(ledger.bytes_up), "Sent to the sites": size(ledger.bytes_down)}
 
 
-def add_run(page: Page, result: Result, lowest: float | None = None, diagnostics: bool = True) -> None:
+def add_run(page: Page, result: Result, diagnostics: bool = True) -> None:
     """Convergence and diagnostics, if the run took a round."""
     if not result.rounds:
         return
     page.heading("Convergence", f"{result.method.label}. {result.message}")
-    caption = "The same run against communication and against computation, counted in single rows' gradients."
-    page.figure(plot_convergence(result, lowest), caption)
-    if diagnostics:
+    caption = "This run alone, against communication and against computation in single rows' gradients."
+    if (result.history["loss"].abs() > LARGEST).any():
+        caption += f" Values beyond {LARGEST:g} are not drawn."
+    page.figure(plot_convergence(result), caption)
+    if diagnostics and shown_diagnostics(result.history):
         page.heading("Diagnostics")
-        caption = (
-            "Measured in each round. A cosine near −1 means that the server undoes its last move. "
-            "A secant is what one move showed of a curvature, and never a bound."
-        )
+        caption = "Measured in each round. A cosine near −1 means that the server undoes its last move."
+        if "smoothness" in result.history:
+            caption += " A secant is what one move showed of a curvature, and never a bound."
         page.figure(plot_diagnostics(result), caption)
 
 

@@ -8,9 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedkeel.report.pages.page import Page, worded
+from fedkeel.analysis.wording import NEGLIGIBLE_DRIFT
+from fedkeel.report.pages.page import Page, Tone, worded
 from fedkeel.report.pages.run import add_run
 from fedkeel.report.plots.stability import MOST_BARS, plot_contraction, plot_modes, plot_stability_map
+from fedkeel.report.plots.style import LARGEST
 
 if TYPE_CHECKING:
     from fedkeel.analysis.stability_map import StabilityMap
@@ -24,16 +26,11 @@ def stability_report(
     map: StabilityMap | None = None,
     run: Result | None = None,
     notes: Iterable[str] = (),
+    exchange_cost: float = 100,
 ) -> Path:
     """Write the page of a verdict, with a map and a run of the same method where they are given."""
     verdict = verdict if run is None else dataclasses.replace(verdict, run=run)
-    stable = verdict.stable
-    page = Page(
-        "Stability",
-        verdict.method,
-        verdict.sentence,
-        "neutral" if stable is None else "good" if stable else "bad",
-    )
+    page = Page("Stability", verdict.method, verdict.sentence, _tone(verdict))
     page.statements(verdict.statements)
     page.facts(verdict.figures)
     page.notes([*verdict.notes, *notes])
@@ -45,16 +42,25 @@ def stability_report(
         caption = "Stability is local to the model at which it was taken. "
         if map.guaranteed_steps is not None:
             caption += "The guarantee rests on global bounds: it is sufficient, and not necessary."
-        page.figure(plot_stability_map(map, mark), caption)
-    if len(verdict.modes):
+        page.figure(plot_stability_map(map, mark, exchange_cost), caption)
+    if len(verdict.modes) and abs(verdict.modes[0]) < LARGEST:
         page.heading("Modes")
         caption = "The leading eigenvalues of one round, memory included. One outside the circle grows."
         page.figure(plot_modes(verdict), caption)
     sites = verdict.sites
-    page.heading("Sites", "Every site's own step can contract while the round as a whole does not.")
+    lead = "Every site's own step can contract while the round as a whole does not."
+    page.heading("Sites", "" if verdict.step is None else lead)
     which = "The sites" if len(sites) <= MOST_BARS else f"The first {MOST_BARS} of {len(sites):,} sites"
     page.figure(
         plot_contraction(verdict), f"{which}, by their share of the dissimilarity. The values are local."
     )
     page.table(worded(sites.reset_index()))
     return page.write(path)
+
+
+def _tone(verdict: Verdict) -> Tone:
+    """Good only for rounds that come to rest at a minimiser, and bad only for a fault of the method."""
+    if verdict.cause == "method":
+        return "bad"
+    astray = (verdict.drift or 0) > NEGLIGIBLE_DRIFT or verdict.point.place == "the best model found"
+    return "good" if verdict.stable and not astray else "neutral"

@@ -7,13 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colors, ticker
+from matplotlib import colors
 
-from fedkeel.analysis.compare.entries import CENTRALISED
+from fedkeel.analysis.compare.trials import CENTRALISED
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
-from fedkeel.report.plots.stability import UNSTABLE
-from fedkeel.report.plots.style import COLOURS, GREY, INK, finite, panels, plain, styled
+from fedkeel.report.plots.style import (
+    COLOURS,
+    GREY,
+    INK,
+    SHADES,
+    UNSTABLE,
+    finite,
+    labels,
+    panels,
+    plain,
+    styled,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,6 +31,7 @@ if TYPE_CHECKING:
     from fedkeel.analysis.compare.comparison import Comparison
 
 MOST_GRIDS = 9
+MARKERS = "osD^v<>ph"  # hollow and unlike, so that methods whose lines coincide can all be seen
 
 
 def _scale(comparison: Comparison, score: str) -> tuple[Callable[[Any], np.ndarray], str, bool]:
@@ -55,9 +66,11 @@ def plot_comparison(comparison: Comparison, score: str | None = None) -> Figure:
         name: {
             "color": COLOURS[number % len(COLOURS)],
             "linestyle": ["-", "-.", ":"][number // len(COLOURS) % 3],
+            "marker": MARKERS[number % len(MARKERS)],
         }
         for number, name in enumerate(comparison.table["method"].unique())
-    } | {CENTRALISED: {"color": INK, "linestyle": "--"}}
+    } | {CENTRALISED: {"color": INK, "linestyle": "--", "marker": "x"}}
+    end = {"markevery": [-1], "markersize": 7, "fillstyle": "none"}
     figure, axes = panels(3, 3, 3.9, sharey=True)
     settings = comparison.history[comparison.history["loss"].notna()].groupby(["method", "setting"])
     entries, sound = {}, []
@@ -70,7 +83,7 @@ def plot_comparison(comparison: Comparison, score: str | None = None) -> Figure:
             # A run that has ended keeps its last score, so that the mean is always over all seeds.
             spent, values = by_seed[measure].mean(axis=1), drawn(by_seed[score].ffill())
             look = looks[row.method]
-            [entries[row.method]] = panel.plot(spent, values.mean(axis=1), marker="o", markevery=[-1], **look)
+            [entries[row.method]] = panel.plot(spent, values.mean(axis=1), **end, **look)
             if values.shape[1] > 1:
                 panel.fill_between(
                     spent, values.min(axis=1), values.max(axis=1), color=look["color"], alpha=0.15, lw=0
@@ -83,12 +96,12 @@ def plot_comparison(comparison: Comparison, score: str | None = None) -> Figure:
         ):
             sound.append(drawn([comparison.alone[score].median()]))
             entries["The median site alone"] = panel.axhline(sound[-1][0], color=GREY, linestyle=":")
-        panel.set(xlim=(0, 1.03 * budget or 1), title=f"Equal {measure.replace('_', ' ')}")
+        panel.set(xlim=(-0.03 * budget, 1.04 * budget or 1), title=f"Equal {measure.replace('_', ' ')}")
         style.count_axis(panel, measure)
     _frame(axes[0], np.concatenate(sound), logarithmic)
     axes[0].set_ylabel(label)
-    order = [name for name in [*looks, *entries] if name in entries]
-    style.legend_below(figure, [(entries[name], plain(name)) for name in dict.fromkeys(order)])
+    order = [name for name in looks | entries if name in entries]
+    style.legend_below(figure, zip(map(entries.get, order), labels(order), strict=True))
     return figure
 
 
@@ -132,14 +145,15 @@ def plot_grid(comparison: Comparison, measure: str = "exchanges") -> Figure:
     )
     known = ranked["value"].dropna() if ranked["value"].notna().any() else pd.Series([1.0])
     low, high = known.min(), known.max()
+    if comparison.goal.sign > 0:  # one setting that is far worse than the start would take all the shades
+        start = drawn(comparison.history[comparison.goal.tuned_on].iloc[0])
+        high = start if low < start < high else high
     logarithmic = (logarithmic or high > 30 * low) and 0 < low < high
     scale = (colors.LogNorm if logarithmic else colors.Normalize)(low, high)
-    shades = colors.LinearSegmentedColormap.from_list(
-        "", ["#1f78b4", "#8fc1e3", "#eef5fb"][:: comparison.goal.sign]
-    )
+    shades = SHADES if comparison.goal.sign > 0 else SHADES.reversed()
 
     figure, axes = panels(len(varying), 3, 2.9, width=min(style.WIDTH, 1.6 + 3.6 * len(varying)))
-    for panel, (name, fields) in zip(axes, varying.items(), strict=True):
+    for panel, (name, fields), title in zip(axes, varying.items(), labels(varying), strict=True):
         given = comparison.table[comparison.table["method"] == name].drop_duplicates("setting")
         cells = ranked[ranked["method"] == name][["setting", "value"]].merge(given[["setting", *fields]])
         cells = cells.dropna(subset=fields).drop_duplicates(fields)  # the best over any further field
@@ -157,15 +171,10 @@ def plot_grid(comparison: Comparison, measure: str = "exchanges") -> Figure:
         if cells["value"].notna().iloc[0]:
             panel.plot(x[0], y[0], "*", color="white", mec=INK, ms=13)
         for axis, field, ticks in zip((panel.xaxis, panel.yaxis), [*fields, ""], (across, up), strict=False):
-            axis.set_major_locator(ticker.FixedLocator(range(len(ticks)) if field else [], nbins=6))
-            axis.set_major_formatter(
-                lambda place, _, ticks=ticks: f"{ticks[min(round(place), len(ticks) - 1)]:.3g}"
-            )
+            shown = np.arange(0, len(ticks) if field else 0, -(-len(ticks) // 7))
+            axis.set_ticks(shown, [f"{float(f'{tick:.3g}'):g}" for tick in ticks[shown]])
             axis.set_label_text(plain(field.replace("_", " ")))
-        panel.set_title(plain(name))
+        panel.set_title(title)
         panel.grid(False)
-    bar = figure.colorbar(mesh, ax=axes, label=label, aspect=25, pad=0.02)
-    bar.outline.set_visible(False)
-    if logarithmic:
-        style.log_scale(bar.ax)
+    style.colour_bar(figure, mesh, axes, label, logarithmic)
     return figure

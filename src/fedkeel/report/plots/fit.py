@@ -9,9 +9,10 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
-from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, panels, plain, styled
+from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, labels, panels, styled
 from fedkeel.tables.model import parameter_names
 from fedkeel.tables.recipe import intercepts
+from fedkeel.tables.validation import FEWEST_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,7 +54,7 @@ def plot_coefficients(fit: Fit) -> Figure:
     if "lower" in table:
         axes.hlines(places, as_drawn(fit, table["lower"]), as_drawn(fit, table["upper"]), color=BLUE)
     axes.plot(as_drawn(fit, table["estimate"]), places, "s", color=BLUE, ms=5)
-    axes.set_yticks(places, [plain(term, 44) for term in table.index])
+    axes.set_yticks(places, labels(table.index, 48))
     axes.set(ylim=(len(table) - 0.4, -0.6), xlabel=fit.ratio_name or "coefficient")
     if fit.ratio_name:
         style.log_scale(axes, "x")
@@ -65,26 +66,30 @@ def plot_validation(fit: Fit) -> Figure:
     """Each site's scores under the fit that left it out, and the calibration of those predictions."""
     if (validation := fit.validation) is None:
         raise InputError("this fit was not validated; give fk.fit validate=True")
-    sites, calibration = validation.by_site, validation.calibration
-    scores = [name for name in SCORE_TITLES if name in sites]
+    scores, calibration = (
+        [name for name in SCORE_TITLES if name in validation.by_site],
+        validation.calibration,
+    )
+    sites = validation.by_site.dropna(subset=scores, how="all")
     named = len(sites) <= MOST_NAMED
     height = max(3.0, 0.9 + 0.19 * len(sites) * named)
     figure, axes = panels(len(scores) + (calibration is not None), 3, height)
     for panel, name in zip(axes, scores, strict=False):
         values, overall = finite(sites[name]), finite(validation.overall[name])
         look = {"color": INK, "linewidth": 1, "linestyle": "--"}
-        panel.set_title(f"{SCORE_TITLES[name]}: {overall:.3g} over all sites")
+        panel.set_title(f"{SCORE_TITLES[name]}: {overall:.3g} overall")
         if named:
             panel.axvline(overall, **look)
             panel.plot(values, np.arange(len(sites)), "o", color=BLUE, ms=5)
-            labels = [plain(site, 20) for site in sites.index] if panel is axes[0] else []
-            panel.set_yticks(np.arange(len(sites)), labels)
-            panel.set_ylim(len(sites) - 0.5, -0.5)
+            panel.set_yticks(np.arange(len(sites)), labels(sites.index, 26) if panel is axes[0] else [])
+            panel.set_ylim(max(len(sites), 1) - 0.5, -0.5)
+            panel.locator_params(axis="x", nbins=5)
         else:
             panel.axhline(overall, **look)
             panel.scatter(sites["rows"], values, s=12, color=BLUE, alpha=0.55, linewidth=0)
             panel.set_xlabel("rows at the site")
     if calibration is not None:
+        calibration = calibration[calibration["rows"] >= FEWEST_ROWS]  # a dot of one row would be that row
         axes[-1].plot([0, 1], [0, 1], color=GREY, linewidth=0.9, linestyle="--")
         areas = 12 + 90 * calibration["rows"] / calibration["rows"].max()
         axes[-1].scatter(
@@ -98,26 +103,29 @@ def plot_validation(fit: Fit) -> Figure:
 
 @styled
 def plot_survival(fit: Fit | pd.DataFrame) -> Figure:
-    """The Kaplan–Meier curves of a fit, or those from `fk.kaplan_meier`, with their 95% intervals."""
+    """The Kaplan–Meier curves of a fit, or those from `fk.kaplan_meier`, with their 95% intervals.
+
+    Survival is known only at the agreed times. Straight lines join them, since steps would overstate it.
+    """
     curves = fit if isinstance(fit, pd.DataFrame) else fit.curves
     if curves is None:
         raise InputError("this fit has no survival curves; give fk.fit their times, as curves=[90, 180, 365]")
     figure, [axes] = panels(1, height=3.9)
-    groups, entries = curves.groupby("group", sort=False), []
+    groups, lines = curves.groupby("group", sort=False), []
     few = len(groups) <= len(COLOURS)
-    for number, (group, curve) in enumerate(groups):
+    for number, (_, curve) in enumerate(groups):
         time = np.r_[0, curve["time"]]
         survival, lower, upper = (np.r_[1, curve[name]] for name in ("survival", "lower", "upper"))
         look: dict[str, Any] = (
             {"color": COLOURS[number]} if few else {"color": BLUE, "alpha": 0.35, "linewidth": 0.9}
         )
         dots = {"marker": "o", "markersize": 3} if few and len(time) <= 30 else {}
-        entries.append((axes.step(time, survival, where="post", **look, **dots)[0], plain(group)))
+        lines += axes.plot(time, survival, **look, **dots)
         if few:
-            axes.fill_between(time, lower, upper, step="post", alpha=0.13, linewidth=0, **look)
+            axes.fill_between(time, lower, upper, alpha=0.13, linewidth=0, **look)
     axes.set(xlabel="time", ylabel="survival", ylim=(0, 1.03), xlim=(0, None))
     if not few:
         axes.set_title(f"{len(groups):,} groups, too many to name or to show with intervals")
     elif len(groups) > 1:
-        style.legend_below(figure, entries)
+        style.legend_below(figure, zip(lines, labels(curves["group"].unique()), strict=True), 3)
     return figure

@@ -11,7 +11,7 @@ import pandas as pd
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
 from fedkeel.report.plots.fit import as_drawn
-from fedkeel.report.plots.style import BLUE, GREY, MOST_NAMED, RED, panels, plain, styled
+from fedkeel.report.plots.style import BLUE, GREY, MOST_NAMED, RED, labels, panels, styled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,8 +39,9 @@ def plot_forest(fit: Fit, terms: Sequence[str] | None = None) -> Figure:
         raise InputError(f"there is no term {unknown[0]!r}; choose from {', '.join(known[:MOST_NAMED])}")
     pooled, sites = fit.table(), shown_sites(fit.by_site)
     shown, named = fit.by_site[fit.by_site["site"].isin(sites)], len(sites) <= MOST_NAMED
-    figure, axes = panels(len(terms), 3, 0.85 + 0.175 * (len(sites) + 1) if named else 2.3)
-    for panel, term in zip(axes, terms, strict=True):
+    columns, room = (3, 22) if max(map(len, terms)) <= 22 else (2, 36)  # panels in a row, letters in a title
+    figure, axes = panels(len(terms), columns, 0.9 + 0.175 * (len(sites) + 1) if named else 2.3)
+    for panel, term, title in zip(axes, terms, labels(terms, room), strict=True):
         own, whole = shown[shown["term"] == term], pooled.loc[term]
         estimating = own.dropna(subset="estimate")
         if named:
@@ -55,7 +56,7 @@ def plot_forest(fit: Fit, terms: Sequence[str] | None = None) -> Figure:
         else:
             panel.locator_params(axis="x", nbins=4)
         panel.grid(False, axis="y")
-        panel.set_title(plain(term, 22))
+        panel.set_title(title)
         if not np.isnan(share := fit.heterogeneity["i_squared"][term]):
             panel.set_title(f"I² {share:.0%}", loc="right", fontweight="normal", fontsize=8.5, color=GREY)
     label = fit.ratio_name or "coefficient"
@@ -101,7 +102,7 @@ def _by_name(panel: Any, fit: Fit, own: pd.DataFrame, whole: pd.Series) -> None:
     panel.set_ylim(last + 0.7, -0.7)
     panel.set_yticks([])
     if panel.get_subplotspec().is_first_col():
-        panel.set_yticks([*places, last], [*(plain(site, 24) for site in own["site"]), "Pooled"])
+        panel.set_yticks([*places, last], [*labels(own["site"], 26), "Pooled"])
         panel.tick_params(axis="y", length=0)
         panel.get_yticklabels()[-1].set(color=RED, fontweight="bold")
 

@@ -10,7 +10,7 @@ from matplotlib import ticker
 
 from fedkeel.problems.partition import label_counts
 from fedkeel.report.plots import style
-from fedkeel.report.plots.style import COLOURS, panels, plain, styled
+from fedkeel.report.plots.style import COLOURS, panels, styled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,9 +23,9 @@ def plot_partition(labels: Any, parts: Sequence[Any]) -> Figure:
     figure, [axes] = panels(1, height=3.6)
     if counts.shape[1] > len(COLOURS):
         image = axes.imshow(counts.to_numpy().T, aspect="auto", cmap="Blues", origin="lower", vmin=0)
-        figure.colorbar(image, ax=axes, label="rows", pad=0.015).outline.set_visible(False)
+        style.colour_bar(figure, image, axes, "rows")
         shown = np.arange(0, counts.shape[1], -(-counts.shape[1] // 20))
-        axes.set_yticks(shown, [plain(label) for label in counts.columns[shown]])
+        axes.set_yticks(shown, style.labels(counts.columns[shown]))
         axes.set_ylabel("label")
         axes.grid(False)
     else:
@@ -38,15 +38,10 @@ def plot_partition(labels: Any, parts: Sequence[Any]) -> Figure:
             axes.fill_between(sides, low, high, color=colour, linewidth=0)
             for low, high, colour in zip(outlines, outlines[1:], COLOURS, strict=False)
         ]
-        style.legend_below(
-            figure,
-            zip(bands, (plain(label, 14) for label in counts), strict=True),
-            10 if max(len(str(label)) for label in counts) < 6 else 5,
-        )
+        names = style.labels(counts.columns, 24)
+        style.legend_below(figure, zip(bands, names, strict=True), 10 if max(map(len, names)) < 6 else 4)
         axes.set(ylabel="rows", ylim=(0, None), xlim=(-0.6, len(counts) - 0.4))
         axes.grid(False, axis="x")
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(20, integer=True, steps=[1, 2, 5, 10]))
-    axes.set(
-        xlabel="client", title=f"{counts.to_numpy().sum():,} rows among {len(counts):,} clients, by label"
-    )
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(20, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.set(xlabel="client", title=f"{counts.to_numpy().sum():,} rows, by client and label")
     return figure

@@ -31,8 +31,19 @@ def _has(history: pd.DataFrame, name: str) -> bool:
     return name in history and bool(np.isfinite(finite(history[name])).any())
 
 
+def shown_diagnostics(history: pd.DataFrame) -> dict[str, dict[str, str]]:
+    """The part of `DIAGNOSTICS` for which this history has more than zeros."""
+    return {
+        title: present
+        for title, columns in DIAGNOSTICS.items()
+        if (present := {n: label for n, label in columns.items() if _has(history, n) and history[n].any()})
+    }
+
+
 def _line(axes: Any, x: Any, y: np.ndarray, **look: Any) -> Any:
     seen = np.isfinite(y)
+    if seen.any():  # the axis spans the whole run, so that a line which leaves the scale is seen to end
+        axes.update_datalim([(np.asarray(x)[-1], y[seen][0])])
     return axes.plot(np.asarray(x)[seen], y[seen], marker="o" if seen.sum() <= MOST_MARKED else "", **look)[0]
 
 
@@ -63,13 +74,8 @@ def plot_convergence(result: Result, lowest: float | None = None) -> Figure:
 def plot_diagnostics(result: Result) -> Figure:
     """Drift, disagreement, oscillation and curvature by round, as far as the method observed them."""
     history = result.history
-    shown = {
-        title: present
-        for title, columns in DIAGNOSTICS.items()
-        if (present := {name: label for name, label in columns.items() if _has(history, name)})
-    }
-    if not shown:
-        raise InputError("this run took no round, so it has no diagnostics to plot")
+    if not (shown := shown_diagnostics(history)):
+        raise InputError("this run never moved, so it has no diagnostics to plot")
     figure, axes = panels(len(shown), 3, 2.6)
     for panel, (title, columns) in zip(axes, shown.items(), strict=True):
         signed = "move_cosine" in columns

@@ -8,7 +8,19 @@ import numpy as np
 from matplotlib import colors, patches, ticker
 
 from fedkeel.report.plots import style
-from fedkeel.report.plots.style import BLUE, GREY, INK, RED, finite, panels, plain, styled
+from fedkeel.report.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    RED,
+    SHADES,
+    UNSTABLE,
+    finite,
+    labels,
+    panels,
+    plain,
+    styled,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,7 +28,6 @@ if TYPE_CHECKING:
     from fedkeel.analysis.stability_map import StabilityMap
     from fedkeel.analysis.verdict import Verdict
 
-UNSTABLE = "#f6d5c0"
 MOST_MODES = 400
 MOST_BARS = 15
 
@@ -29,40 +40,44 @@ def _edges(centres: np.ndarray) -> np.ndarray:
 
 
 @styled
-def plot_stability_map(map: StabilityMap, mark: tuple[float, int] | None = None) -> Figure:
-    """Where the round is stable and how fast, with the guaranteed region inside. `mark` is a pair (η, K)."""
+def plot_stability_map(
+    map: StabilityMap, mark: tuple[float, int] | None = None, exchange_cost: float = 100
+) -> Figure:
+    """Where the round is stable and how fast, with the guaranteed region inside.
+
+    A dot marks the pair `mark`, (η, K), and a star `map.best(exchange_cost)`.
+    """
     figure, [axes] = panels(1, height=4.4)
     across, up = _edges(map.steps), _edges(map.local_steps)
     rounds = np.where(map.stable, np.clip(map.rounds_per_tenfold, 0.5, 1e4), np.nan)
-    shades = colors.LinearSegmentedColormap.from_list("", ["#1f78b4", "#8fc1e3", "#eef5fb"])
     known = rounds[np.isfinite(rounds)] if map.stable.any() else np.ones(1)
     scale = colors.LogNorm(known.min(), max(known.max(), 2 * known.min()))
     mesh = axes.pcolormesh(
-        across, up, rounds, cmap=shades.with_extremes(bad=UNSTABLE), norm=scale, antialiased=False
+        across, up, rounds, cmap=SHADES.with_extremes(bad=UNSTABLE), norm=scale, antialiased=False
     )
-    bar = figure.colorbar(mesh, ax=axes, label="rounds per tenfold gain", aspect=28, pad=0.015)
-    style.log_scale(bar.ax)
-    bar.outline.set_visible(False)
+    if map.stable.any():
+        style.colour_bar(figure, mesh, axes, "rounds per tenfold gain", logarithmic=True)
 
     entries: list[tuple[object, str]] = [
-        (patches.Patch(color="#8fc1e3"), "stable"),
+        (patches.Patch(color=SHADES(0.5)), "stable"),
         (patches.Patch(color=UNSTABLE), "unstable"),
     ]
     if map.guaranteed_steps is not None:
         limits = np.repeat(np.clip(map.guaranteed_steps, across[0], across[-1]), 2)
         look = {"facecolor": "none", "edgecolor": INK, "hatch": "//", "linewidth": 0.9}
         entries.append((axes.fill_betweenx(np.repeat(up, 2)[1:-1], across[0], limits, **look), "guaranteed"))
-    if (best := map.best()) is not None:
+    if (best := map.best(exchange_cost)) is not None:
         [star] = axes.plot(best.step, best.local_steps, "*", color="white", mec=INK, ms=14)
-        entries.append((star, "cheapest, if an exchange costs 100 gradients"))
+        entries.append((star, f"cheapest, if an exchange costs {exchange_cost:g} gradients"))
     if mark is not None:
         entries.append((axes.plot(*mark, "o", color=RED, mec="white", ms=9)[0], "this setting"))
     axes.set(xlabel="step η", ylabel="local steps K", title=plain(map.method, 80))
     axes.grid(False)
-    axes.use_sticky_edges = True
-    for which in "xy":
+    for which, edges, marked in zip("xy", (across, up), mark or (np.nan, np.nan), strict=True):
+        axes.set(**{f"{which}lim": (np.fmin(edges[0], marked / 1.3), np.fmax(edges[-1], marked * 1.3))})
         style.log_scale(axes, which)
-    axes.yaxis.set_major_locator(ticker.FixedLocator(map.local_steps.tolist(), nbins=12))
+    beyond = [mark[1]] if mark is not None and not up[0] <= mark[1] <= up[-1] else []
+    axes.yaxis.set_major_locator(ticker.FixedLocator(sorted([*map.local_steps, *beyond]), nbins=12))
     style.legend_below(figure, entries, 5)
     return figure
 
@@ -100,11 +115,12 @@ def plot_contraction(verdict: Verdict) -> Figure:
         values = np.nan_to_num(finite(sites[name]))
         expands = (values > 1 + 1e-9) & (name == "contraction")
         panel.barh(places, values, 0.62, color=np.where(expands, RED, BLUE))
-        panel.set_title(title)
+        panel.set(title=title, xlim=(0, 1.05 * max(values.max(), name == "contraction") or 1))
+        panel.locator_params(axis="x", nbins=5)
         panel.grid(False, axis="y")
         if name == "contraction":
             panel.axvline(1, color=INK, linewidth=0.9, linestyle="--")
-    axes[0].xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
-    axes[0].set_yticks(places, [plain(name) for name in sites.index])
+    axes[0].xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes[0].set_yticks(places, labels(sites.index))
     axes[0].set_ylim(len(sites) - 0.5, -0.5)
     return figure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec
@@ -12,6 +13,7 @@ from typing import Any, ParamSpec
 import matplotlib
 import numpy as np
 from matplotlib import ticker
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
@@ -22,6 +24,8 @@ INK, GREY, FAINT = "#1c2430", "#6b7480", "#e6e9ed"
 # Okabe and Ito's colours, which stay apart under colour blindness, and three more.
 BLUE, RED, GREEN, ORANGE = "#0072b2", "#d55e00", "#009e73", "#e69f00"
 COLOURS = (BLUE, RED, GREEN, "#cc79a7", ORANGE, "#56b4e9", "#5d3a9b", "#8c6d31", "#a50f15", "#7f9a1e")
+UNSTABLE = "#f6d5c0"
+SHADES = LinearSegmentedColormap.from_list("", ["#1f78b4", "#8fc1e3", "#eef5fb"])  # the darkest is the best
 LARGEST = 1e60  # matplotlib's ticks overflow well before a float does
 MOST_NAMED = 40  # sites that get a line and a name each
 
@@ -91,16 +95,35 @@ def panels(
 
 def plain(name: Any, most: int = 32) -> str:
     """A user's name as a label: on one line, not too long, and never read as mathematics."""
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(name))
-    if len(text) > most:  # names often differ only in their ends
-        text = f"{text[: most - 1 - most // 3]}…{text[-(most // 3) :]}"
-    return text.replace("$", r"\$")
+    return labels([name], most)[0]
+
+
+def labels(names: Iterable[Any], most: int = 32) -> list[str]:
+    """`plain` for names that stand together. A long one keeps the part that tells it from the others."""
+    texts = [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(name)) for name in names]
+    short = [_shortened(text, [other for other in texts if other != text], most) for text in texts]
+    return [
+        (f"{label} #{number}" if short.count(label) > 1 else label).replace("$", r"\$")
+        for number, label in enumerate(short, 1)
+    ]
+
+
+def _shortened(text: str, others: list[str], most: int) -> str:
+    if len(text) <= most:
+        return text
+    shared = max((len(os.path.commonprefix([text, other])) for other in others), default=0)  # noqa: RUF071
+    if shared < most // 2:
+        return f"{text[: most - 1 - most // 3]}…{text[-(most // 3) :]}"
+    head, room = text[: most // 3], most - most // 3 - 1
+    word = re.search(r"[^\W_]{,8}$", text[:shared])  # back to the start of the word that differs
+    rest = text[min(word.start() if word else shared, len(text) - room) :]
+    return f"{head}…{rest if len(rest) <= room else rest[: room - 1] + '…'}"
 
 
 def legend_below(figure: Figure, entries: Iterable[tuple[Any, str]], columns: int = 4) -> None:
-    handles, labels = zip(*entries, strict=True)
+    handles, texts = zip(*entries, strict=True)
     # The space keeps a name that starts with an underscore, which some versions of matplotlib would hide.
-    figure.legend(handles, [f" {label}" for label in labels], loc="outside lower center", ncols=columns)
+    figure.legend(handles, [f" {text}" for text in texts], loc="outside lower center", ncols=columns)
 
 
 def finite(values: Any) -> np.ndarray:
@@ -135,6 +158,13 @@ def log_scale_if_wide(axes: Any, values: Any) -> None:
         log_scale(axes)
 
 
+def colour_bar(figure: Figure, drawn: Any, axes: Any, label: str, logarithmic: bool = False) -> None:
+    bar = figure.colorbar(drawn, ax=axes, label=label, aspect=26, pad=0.015)
+    bar.outline.set_visible(False)
+    if logarithmic:
+        log_scale(bar.ax)
+
+
 def _power(value: float, wide: bool) -> str:
     if value <= 0 or (1e-3 <= value <= 1e4 and not wide):
         return f"{value:.6g}"
@@ -146,6 +176,6 @@ def _power(value: float, wide: bool) -> str:
 def count_axis(axes: Any, measure: str) -> None:
     """An x axis in rounds or in one of the ledger's measures."""
     axes.set_xlabel(measure.replace("_", " "))
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 2.5, 5, 10]))
     if measure not in ("round", "exchanges"):
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))

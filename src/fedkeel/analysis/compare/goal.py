@@ -24,7 +24,7 @@ def score_columns(columns: Iterable[str]) -> list[str]:
     return ["loss", *(name for name in columns if name.startswith(SETS) and not name.endswith("]"))]
 
 
-def goal(sweep: Sweep, tune_by: str | None) -> Goal:
+def choose_goal(sweep: Sweep, tune_by: str | None) -> Goal:
     problem = sweep.problem
     columns = score_columns(sweep.scores(problem.model(sweep.keywords["start"]), problem.buffers))
     allowed = ["loss", "average_loss", *(name for name in columns[1:] if not name.startswith("test_"))]

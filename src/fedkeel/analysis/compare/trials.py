@@ -1,4 +1,4 @@
-"""Who takes part in a comparison: methods, each with the settings that it is tuned over, and the seeds."""
+"""The runs that a comparison is asked for: each method, with each of its settings and each seed."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -66,7 +66,9 @@ def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
     return list(map(int, listed))
 
 
-def trials(name: str, methods: list[Method], seeds: list[int], clients_per_round: int | None) -> list[Trial]:
+def trials_of(
+    name: str, methods: list[Method], seeds: list[int], clients_per_round: int | None
+) -> list[Trial]:
     """Every setting with every seed. A setting that is listed twice runs once."""
     settings: dict[str, Method] = {}
     seen = set()
