@@ -46,7 +46,9 @@ def doubt(engine: Engine, start: Vector, model: Vector) -> str | None:
 
 
 def _suits_newton(engine: Engine) -> bool:
-    return engine.problem.has_formulas and engine.problem.start.size <= MOST_FOR_NEWTON
+    problem = engine.problem
+    is_local = problem.connect is None  # a real site is asked for no Hessian that the method did not need
+    return is_local and problem.has_formulas and problem.start.size <= MOST_FOR_NEWTON
 
 
 def _is_short(engine: Engine, start: Vector, model: Vector) -> bool:

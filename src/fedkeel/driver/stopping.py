@@ -39,7 +39,7 @@ class Watch:
         self.may_hover = (
             getattr(method, "optimizer", None) is not None
             or not is_built_in(method)
-            or type(problem.objective).given is not Objective.given
+            or problem.objective.takes_state
         )
         self.slowest_decay = SLOWEST_QUADRATIC_DECAY if is_quadratic(problem.objective) else SLOWEST_DECAY
         # Moves as small as rounding swing for ever, and mean nothing.
