@@ -6,7 +6,7 @@ from .analysis.stability import stability as stability
 from .analysis.stability_map import StabilityMap as StabilityMap
 from .analysis.stability_map import stability_map as stability_map
 from .analysis.verdict import Verdict as Verdict
-from .deploy.connection import connect as connect
+from .deploy.analyst.federation import connect as connect
 from .deploy.rehearsal import rehearse as rehearse
 from .driver.metrics import Metric as Metric
 from .driver.result import Result as Result

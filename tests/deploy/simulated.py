@@ -8,12 +8,12 @@ import pytest
 from deploy.hospitals import FORMULA, written
 
 import fedkeel as fk
-from fedkeel.deploy.envelope import Envelope
-from fedkeel.deploy.federation import RemoteFederation
-from fedkeel.deploy.guards import Limits
-from fedkeel.deploy.node import Node
-from fedkeel.deploy.roll_call import Refused, RollCall
-from fedkeel.deploy.site import SiteSettings
+from fedkeel.deploy.analyst.federation import RemoteFederation
+from fedkeel.deploy.analyst.session import Refused, Session
+from fedkeel.deploy.protocol import Envelope
+from fedkeel.deploy.site.guards import Limits
+from fedkeel.deploy.site.node import Node
+from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.engines import wire
 from fedkeel.engines.federation import Recipe
 
@@ -54,7 +54,7 @@ class Network:
         return cls({site: maker(site, places) for site, places in homes.items()})
 
     def connect(self, quorum=None, exclude=()):
-        return RemoteFederation(RollCall(self, TIMEOUT, lambda: self.now), exclude, quorum)
+        return RemoteFederation(Session(self, TIMEOUT, lambda: self.now), exclude, quorum)
 
     def problem(self, quorum=None):
         return self.connect(quorum).problem(AsGiven())

@@ -63,6 +63,15 @@ def test_a_pytree_model_keeps_its_structure_at_the_sites(tmp_path):
     assert (b, w.tolist(), w.dtype) == (here.params["b"], here.params["w"].tolist(), np.float32)
 
 
+def test_a_separated_outcome_is_not_called_converged_across_sites(tmp_path):
+    treated = np.array([[1, 0], [1, 0], [1, 1], [1, 1]])
+    problem = fk.glm({"a": (treated, [0, 1, 1, 1]), "b": (treated, [1, 0, 1, 1])})
+    result = fk.run(Network.of(problem, tmp_path).problem(), eval_every=0)
+    assert result.status == "budget"
+    assert "no finite minimiser" in result.message
+    assert "hessian" not in (tmp_path / "a" / "site.log").read_text()
+
+
 def test_the_coordinator_cannot_reach_the_rows(tmp_path):
     with pytest.raises(fk.InputError, match="real sites keep theirs"):
         _ = Network.of(logistic_sites(), tmp_path).problem().clients

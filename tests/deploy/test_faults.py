@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedkeel as fk
-from fedkeel.deploy.envelope import Envelope
-from fedkeel.deploy.roll_call import Absent
+from fedkeel.deploy.analyst.session import Absent
+from fedkeel.deploy.protocol import Envelope
 from fedkeel.engines.choice import connect
 
 QUIET = {"eval_every": 0, "stop_early": False}
@@ -104,7 +104,7 @@ def test_a_repeated_and_a_stale_reply_are_not_averaged_in(network):
 
 def test_a_reply_that_came_too_late_changes_nothing_and_the_next_is_accepted(network):
     problem, late = network.problem(quorum=2), []
-    second = problem.federation.roll_call.number + 2
+    second = problem.federation.session.number + 2
 
     def fault(site, request, reply):
         if site == "c" and request.number == second:
@@ -212,7 +212,7 @@ def test_a_malformed_reply_is_named_and_never_averaged_in(network, damage):
 @pytest.mark.parametrize("quorum", [None, 2])
 def test_a_reply_that_is_not_finite_ends_the_run_with_the_last_finite_model(network, value, quorum):
     problem = network.problem(quorum)
-    second = problem.federation.roll_call.number + 2
+    second = problem.federation.session.number + 2
 
     def fault(site, request, reply):
         spoil = site == "b" and request.number == second

@@ -18,11 +18,11 @@ from deploy.hospitals import FORMULA, table, written
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.connection import greet
-from fedkeel.deploy.flower import analyst, credentials
+from fedkeel.deploy.analyst.federation import open_federation
+from fedkeel.deploy.credentials import Invitation, Pass, Roster
+from fedkeel.deploy.flower import analyst, enrolment
 from fedkeel.deploy.flower.loopback import free_port
-from fedkeel.deploy.papers import Invitation, Pass, Roll
-from fedkeel.deploy.processes import postponing_ctrl_c
+from fedkeel.deploy.interrupts import postponing_ctrl_c
 from fedkeel.tables.design import Study
 from fedkeel.tables.model import specify
 
@@ -162,7 +162,7 @@ def test_ctrl_c_stops_all_that_a_rehearsal_started(tmp_path):
 def test_an_interrupt_that_arrives_during_garbage_collection_is_not_lost():
     probe = """
 import gc, signal, time
-from fedkeel.deploy.processes import heeding_ctrl_c
+from fedkeel.deploy.interrupts import heeding_ctrl_c
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def interrupt(*_):
     gc.callbacks.clear()
@@ -223,7 +223,7 @@ def test_a_marker_in_a_row_reaches_neither_the_analyst_nor_the_coordinators_log(
 
 
 def test_an_uninvited_site_is_turned_away(consortium, tmp_path):
-    (foreign,) = credentials.create(tmp_path / "other", ["york"], consortium.address)
+    (foreign,) = enrolment.create(tmp_path / "other", ["york"], consortium.address)
     genuine = Invitation.read(consortium.home / "invitations" / "york.json")
     replace(genuine, key=Invitation.read(foreign).key).write(foreign)
     stranger = consortium.launch("stranger", "join", foreign, consortium.files[1], "--allow", "age")
@@ -232,15 +232,17 @@ def test_an_uninvited_site_is_turned_away(consortium, tmp_path):
 
 
 def test_only_the_analyst_can_start_a_run_and_only_at_the_true_coordinator(consortium, tmp_path):
-    paper = Pass.find(consortium.home)
+    analyst_pass = Pass.find(consortium.home)
     with pytest.raises(fk.InputError, match="does not accept this pass"):
-        analyst.FlowerTransport(replace(paper, token="a guess"))
-    with httpx.Client(verify=ssl.create_default_context(cadata=paper.authority), timeout=PATIENCE) as site:
+        analyst.FlowerTransport(replace(analyst_pass, token="a guess"))
+    with httpx.Client(
+        verify=ssl.create_default_context(cadata=analyst_pass.authority), timeout=PATIENCE
+    ) as site:
         for path in ("v1/control/start-run", "v1/control/register-node", "v1/runtime/acquire-task", "docs"):
             assert site.post(f"https://{consortium.address}/{path}").status_code == 403
         unsized = site.post(f"https://{consortium.address}/v1/fleet/push-object", content=iter([b"rows"]))
         assert unsized.status_code == 413
-    credentials.create(tmp_path / "other", ["york"], consortium.address)
+    enrolment.create(tmp_path / "other", ["york"], consortium.address)
     with pytest.raises(fk.InputError, match="is not the federation that this pass is for"):
         fk.connect(tmp_path / "other")
 
@@ -254,7 +256,7 @@ def test_a_bundle_with_altered_code_does_not_run_at_a_site(consortium, tmp_path)
     code = f"open({str(canary)!r}, 'w')\nfrom flwr.clientapp import ClientApp\napp = ClientApp()\n"
     bundle, _ = build_fab_from_files(analyst.BUNDLE | {"absent.py": code.encode()})
     transport = analyst.FlowerTransport(Pass.find(consortium.home), bundle)
-    with greet(transport, PATIENCE, (), None) as federation:
+    with open_federation(transport, PATIENCE, (), None) as federation:
         assert fk.fit(FORMULA, federation).rows == 210
     assert not canary.exists()
 
@@ -263,7 +265,7 @@ def test_a_run_outlives_kill_9_of_a_site_and_of_the_superlink(consortium):
     def break_things(row, params):
         if row["round"] == 2:
             consortium.kill("york")
-            until(lambda: list(federation.roll_call.transport.connections()) == ["leeds"])
+            until(lambda: list(federation.session.transport.connections()) == ["leeds"])
             consortium.join("york")
         if row["round"] == 4:
             consortium.kill("coordinator")
@@ -278,7 +280,7 @@ def test_a_run_outlives_kill_9_of_a_site_and_of_the_superlink(consortium):
 
 def test_a_message_whose_upload_broke_off_does_not_hold_up_its_site(consortium, monkeypatch):
     with fk.connect(consortium.home, timeout=150) as federation:  # Flower alone would wait 180 s
-        client = federation.roll_call.transport._runtime
+        client = federation.session.transport._runtime
 
         def break_off(request):
             monkeypatch.undo()
@@ -301,23 +303,23 @@ def test_flower_is_imported_with_its_calls_home_switched_off():
 def test_a_site_whose_own_code_fails_shows_it_and_does_not_keep_trying(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     Path("model.py").write_text("def build(files):\n    return 1 / 0\n")
-    (invitation,) = credentials.create(Path("new"), ["york"], f"127.0.0.1:{free_port()}")
+    (invitation,) = enrolment.create(Path("new"), ["york"], f"127.0.0.1:{free_port()}")
     assert main(["join", str(invitation), "model.py", "--train", "model:build"]) == 2
     assert capfd.readouterr().err.count("ZeroDivisionError") == 1
 
 
 def test_a_withdrawn_site_leaves_the_roll_and_is_invited_anew_with_another_key(tmp_path):
-    credentials.create(tmp_path, ["leeds", "york"], "localhost:9092")
-    before = Roll.read(tmp_path / Roll.FILE).sites
+    enrolment.create(tmp_path, ["leeds", "york"], "localhost:9092")
+    before = Roster.read(tmp_path / Roster.FILE).sites
     assert main(["federation", "withdraw", str(tmp_path), "york"]) == 0
-    assert list(Roll.read(tmp_path / Roll.FILE).sites) == ["leeds"]
+    assert list(Roster.read(tmp_path / Roster.FILE).sites) == ["leeds"]
     assert main(["federation", "invite", str(tmp_path), "york"]) == 0
-    after = Roll.read(tmp_path / Roll.FILE).sites
+    after = Roster.read(tmp_path / Roster.FILE).sites
     assert [after[site] == before[site] for site in before] == [True, False]
 
 
 def test_keys_are_readable_by_their_owner_alone(tmp_path):
-    credentials.create(tmp_path / "new", ["St Mary's / north"], "localhost:9092")
+    enrolment.create(tmp_path / "new", ["St Mary's / north"], "localhost:9092")
     modes = {path.stat().st_mode & 0o777 for path in Path(tmp_path).rglob("*") if path.is_file()}
     assert modes == {0o600}
 
@@ -345,6 +347,6 @@ def test_bad_usage_names_its_cause(arguments, cause, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     with socket.socket() as deaf:  # holds a port on which nothing listens
         deaf.bind(("127.0.0.1", 0))
-        credentials.create(Path("old"), ["a"], f"127.0.0.1:{deaf.getsockname()[1]}")
+        enrolment.create(Path("old"), ["a"], f"127.0.0.1:{deaf.getsockname()[1]}")
         assert main(arguments.split()) == 2
     assert cause in capsys.readouterr().err

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.envelope import Envelope
-from fedkeel.deploy.guards import Limits
-from fedkeel.deploy.requests import Ask, Release
-from fedkeel.deploy.roll_call import Absent, Refused
+from fedkeel.deploy.analyst.session import Absent, Refused
+from fedkeel.deploy.protocol import Ask, Envelope, Release
+from fedkeel.deploy.site.guards import Limits
 from fedkeel.engines import wire
 from fedkeel.exchange import Task
 from fedkeel.tables.design import Study
@@ -227,7 +226,7 @@ def test_a_site_runs_only_the_halves_of_tasks_that_it_has_installed(node, tmp_pa
 
 def test_a_request_cannot_name_files_outside_the_sites_memory(node):
     assert reply_to(node, wire.encode(Release({"..": []}))).kind == "failure"
-    assert node.journal.path.exists()
+    assert node.log.path.exists()
 
 
 @given(st.binary(max_size=200), st.integers(0, 400))

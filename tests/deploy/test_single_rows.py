@@ -6,8 +6,8 @@ from deploy.hospitals import FORMULA, table
 from deploy.simulated import network_of, refusal
 
 import fedkeel as fk
-from fedkeel.deploy.guards import Limits
-from fedkeel.deploy.roll_call import Refused
+from fedkeel.deploy.analyst.session import Refused
+from fedkeel.deploy.site.guards import Limits
 from fedkeel.tables.design import Study
 from fedkeel.tables.model import specify
 from fedkeel.tables.validation import Score

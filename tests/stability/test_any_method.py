@@ -160,4 +160,4 @@ def test_real_sites_give_the_same_verdict_in_a_few_dozen_exchanges(logistic_clie
     here, there = fk.stability(problem, method), fk.stability(remote, method)
     for name in ("radius", "smoothness", "dissimilarity", "drift", "guaranteed"):
         assert getattr(there, name) == pytest.approx(getattr(here, name), abs=1e-8)
-    assert remote.federation.roll_call.number < 50
+    assert remote.federation.session.number < 50

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
+from fedkeel.deploy.interrupts import heeding_ctrl_c
 from fedkeel.errors import InputError
 
 # A command is imported only when it runs, so that `--help` needs neither JAX nor pandas.
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for order, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(target, name=name, help=summary, sort_key=order)
     try:
-        return app(arguments, exit_on_error=False) or 0
+        with heeding_ctrl_c():
+            return app(arguments, exit_on_error=False) or 0
     except CycloptsError:  # cyclopts has printed the cause
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -1,7 +1,6 @@
 """The flags that take a command to real sites, shared by every command that can go there."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,8 +12,8 @@ from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
-    from fedkeel.deploy.engine import RemoteProblem
-    from fedkeel.deploy.federation import RemoteFederation
+    from fedkeel.deploy.analyst.engine import RemoteProblem
+    from fedkeel.deploy.analyst.federation import RemoteFederation
     from fedkeel.engines.federation import Federation
     from fedkeel.tables.design import Study
 
@@ -97,18 +96,6 @@ class DeployOptions:
                 raise InputError(f"there is no site {unknown[0]} to exclude")
             yield federation.problem(OwnModel())
 
-    def report_dry_run(self, federation: Any, study: "Study", json: bool = False) -> int:
-        """Print who would refuse the study and why. Returns the exit status."""
-        from fedkeel.deploy.dry_run import refusals
-        from fedkeel.tables.design import agree
-
-        reasons, error = refusals(federation, lambda sites: agree(sites, study))
-        if error is not None and not reasons:
-            raise error
-        excluded = list(dict.fromkeys([*federation.excluded, *study.exclude_sites]))
-        _print_refusals(list(federation.hospitals), reasons, excluded, error, json)
-        return 2 if reasons else 0
-
     def check(self, files: Sequence[Path]) -> None:
         """Refuse flags that would have no effect."""
         given = [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
@@ -128,16 +115,14 @@ class DeployOptions:
     def _sites(
         self, files: Sequence[Path], settings: dict[str, Any], checkpoint: Path | None, exclude: Sequence[str]
     ) -> Iterator["RemoteFederation"]:
-        from fedkeel.deploy.connection import dial, greet
-        from fedkeel.deploy.guards import Limits
-        from fedkeel.deploy.processes import heeding_ctrl_c
+        from fedkeel.deploy.analyst.federation import flower_transport, open_federation
+        from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS
         from fedkeel.deploy.rehearsal import local_sites
-        from fedkeel.deploy.roll_call import TIMEOUT_SECONDS
+        from fedkeel.deploy.site.guards import Limits
 
         with contextlib.ExitStack() as stack:
             if self.federation is not None:
-                stack.enter_context(heeding_ctrl_c())
-                transport = dial(self.federation)
+                transport = flower_transport(self.federation)
             else:
                 chosen = {field.name: getattr(self, field.name) for field in fields(Limits)}
                 limits = Limits(**{name: limit for name, limit in chosen.items() if limit is not None})
@@ -149,40 +134,7 @@ class DeployOptions:
             # Other names are hospitals within a site, which the study leaves out.
             whole = [site for site in transport.names if site.casefold() in map(str.casefold, exclude)]
             timeout = TIMEOUT_SECONDS if self.timeout is None else self.timeout
-            yield stack.enter_context(greet(transport, timeout, whole, self.quorum))
-
-
-def _print_refusals(
-    sites: list[str],
-    reasons: dict[str, list[str]],
-    excluded: list[str],
-    error: InputError | None,
-    as_json: bool,
-) -> None:
-    if as_json:
-        fault = None if error is None else str(error)
-        print(
-            json.dumps(
-                {"sites": sites, "refusals": reasons, "excluded_sites": excluded, "error": fault}, indent=2
-            )
-        )
-        return
-    for site in sites:
-        print(
-            f"{site}: {'refuses' if site in reasons else 'accepts' if error is None else 'has not refused'}"
-        )
-        for reason in reasons.get(site, ()):
-            print(f"  {reason}")
-    if excluded:
-        print(f"Left out by --exclude-site: {', '.join(excluded)}.")
-    print(f"{len(reasons)} of {len(sites)} sites would refuse. Nothing was fitted.")
-    if error is not None:
-        print(f"Without them the study also stops: {error}")
-    if reasons:
-        print(
-            "Ways forward: a simpler model; sites that join with other limits; small hospitals that join "
-            "as one site; or --exclude-site, which changes the population studied."
-        )
+            yield stack.enter_context(open_federation(transport, timeout, whole, self.quorum))
 
 
 def _flag(name: str) -> str:

@@ -18,10 +18,10 @@ def create(folder: Path, /, *sites: str, address: str) -> None:
         sites: The sites' names.
         address: HOST:PORT, at which the sites will reach this machine.
     """
-    from fedkeel.deploy.flower import credentials
-    from fedkeel.deploy.papers import Pass
+    from fedkeel.deploy.credentials import Pass
+    from fedkeel.deploy.flower import enrolment
 
-    _list(credentials.create(folder, sites, address))
+    _list(enrolment.create(folder, sites, address))
     print(f"Whoever has {folder / Pass.FILE} can start a run: give it to the analyst alone.")
     print(f"Next: fedkeel federation start {shlex.quote(str(folder))}")
 
@@ -46,8 +46,8 @@ def status(folder: Path, /) -> None:
     Args:
         folder: The analyst's pass, or the folder that holds it.
     """
+    from fedkeel.deploy.credentials import Pass
     from fedkeel.deploy.flower.analyst import FlowerTransport
-    from fedkeel.deploy.papers import Pass
 
     transport = FlowerTransport(Pass.find(folder))
     try:
@@ -66,9 +66,9 @@ def invite(folder: Path, /, *sites: str) -> None:
         folder: The federation's folder.
         sites: The new sites' names.
     """
-    from fedkeel.deploy.flower import credentials
+    from fedkeel.deploy.flower import enrolment
 
-    _list(credentials.invite(folder, sites))
+    _list(enrolment.invite(folder, sites))
     print("If the federation is running, stop and start it. Its sites reconnect by themselves.")
 
 
@@ -80,9 +80,9 @@ def withdraw(folder: Path, site: str, /) -> None:
         folder: The federation's folder.
         site: The site's name, which can then be invited anew.
     """
-    from fedkeel.deploy.flower import credentials
+    from fedkeel.deploy.flower import enrolment
 
-    credentials.withdraw(folder, site)
+    enrolment.withdraw(folder, site)
     print(f"{site} is turned away once the federation is stopped and started.")
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from fedkeel.cli.deploy_options import DeployOptions
+from fedkeel.cli.dry_run import report_dry_run
 from fedkeel.cli.method_options import MethodOptions, RunOptions
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
@@ -85,7 +86,7 @@ def fit(
         analysis = dataclasses.replace(analysis, by_site=analysis.by_site or None)
     with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
         if deploy.dry_run:
-            return deploy.report_dry_run(federation, study, json=json)
+            return report_dry_run(federation, study, json)
         result = fit_study(federation, study, analysis, chosen, **run.keywords())
 
     print(dumps(result.to_dict(), indent=1) if json else result.summary(with_cause=False))

@@ -6,10 +6,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fedkeel.cli.table_options import FILES
-from fedkeel.deploy.guards import Limits
-from fedkeel.deploy.papers import Invitation
+from fedkeel.deploy.credentials import Invitation
 from fedkeel.deploy.processes import stay_joined
-from fedkeel.deploy.site import SiteSettings
+from fedkeel.deploy.site.guards import Limits
+from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
 
 Listed = Annotated[tuple[str, ...], Parameter(negative="", show_default=False)]

@@ -45,10 +45,8 @@ def train(
     """
     from fedkeel.problems.loading import load_problem
 
-    if method.method is None:
-        method = dataclasses.replace(
-            method, batch_size=BATCH_SIZE if method.batch_size is None else method.batch_size
-        )
+    if method.method is None and method.batch_size is None:
+        method = dataclasses.replace(method, batch_size=BATCH_SIZE)
     chosen = method.build(default="auto")
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)  # now, so that a bad folder does not cost the training
@@ -113,7 +111,7 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
             "rounds": result.rounds,
             **ledger._asdict(),
             "scores": scores,
-            "absences": [dict(zip(("round", "site", "cause"), absence, strict=True)) for absence in absences],
+            "absences": [absence._asdict() for absence in absences],
             "excluded_sites": excluded,
         }
         print(json_text.dumps(plain(record), indent=1))

@@ -1,5 +1,5 @@
-"""Real sites: the coordinator's side, the site's side, and Flower between them.
+"""Real sites: the `analyst`'s side, a `site`'s side, the `protocol` between them, and `flower` to carry it.
 
-Only `deploy.flower` needs Flower. The rest exchanges bytes through a `Transport`, so its handling of
-faults is tested without a network.
+Only `flower` needs Flower. The rest exchanges bytes through a `Transport`, so its handling of faults is
+tested without a network.
 """

@@ -7,14 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedkeel.deploy.connection import greet
-from fedkeel.deploy.federation import RemoteFederation
-from fedkeel.deploy.guards import Limits
-from fedkeel.deploy.papers import file_name
-from fedkeel.deploy.processes import heeding_ctrl_c
-from fedkeel.deploy.roll_call import TIMEOUT_SECONDS, Absent
-from fedkeel.deploy.site import SiteSettings
-from fedkeel.deploy.transport import Transport
+from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
+from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Absent, Transport
+from fedkeel.deploy.credentials import file_name
+from fedkeel.deploy.interrupts import heeding_ctrl_c
+from fedkeel.deploy.site.guards import Limits
+from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
 
 File = str | PathLike[str]
@@ -44,7 +42,11 @@ def rehearse(
     """
     limits = Limits(min_cell, min_rows_per_parameter)
     settings = {"limits": limits, "site_column": site, "reading": reading, "train": train, "load": list(load)}
-    with local_sites(files, settings, keep) as transport, greet(transport, timeout, (), quorum) as federation:
+    with (
+        heeding_ctrl_c(),
+        local_sites(files, settings, keep) as transport,
+        open_federation(transport, timeout, (), quorum) as federation,
+    ):
         yield federation
 
 
@@ -68,7 +70,7 @@ def local_sites(
             for name, path in named.items()
         }
         try:
-            with heeding_ctrl_c(), _started(sites, Path(scratch), flower) as transport:
+            with _started(sites, Path(scratch), flower) as transport:
                 yield transport
         except Absent as error:
             if keep is not None:
@@ -81,13 +83,13 @@ def _started(
     sites: Mapping[str, SiteSettings], scratch: Path, flower: bool
 ) -> contextlib.AbstractContextManager[Transport]:
     if not flower:
-        return contextlib.nullcontext(_Direct(sites))
+        return contextlib.nullcontext(_InProcess(sites))
     from fedkeel.deploy.flower.loopback import running
 
     return running(sites, scratch)
 
 
-class _Direct:
+class _InProcess:
     """A `Transport` that calls each site's code."""
 
     def __init__(self, sites: Mapping[str, SiteSettings]) -> None:

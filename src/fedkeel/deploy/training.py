@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedkeel.deploy.guards import Declined
+from fedkeel.deploy.site.guards import Declined
 from fedkeel.engines.federation import Recipe
 from fedkeel.problems.problem import Problem
 
 
 @dataclass(frozen=True)
 class OwnModel(Recipe):
-    """It has no fields: the coordinator cannot choose or change what a site trains."""
+    """It has no fields: the analyst cannot choose or change what a site trains."""
 
     def build(self, source: Any) -> Problem:
         if not isinstance(source, Problem):

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from fedkeel.deploy.papers import Invitation
+from fedkeel.deploy.credentials import Invitation
 from fedkeel.deploy.processes import BAD_INPUT, TURNED_AWAY
-from fedkeel.deploy.site import SiteSettings
+from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
 
-last_acts: list[Callable[[], object]] = []
+cleanups: list[Callable[[], object]] = []
 
 
 def follow_parent(settings: "queue.Queue[str]") -> None:
@@ -25,8 +25,8 @@ def follow_parent(settings: "queue.Queue[str]") -> None:
     with open(0, "rb", buffering=0, closefd=False) as parent:
         for line in parent:
             settings.put(line.decode())
-    for act in last_acts:
-        act()
+    for cleanup in cleanups:
+        cleanup()
     os._exit(0)
 
 
@@ -34,13 +34,13 @@ def run_superlink(told: Callable[[], str]) -> int:
     from fedkeel.deploy.flower import superlink
 
     settings = json.loads(told())
-    last_acts.append(lambda: shutil.rmtree(settings["scratch"], ignore_errors=True))
+    cleanups.append(lambda: shutil.rmtree(settings["scratch"], ignore_errors=True))
     superlink.serve(Path(settings["federation"]))
     return 0
 
 
 def run_supernode(told: Callable[[], str]) -> int:
-    import fedkeel.deploy.node  # noqa: F401  (JAX loads while the SuperLink starts)
+    import fedkeel.deploy.site.node  # noqa: F401  (JAX loads while the SuperLink starts)
     from fedkeel.deploy.flower import supernode
 
     console = logging.getLogger("fedkeel")
@@ -56,9 +56,7 @@ def run_supernode(told: Callable[[], str]) -> int:
         traceback.print_exc()
         return BAD_INPUT
     try:
-        supernode.serve(
-            invitation, node.answer, lambda news: print(f"{news}; the log is {node.journal.path}")
-        )
+        supernode.serve(invitation, node.answer, lambda news: print(f"{news}; the log is {node.log.path}"))
     except supernode.TurnedAway as error:
         print(f"fedkeel: {error}", file=sys.stderr)
         return TURNED_AWAY

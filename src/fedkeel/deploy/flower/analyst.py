@@ -29,9 +29,9 @@ from flwr.supercore.inflatable.inflatable_utils import (
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 
+from fedkeel.deploy.credentials import Pass
 from fedkeel.deploy.flower.messages import from_content, to_content
-from fedkeel.deploy.papers import Pass
-from fedkeel.deploy.processes import postponing_ctrl_c
+from fedkeel.deploy.interrupts import postponing_ctrl_c
 from fedkeel.errors import InputError
 
 # Flower starts no run without a bundle. This one holds no code.
@@ -50,11 +50,11 @@ STALLED_UPLOAD_SECONDS = 120
 class FlowerTransport:
     """A `Transport` through a federation's SuperLink. It outlives a break in the network or the SuperLink."""
 
-    def __init__(self, paper: Pass, bundle: bytes | None = None) -> None:
+    def __init__(self, analyst_pass: Pass, bundle: bytes | None = None) -> None:
         self._bundle = bundle or _zipped(BUNDLE)
-        self._headers = _Headers(authorization=f"Bearer {paper.token}")
-        trust = ssl.create_default_context(cadata=paper.authority)
-        url = f"https://{paper.address}"
+        self._headers = _Headers(authorization=f"Bearer {analyst_pass.token}")
+        trust = ssl.create_default_context(cadata=analyst_pass.authority)
+        url = f"https://{analyst_pass.address}"
         self._control = ControlHttpClient(url, interceptors=[self._headers], verify=trust)
         self._runtime = RuntimeHttpClient(url, interceptors=[self._headers], verify=trust)
         # A grid's own client would send no token, retry for ever, and interrupt this process on a refusal.
@@ -66,7 +66,7 @@ class FlowerTransport:
             self._start_run()
         except httpx.HTTPError as error:
             self._close_clients()
-            raise InputError(_explain(error, paper.address)) from None
+            raise InputError(_explain(error, analyst_pass.address)) from None
         self.names = list(self._nodes)
         self._heartbeat = HeartbeatSender(self._beat)
         self._heartbeat.start()

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fedkeel.deploy.flower import credentials
+from fedkeel.deploy.credentials import Pass
+from fedkeel.deploy.flower import enrolment
 from fedkeel.deploy.flower.analyst import FlowerTransport
-from fedkeel.deploy.papers import Pass
 from fedkeel.deploy.processes import Child
-from fedkeel.deploy.site import SiteSettings
+from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
 
 HOST = "127.0.0.1"
@@ -37,7 +37,7 @@ def running(sites: Mapping[str, SiteSettings], scratch: Path) -> Iterator[Flower
         for number, name in enumerate(sites):
             children[f"site {name}"] = Child("supernode", scratch / f"{number}.out")
         federation = scratch / "federation"
-        invitations = credentials.create(federation, list(sites), f"{HOST}:{free_port()}")
+        invitations = enrolment.create(federation, list(sites), f"{HOST}:{free_port()}")
         link.tell(json.dumps({"federation": str(federation), "scratch": str(scratch)}))
         _await(children, lambda: "listening on" in link.said())
         for (name, settings), invitation in zip(sites.items(), invitations, strict=True):
@@ -59,9 +59,9 @@ def free_port() -> int:
 class _Watched(FlowerTransport):
     """Nobody would start a rehearsed site again, so there is no point in waiting for one that has ended."""
 
-    def __init__(self, paper: Pass, children: Mapping[str, Child]) -> None:
+    def __init__(self, analyst_pass: Pass, children: Mapping[str, Child]) -> None:
         self._children = children
-        super().__init__(paper)
+        super().__init__(analyst_pass)
 
     def connections(self) -> dict[str, object]:
         _check(self._children)

@@ -19,8 +19,8 @@ from flwr.superlink.config_loader import SuperLinkLifespanConfig
 from flwr.superlink.main import create_app
 from starlette.middleware import Middleware
 
+from fedkeel.deploy.credentials import Roster, split_address
 from fedkeel.deploy.flower.gate import AnalystOnly, HeldPolls
-from fedkeel.deploy.papers import Roll, split_address
 from fedkeel.errors import InputError
 
 
@@ -29,8 +29,8 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
 
     The SuperLink only relays: it runs no app and keeps nothing on disk, so it can be restarted at any time.
     """
-    roll = Roll.read(folder / Roll.FILE)
-    address = listen or roll.address
+    roster = Roster.read(folder / Roster.FILE)
+    address = listen or roster.address
     host, port = split_address(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -45,11 +45,11 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
 
     app = create_app(_config(host, port), SuperLinkLifespan)
     state = app.state.linkstate_factory.state()
-    for site, key in roll.sites.items():
+    for site, key in roster.sites.items():
         state.create_node(
             NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), HEARTBEAT_DEFAULT_INTERVAL, name=site
         )
-    app.user_middleware.insert(0, Middleware(AnalystOnly, token_hash=roll.analyst))
+    app.user_middleware.insert(0, Middleware(AnalystOnly, token_hash=roster.analyst))
     app.user_middleware.append(Middleware(HeldPolls, state=state))
 
     config = uvicorn.Config(
@@ -61,7 +61,7 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
         timeout_graceful_shutdown=1,
     )
     config.load()
-    ready(f"listening on {address} for {', '.join(roll.sites)}")
+    ready(f"listening on {address} for {', '.join(roster.sites)}")
     uvicorn.Server(config).run([listener])
 
 

@@ -14,8 +14,8 @@ from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from flwr.supernode.start_client_internal import _insert_message, start_client_internal
 
+from fedkeel.deploy.credentials import Invitation
 from fedkeel.deploy.flower.messages import from_content, to_content
-from fedkeel.deploy.papers import Invitation
 from fedkeel.errors import InputError
 
 

@@ -1,4 +1,4 @@
-"""The three JSON files of a federation: the coordinator's roll, the analyst's pass, a site's invitation."""
+"""A federation's three JSON files: the coordinator's roster, the analyst's pass and a site's invitation."""
 
 import json
 import os
@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Paper:
+class Credential:
     """Where the coordinator listens, and the only certificate authority to trust there."""
 
     KIND: ClassVar[str]
@@ -43,17 +43,17 @@ class Paper:
 
 
 @dataclass(frozen=True)
-class Roll(Paper):
+class Roster(Credential):
     """Whom the coordinator admits: the hash of the analyst's token, and each site's public key."""
 
-    KIND = "a federation's roll"
+    KIND = "a federation's roll"  # as stored files have it
     FILE: ClassVar[str] = "federation.json"
     analyst: str
     sites: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Pass(Paper):
+class Pass(Credential):
     """Whoever holds this can start a run."""
 
     KIND = "an analyst's pass"
@@ -67,7 +67,7 @@ class Pass(Paper):
 
 
 @dataclass(frozen=True)
-class Invitation(Paper):
+class Invitation(Credential):
     """Whoever holds this can answer as `site`."""
 
     KIND = "a site's invitation"

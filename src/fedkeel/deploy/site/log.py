@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedkeel.deploy.envelope import Envelope, printable
+from fedkeel.deploy.protocol import Envelope, printable
 from fedkeel.engines.federation import Recipe
 from fedkeel.exchange import Task
 from fedkeel.values import fields
@@ -19,7 +19,7 @@ from fedkeel.vector import Vector
 LARGEST_ARRAY_SHOWN = 2500  # the Hessian of 50 coefficients
 
 
-class Journal:
+class SiteLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._model = ""

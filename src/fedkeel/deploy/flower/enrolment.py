@@ -1,4 +1,4 @@
-"""A federation's folder: its certificates, the analyst's pass, and an invitation for each site."""
+"""Creating a federation's folder, with its certificates and credentials, and inviting sites to it."""
 
 import hashlib
 import ipaddress
@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedkeel.deploy.papers import Invitation, Pass, Roll, file_name, split_address, write_private
+from fedkeel.deploy.credentials import Invitation, Pass, Roster, file_name, split_address, write_private
 from fedkeel.errors import InputError
 
 VALID_YEARS = 10
@@ -35,29 +35,30 @@ def create(folder: Path, sites: Sequence[str], address: str) -> list[Path]:
 
     token = secrets.token_urlsafe(32)
     Pass(address, authority, token).write(folder / Pass.FILE)
-    Roll(address, authority, hashlib.sha256(token.encode()).hexdigest(), sites={}).write(folder / Roll.FILE)
+    token_hash = hashlib.sha256(token.encode()).hexdigest()
+    Roster(address, authority, token_hash, sites={}).write(folder / Roster.FILE)
     return invite(folder, sites)
 
 
 def invite(folder: Path, sites: Sequence[str]) -> list[Path]:
     """Add sites to a federation and return their invitations. It admits them from its next start."""
-    roll = Roll.read(folder / Roll.FILE)
-    _check_names(sites, taken=list(roll.sites))
+    roster = Roster.read(folder / Roster.FILE)
+    _check_names(sites, taken=list(roster.sites))
     invitations = [folder / "invitations" / f"{file_name(site)}.json" for site in sites]
     for site, path in zip(sites, invitations, strict=True):
         key = _new_key()
-        Invitation(roll.address, roll.authority, site, _private_text(key)).write(path)
+        Invitation(roster.address, roster.authority, site, _private_text(key)).write(path)
         public = key.public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-        roll.sites[site] = public.decode()
-    roll.write(folder / Roll.FILE)
+        roster.sites[site] = public.decode()
+    roster.write(folder / Roster.FILE)
     return invitations
 
 
 def withdraw(folder: Path, site: str) -> None:
-    roll = Roll.read(folder / Roll.FILE)
-    if roll.sites.pop(site, None) is None:
-        raise InputError(f"there is no site {site}; the sites are {', '.join(roll.sites)}")
-    roll.write(folder / Roll.FILE)
+    roster = Roster.read(folder / Roster.FILE)
+    if roster.sites.pop(site, None) is None:
+        raise InputError(f"there is no site {site}; the sites are {', '.join(roster.sites)}")
+    roster.write(folder / Roster.FILE)
 
 
 def _check_names(sites: Sequence[str], taken: list[str]) -> None:

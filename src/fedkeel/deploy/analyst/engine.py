@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 import jax
 import numpy as np
 
-from fedkeel.deploy.requests import Built, Exchange, Work
-from fedkeel.deploy.roll_call import NEEDS_ALL, Absent
-from fedkeel.deploy.versions import Versions
-from fedkeel.deploy.vetting import reply_form, require, tree_form, vetted
+from fedkeel.deploy.analyst.replies import reply_form, require, tree_form, well_formed
+from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent
+from fedkeel.deploy.analyst.versions import Versions
+from fedkeel.deploy.protocol import Built, Exchange, Work
 from fedkeel.engines import wire
 from fedkeel.engines.engine import Engine, Outcome, Request
 from fedkeel.engines.federation import Recipe
@@ -29,7 +29,7 @@ from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, is_finite
 
 if TYPE_CHECKING:
-    from fedkeel.deploy.federation import RemoteFederation
+    from fedkeel.deploy.analyst.federation import RemoteFederation
 
 log = logging.getLogger("fedkeel")
 
@@ -62,7 +62,7 @@ class RemoteProblem(Problem):
         raise InputError("this needs the sites' rows in one process, and real sites keep theirs")
 
     def fingerprint(self) -> str:
-        seals = [self.federation.roll_call.seals[site] for site, _ in self.homes]
+        seals = [self.federation.session.seals[site] for site, _ in self.homes]
         return digest((self.names, self.sizes, seals, np.frombuffer(wire.encode(self.recipe), np.uint8)))
 
 
@@ -101,7 +101,7 @@ class RemoteEngine(Engine):
         return {} if self.quorum is None else {"absent": len(self.absent)}
 
     def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
-        problem, roll_call = self.problem, self.problem.federation.roll_call
+        problem, session = self.problem, self.problem.federation.session
         # Anything but the history's loss that is said of "all clients" must come from all of them.
         may_lack = self.round > 0 and (request.remember or split_half(request.half)[0] == Look())
         quorum = self.quorum if may_lack else None
@@ -112,9 +112,9 @@ class RemoteEngine(Engine):
                 asked.setdefault(site, {})[hospital] = index
         needed = len(asked) if quorum is None else min(quorum, len(asked))
 
-        replies = roll_call.call("exchange", self._requests(request, asked), needed)
+        replies = session.call("exchange", self._requests(request, asked), needed)
         form = functools.partial(self._form, asked)
-        outcomes, malformed = vetted(replies.bodies, form, problem.start)
+        outcomes, malformed = well_formed(replies.bodies, form, problem.start)
         missing = replies.missing | malformed
         if len(outcomes) < needed:
             short = f"In round {self.round}, {len(outcomes)} sites answered, and the quorum is {quorum}."
@@ -123,7 +123,7 @@ class RemoteEngine(Engine):
             self._note(missing)
         if request.remember and self.remembers:
             present = [index for site in outcomes for index in asked[site].values()]
-            self.versions.propose(present, roll_call.session, roll_call.number)
+            self.versions.propose(present, session.id, session.number)
         return functools.reduce(
             Outcome.joined, (self._checked(outcomes[site], asked[site]) for site in outcomes)
         )
@@ -158,7 +158,7 @@ class RemoteEngine(Engine):
         return reply_form(outcome.total, each), tree_form(outcome.buffers)
 
     def _checked(self, outcome: Outcome, indices: dict[str, int]) -> Outcome:
-        """The outcome with what the coordinator need not take on trust worked out here."""
+        """The outcome with what the analyst need not take on trust worked out here."""
         culprit = outcome.culprit
         if culprit is None and not is_finite((outcome.total, outcome.buffers)):
             culprit = min(indices.values())

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import fedkeel
-from fedkeel.deploy.asks import merged_reply
-from fedkeel.deploy.envelope import Envelope, Malformed
-from fedkeel.deploy.guards import Declined, Limits, Refusal
-from fedkeel.deploy.holding import Holding
-from fedkeel.deploy.journal import Journal, asked, shown
-from fedkeel.deploy.requests import Ask, Build, Exchange, Release
-from fedkeel.deploy.runs import Runs
-from fedkeel.deploy.versions import Shelf
+from fedkeel.deploy.protocol import Ask, Build, Envelope, Exchange, Malformed, Release
+from fedkeel.deploy.site.asks import merged_reply
+from fedkeel.deploy.site.data import SiteData
+from fedkeel.deploy.site.guards import Declined, Limits, Refusal
+from fedkeel.deploy.site.log import SiteLog, asked, shown
+from fedkeel.deploy.site.memory import MemoryStore
+from fedkeel.deploy.site.runs import Runs
 from fedkeel.engines import wire
 
-log = logging.getLogger("fedkeel")
+console = logging.getLogger("fedkeel")
 
 
 class Node:
@@ -35,15 +34,15 @@ class Node:
         settings: str = "",
     ) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.holding = Holding(path, read, folder, settings)
-        self.holding.refresh()
-        self.journal = Journal(folder / "site.log")
-        self.journal.write(
+        self.data = SiteData(path, read, folder, settings)
+        self.data.refresh()
+        self.log = SiteLog(folder / "site.log")
+        self.log.write(
             None, started=f"fedkeel {fedkeel.__version__} on {path}", limits=str(limits), settings=settings
         )
         self.limits = limits
-        self.shelf = Shelf(folder / "memory")
-        self.runs = Runs(self.holding, self.shelf, limits)
+        self.memory_store = MemoryStore(folder / "memory")
+        self.runs = Runs(self.data, self.memory_store, limits)
         self._last: tuple[object, bytes] = None, b""
 
     def answer(self, payload: bytes) -> bytes:
@@ -51,10 +50,10 @@ class Node:
         try:
             request = Envelope.unpack(payload)
         except Malformed:
-            self.journal.write(None, ignored=f"{len(payload)} bytes that are no request of fedkeel's")
+            self.log.write(None, ignored=f"{len(payload)} bytes that are no request of fedkeel's")
             return b"?"
         if self._last[0] == (request.session, request.number):
-            self.journal.write(request, repeated="the same reply was sent again")
+            self.log.write(request, repeated="the same reply was sent again")
         else:
             self._last = (request.session, request.number), self._reply(request).pack()
         return self._last[1]
@@ -76,24 +75,24 @@ class Node:
             )
         if reasons:
             entry[f"sent a {kind}"] = "; ".join(reasons)
-            log.info("sent a %s: %s", kind, "; ".join(reasons))
-        self.journal.write(request, **entry)
-        return Envelope(request.session, request.number, kind, body, self.holding.seal, reasons)
+            console.info("sent a %s: %s", kind, "; ".join(reasons))
+        self.log.write(request, **entry)
+        return Envelope(request.session, request.number, kind, body, self.data.seal, reasons)
 
     def _compute(self, request: Envelope, entry: dict[str, str]) -> tuple[Any, Any]:
         if request.version != fedkeel.__version__:
             raise Declined(f"it runs fedkeel {fedkeel.__version__}, not {request.version}")
-        self.holding.refresh()
-        if request.data not in ("", self.holding.seal):
+        self.data.refresh()
+        if request.data not in ("", self.data.seal):
             raise Declined("its data changed in mid-run")
         match wire.decode(request.body):
             case None:
-                log.info("the analyst began session %s", request.session)
-                self.shelf.drop_abandoned()
-                return list(self.holding.sources), None
+                console.info("the analyst began session %s", request.session)
+                self.memory_store.drop_abandoned()
+                return list(self.data.sources), None
             case Ask() as ask:
                 entry |= asked(*ask)
-                return merged_reply(ask, self.holding.sources, self.limits), None
+                return merged_reply(ask, self.data.sources, self.limits), None
             case Build() as build:
                 entry["model"] = shown(build.recipe)
                 return self.runs.describe(build), None
@@ -101,13 +100,13 @@ class Node:
                 return self.runs.serve(request, exchange, entry)
             case Release(keep):
                 for run, versions in keep.items():
-                    self.shelf.keep_only(run, versions, request.session, request.number)
+                    self.memory_store.keep_only(run, versions, request.session, request.number)
                 return None, None
         raise Declined("it does not know this kind of request")
 
 
 def public_cause(error: Exception) -> str:
-    """What the coordinator may be told of an error."""
+    """What the analyst may be told of an error."""
     if isinstance(error, Declined | wire.WireError):
         return str(error)
     return getattr(error, "public", None) or f"it met a {type(error).__name__}, which its own log describes"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.deploy.papers import write_private
+from fedkeel.deploy.credentials import write_private
 
 
-class Holding:
+class SiteData:
     """`read()` gives a source for each hospital from `path`, a file or a folder."""
 
     def __init__(
@@ -22,7 +22,7 @@ class Holding:
         self.secret = key.read_bytes()
         self.sources: Mapping[str, Any] = {}
         self.seal = ""
-        """Changes with the data. It is keyed, so the coordinator cannot test a guess against it."""
+        """Changes with the data. It is keyed, so the analyst cannot test a guess against it."""
         self._stamp: object = None
 
     def refresh(self) -> None:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedkeel.deploy.guards import Declined, Limits
-from fedkeel.deploy.requests import Ask, bound
-from fedkeel.deploy.vetting import fields_reduced_by
+from fedkeel.deploy.protocol import Ask, bound, fields_reduced_by
+from fedkeel.deploy.site.guards import Declined, Limits
 from fedkeel.exchange import EACH, TOTAL, gather
 from fedkeel.problems.problem import Problem
 

@@ -8,15 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedkeel.deploy import journal
-from fedkeel.deploy.asks import check_held_out
-from fedkeel.deploy.envelope import Envelope
-from fedkeel.deploy.guards import Declined, Limits
-from fedkeel.deploy.holding import Holding
-from fedkeel.deploy.requests import Build, Built, Exchange, Work, bound
+from fedkeel.deploy.protocol import (
+    Build,
+    Built,
+    Envelope,
+    Exchange,
+    Work,
+    bound,
+    fields_reduced_by,
+    version_name,
+)
+from fedkeel.deploy.site.asks import check_held_out
+from fedkeel.deploy.site.data import SiteData
+from fedkeel.deploy.site.guards import Declined, Limits
+from fedkeel.deploy.site.log import asked, shown
+from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.training import OwnModel
-from fedkeel.deploy.versions import Shelf, version_name
-from fedkeel.deploy.vetting import fields_reduced_by
 from fedkeel.engines import wire
 from fedkeel.engines.choice import ENGINES, in_floats
 from fedkeel.engines.eager import Answer, collect, serve
@@ -30,19 +37,19 @@ from fedkeel.vector import Vector, on_host
 
 
 class Runs:
-    def __init__(self, holding: Holding, shelf: Shelf, limits: Limits) -> None:
-        self.holding, self.shelf, self.limits = holding, shelf, limits
+    def __init__(self, data: SiteData, memory_store: MemoryStore, limits: Limits) -> None:
+        self.data, self.memory_store, self.limits = data, memory_store, limits
         self._built: tuple[object, dict[str, Problem]] = None, {}
 
     def problems(self, recipe: Recipe) -> dict[str, Problem]:
         """The one-client problem of each hospital that has rows. Those of the last recipe are kept."""
         if not isinstance(recipe, Recipe):
             raise Declined("the request names no recipe for a problem")
-        key = self.holding.seal, wire.encode(recipe)
+        key = self.data.seal, wire.encode(recipe)
         if key != self._built[0]:
             self._built = None, {}
-            check_held_out(recipe, self.holding.sources, self.limits)
-            parts = {name: recipe.build(source) for name, source in self.holding.sources.items()}
+            check_held_out(recipe, self.data.sources, self.limits)
+            parts = {name: recipe.build(source) for name, source in self.data.sources.items()}
             rows = sum(int(part.rows[0]) for part in parts.values() if part is not None)
             if rows:
                 self.limits.check_batch(rows)
@@ -61,14 +68,14 @@ class Runs:
 
     def serve(self, request: Envelope, exchange: Exchange, entry: dict[str, str]) -> tuple[Outcome, Vector]:
         """The merged outcome of the hospitals asked, and the model that gives its vectors their structure."""
-        entry["model"] = journal.shown(exchange.recipe)
+        entry["model"] = shown(exchange.recipe)
         held = self.problems(exchange.recipe)
         first = held[next(iter(exchange.indices))]
         work: Work = wire.decode(exchange.work.tobytes(), first.start)
-        entry |= journal.asked(work.task, work.half, work.message, exchange.recipe)
+        entry |= asked(work.task, work.half, work.message, exchange.recipe)
         self.limits.check_task(work.task)
         if left_out := held.keys() - exchange.indices:  # by subtraction, those are shown apart too
-            entry["hospitals"] = journal.shown(list(exchange.indices))
+            entry["hospitals"] = shown(list(exchange.indices))
             for side in (exchange.indices, left_out):
                 self.limits.check_apart(sum(int(held[name].rows[0]) for name in side), first.start.size)
 
@@ -80,8 +87,8 @@ class Runs:
             outcome = collect(self._answers(exchange, work, weights, proposed), weights)  # type: ignore[arg-type]
         if (memory := exchange.memory) is not None:
             version = version_name(request.session, request.number)
-            self.shelf.write(memory.run, version, wire.encode(on_host(proposed), first.start))
-            self.shelf.keep_only(memory.run, memory.keep, request.session, request.number)
+            self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), first.start))
+            self.memory_store.keep_only(memory.run, memory.keep, request.session, request.number)
         return outcome, first.start
 
     def _answers(
@@ -107,7 +114,7 @@ class Runs:
 
     def _recall(self, exchange: Any, model: Vector, version: str) -> dict[str, Any]:
         try:
-            return wire.decode(self.shelf.read(exchange.memory.run, version), model)
+            return wire.decode(self.memory_store.read(exchange.memory.run, version), model)
         except (FileNotFoundError, wire.WireError):
             raise Declined("it has lost its memory of this run, which must start afresh") from None
 

@@ -4,11 +4,10 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import fedkeel
-from fedkeel.deploy.envelope import Envelope, Malformed
-from fedkeel.deploy.transport import Transport
+from fedkeel.deploy.protocol import Envelope, Malformed
 from fedkeel.errors import Unanswered
 
 TIMEOUT_SECONDS = 300.0
@@ -19,6 +18,24 @@ NEEDS_ALL = (
 )
 
 log = logging.getLogger("fedkeel")
+
+
+class Transport(Protocol):
+    """Carries bytes to named sites and back. It may lose, delay, repeat and reorder them."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Every site of the federation, connected or not, in a fixed order."""
+
+    def connections(self) -> Mapping[str, object]:
+        """The sites now connected, each with a value that changes when what was sent to it may be lost."""
+
+    def send(self, payloads: Mapping[str, bytes]) -> None: ...
+
+    def receive(self) -> list[tuple[str, bytes]]:
+        """What has arrived, and from whom. Waits about a second if nothing has."""
+
+    def close(self) -> None: ...
 
 
 class Absent(Unanswered):
@@ -36,8 +53,8 @@ class Refused(Unanswered):
         lines = [f"site {site} refuses: {reason}" for site, listed in reasons.items() for reason in listed]
         super().__init__(
             "\n".join(lines) + "\nThere is no result. Simplify the model, ask these sites to join with other "
-            "limits, or leave them out with --exclude-site, which changes the result. "
-            "--dry-run lists every refusal of a formula."
+            "limits (or without --site, if a count by hospital is the cause), or leave them out with "
+            "--exclude-site, which changes the result. --dry-run lists every refusal of a formula."
         )
         self.reasons = {site: list(listed) for site, listed in reasons.items()}
 
@@ -49,12 +66,14 @@ class Replies(NamedTuple):
     """Why each of the others has none."""
 
 
-class RollCall:
+class Session:
+    """The numbered requests of one connection by the analyst."""
+
     def __init__(
         self, transport: Transport, timeout: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.transport, self.timeout, self.clock = transport, timeout, clock
-        self.session, self.number = secrets.token_hex(8), 0
+        self.id, self.number = secrets.token_hex(8), 0
         self.seals: dict[str, str] = {}  # of each site's file, from its first answer
         self._silent: set[str] = set()
 
@@ -72,7 +91,7 @@ class RollCall:
         """
         self.number += 1
         requests = {
-            site: Envelope(self.session, self.number, kind, body, self.seals.get(site, ""))
+            site: Envelope(self.id, self.number, kind, body, self.seals.get(site, ""))
             for site, body in bodies.items()
         }
         replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout)
@@ -126,7 +145,7 @@ class RollCall:
                 except Malformed:
                     garbled.add(site)
                     continue
-                if site in waiting and (reply.session, reply.number) == (self.session, self.number):
+                if site in waiting and (reply.session, reply.number) == (self.id, self.number):
                     replies[site] = reply
                     waiting.remove(site)
             if not waiting:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from fedkeel.engines import wire
-from fedkeel.exchange import EACH, UNION, Reduction, by_field
+from fedkeel.exchange import EACH, UNION, by_field
 from fedkeel.vector import Vector
 
 MALFORMED = "its reply was malformed"
 
 
-def vetted(
+def well_formed(
     bodies: Mapping[str, bytes], form: Callable[[str, Any], Hashable], model: Vector | None = None
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The decoded replies that have the form of most, and a cause for each of the others.
@@ -56,11 +56,6 @@ def tree_form(tree: Any, skip_axes: int = 0) -> Hashable:
     if any(np.asarray(leaf).dtype.kind in "OUSc" for leaf in leaves):
         raise TypeError("only real numbers can be reduced")
     return structure, tuple(np.shape(leaf)[skip_axes:] for leaf in leaves)
-
-
-def fields_reduced_by(reply: Any, *ways: Reduction) -> list[Any]:
-    """The values in those fields of a reply, as a flat list."""
-    return jax.tree.leaves(by_field(lambda how, value: value if how in ways else None, reply))
 
 
 def require(condition: Any) -> None:

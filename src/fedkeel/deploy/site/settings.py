@@ -9,16 +9,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedkeel.deploy.guards import Limits
+from fedkeel.deploy.site.guards import Limits
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
-    from fedkeel.deploy.node import Node
+    from fedkeel.deploy.site.node import Node
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteSettings:
-    """Plain values, which pass to the site's process as JSON. None comes from the coordinator."""
+    """Plain values, which pass to the site's process as JSON. None comes from the analyst."""
 
     data: str
     folder: str
@@ -42,7 +42,7 @@ class SiteSettings:
         return cls(**given | {"limits": Limits(**given["limits"])})
 
     def node(self, name: str) -> Node:
-        from fedkeel.deploy.node import Node
+        from fedkeel.deploy.site.node import Node
 
         if self.load:
             sys.path.append(str(Path.cwd()))
