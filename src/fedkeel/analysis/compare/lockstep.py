@@ -16,11 +16,13 @@ from fedkeel.driver.loop import Loop
 from fedkeel.driver.result import Result
 from fedkeel.driver.settings import Settings
 from fedkeel.engines.compiled import CompiledEngine
-from fedkeel.engines.compiler import compiled
+from fedkeel.engines.compiler import Tuning, compiled
 from fedkeel.engines.scanned import ScannedRounds, scan
 from fedkeel.engines.traced import Federated, Record, Whole
 from fedkeel.methods.base import Method
 from fedkeel.vector import on_host
+
+BRIEF_WORK = 1e7  # multiply-adds for one local step in every round of every run
 
 
 def kind(method: Method) -> tuple[Any, ...]:
@@ -31,7 +33,9 @@ def kind(method: Method) -> tuple[Any, ...]:
 
 def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Settings) -> list[Result]:
     """The result of each engine's method and seed. A result's `state` is not that of its last round."""
-    shared = SharedScan()
+    # Vectorised loops that were quick to compile take twice as long. K is left out, so that all share one.
+    brief = len(engines) * settings.rounds * engines[0].look_schedule.work < BRIEF_WORK
+    shared = SharedScan(Tuning.QUICK if brief else Tuning.USUAL)
     loops = [
         Loop(engine, shared.add_lane, engine.problem.model(start), replace(settings, seed=engine.seed))
         for engine in engines
@@ -46,7 +50,8 @@ def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Setting
 class SharedScan:
     """The state of all runs, stacked. The first that asks for a stretch has it computed for all."""
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning = tuning
         self.lanes: list[Lane] = []
         self.running: list[bool] = []
         self.done: int | None = None
@@ -72,7 +77,7 @@ class SharedScan:
         )
         keys = np.array([engine.seed_key for engine in engines])
         counts = count * np.array(self.running, np.int32)
-        call = compiled(_scan_all, first.engine.schedule.tuning, "capacity")
+        call = compiled(_scan_all, self.tuning, "capacity")
         outputs = call(first.federated, methods, self.whole, keys, done, counts, first.capacity)
         taken, self.whole, models, records = on_host(outputs)
         self.outputs = taken, models, records
