@@ -111,6 +111,27 @@ def test_a_separated_fit_that_continues_its_checkpoint_is_separated_again(tmp_pa
     assert fit.run.resumed_from > 0
 
 
+def test_separation_is_named_where_large_counts_hide_the_loss_that_it_gains():
+    table = two_rates(1e12, apart=False).query("low == 0").assign(none=lambda rows: rows.index < 50)
+    table["count"] *= ~table["none"]
+    assert fk.fit("count ~ none", table, "poisson", "site", accept="count").unbounded == ["none"]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.integers(8, 25), st.integers(1, 4))
+def test_a_cox_model_is_separated_exactly_where_a_linear_programme_says_so(shared, seed, rows, width):
+    random = np.random.default_rng(seed)
+    columns = random.normal(size=(rows, width))
+    time = random.exponential(np.exp(3 * columns @ random.normal(size=width)))
+    event = (random.random(rows) < 0.5) | (time == time.min())
+    ahead = (columns[:, None] - columns)[event[:, None] & (time[:, None] <= time)]
+    separated = linprog(-ahead.sum(axis=0), -ahead, np.zeros(len(ahead)), bounds=(-1, 1)).fun < -1e-7
+    table = pd.DataFrame(columns).add_prefix("x").assign(time=time, event=event)
+    fit = fk.fit("Surv(time, event) ~ .", [table[:3], table[3:]] if shared else table, shared_baseline=shared)
+    assert fit.status == ("separated" if separated else "converged")
+
+
 def two_rates(high, apart):
     group = np.arange(1000) % 2
     counts = np.random.default_rng(0).poisson(np.where(group, 0.02, high))

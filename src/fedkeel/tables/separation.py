@@ -36,18 +36,19 @@ class SeparationTest:
         self.model, self.stop = model, stop
         self.unbounded = np.zeros((model.recipe.size, 0))
         """Columns: the directions that have been found."""
-        self._before, self._length, self._due = None, np.inf, float(FIRST_TEST)
+        self._before: Any = None
+        self._length, self._due = np.inf, float(FIRST_TEST)
 
     def __call__(self, row: dict[str, Any], params: Any) -> dict[str, bool]:
         before, self._before = self._before, params
-        if before is None or row.get("converged") or self.unbounded.size:
-            return {}
         # Towards a finite answer the steps shrink fast.
         steady, self._length = row["move"] > 0.7 * self._length, row["move"]
-        if steady and row["round"] >= self._due:
+        wanted = before is not None and not row.get("converged") and not self.unbounded.size
+        if wanted and steady and row["round"] >= self._due:
             self._due = row["round"] * TEST_SPACING
             self.try_step(before, params - before)
-        return {"converged": True} if self.stop and self.unbounded.size else {}
+        # A callback may not overrule what the method has said of this round.
+        return {"converged": True} if self.stop and self.unbounded.size and "converged" not in row else {}
 
     def try_step(self, params: np.ndarray, step: np.ndarray) -> None:
         """Test Newton's `step` from `params`, in two exchanges."""

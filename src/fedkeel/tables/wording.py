@@ -36,8 +36,8 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
         cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
     elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
         cure = (
-            "Some columns are nearly collinear, or one has an extreme outlier: drop one, or add a ridge "
-            "penalty with --l2."
+            "Some columns are nearly collinear, predict some outcomes almost perfectly, or have an extreme "
+            "outlier: drop one, or add a ridge penalty with --l2."
         )
     elif solution.status == "drifted":
         cure = "The sites' local steps drift apart: use scaffold, or leave out --method."

@@ -41,9 +41,8 @@ class AskTypes(Task):
     study: str
     categories: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
-    refuse_identifiers: bool = (
-        False  # as a guarded node always does, so that an identifier's values never leave it
-    )
+    refuse_identifiers: bool = False
+    """As a guarded node always does, so that an identifier's values never leave it."""
 
     def client(self, source: Source) -> NodeRecord:
         if not source.answers_for_node:
@@ -51,9 +50,8 @@ class AskTypes(Task):
         table = source.node.table(Study.from_json(self.study))
         source.node.check(lambda: disclose("survey", table.complete, categories=self.categories))
         decided = dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False)
-        return NodeRecord(
-            take_survey(table, decided, self.refuse_identifiers or source.node.guard is not None).json
-        )
+        refuse_identifiers = self.refuse_identifiers or source.node.guard is not None
+        return NodeRecord(take_survey(table, decided, refuse_identifiers).json)
 
 
 @dataclass(frozen=True)
@@ -100,9 +98,8 @@ def agree(federation: "Federation", study: Study) -> Design:
     try:
         design = draft(study, formula, surveys)
     except levels.IdentifierError:
-        federation.ask(
-            AskTypes(study.json, refuse_identifiers=True).client
-        )  # a node can name the file, line and value
+        # A node can name the file, line and value.
+        federation.ask(AskTypes(study.json, refuse_identifiers=True).client)
         raise
     return _standardise(design, ask_nodes(federation, AskMoments(design.json).client, ColumnMoments))
 
