@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from cyclopts import Group, Parameter
 
+from fedkeel.cli.method_options import flag
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -64,7 +65,7 @@ class DeployOptions:
         given = table.keywords()
         if self.federation is not None and (theirs := [name for name in ("site", *READING) if name in given]):
             raise InputError(
-                f"each site says how its file is read: {_flag(theirs[0])} belongs to `fedkeel join`"
+                f"each site says how its file is read: {flag(theirs[0])} belongs to `fedkeel join`"
             )
         settings = {
             "site_column": table.site,
@@ -101,7 +102,7 @@ class DeployOptions:
         given = [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
         if self.federation is None:
             if given and not self.remote:
-                raise InputError(f"{_flag(given[0])} is for real sites: add --engine flower or --federation")
+                raise InputError(f"{flag(given[0])} is for real sites: add --engine flower or --federation")
             if not files:
                 raise InputError("give one file for each site, or a running federation with --federation")
         elif files:
@@ -109,7 +110,7 @@ class DeployOptions:
                 "a federation's sites hold their own files; give FILES or --federation, not both"
             )
         elif theirs := [name for name in given if name in SITES_OWN]:
-            raise InputError(f"{_flag(theirs[0])} is for a rehearsal; a real site decides that when it joins")
+            raise InputError(f"{flag(theirs[0])} is for a rehearsal; a real site decides that when it joins")
 
     @contextlib.contextmanager
     def _sites(
@@ -135,7 +136,3 @@ class DeployOptions:
             whole = [site for site in transport.names if site.casefold() in map(str.casefold, exclude)]
             timeout = TIMEOUT_SECONDS if self.timeout is None else self.timeout
             yield stack.enter_context(open_federation(transport, timeout, whole, self.quorum))
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
