@@ -19,8 +19,12 @@ class Tuning(enum.Enum):
     USUAL = _ALWAYS
     # It compiles in half the time. Closed-form gradients on whole clients run as fast; other loops do not.
     QUICK = _ALWAYS | {"xla_cpu_use_fusion_emitters": False}
-    # Where each core has clients of its own, splitting a loop across cores only adds waiting.
-    ONE_CORE = _ALWAYS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    # Where each core has clients of its own, splitting a loop across cores only adds waiting, and the
+    # order of operations that holds the least memory leaves most of the shared cache to the weights.
+    ONE_CORE = _ALWAYS | {
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
 
 
 @functools.cache

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from fedkeel.problems.objective import Objective
 
@@ -41,8 +40,8 @@ def _evaluate(program: Any, inputs: list[Any]) -> list[Any]:
     )
     flipped = {id(e.outvars[0]) for e in jaxpr.eqns if e.primitive is lax.transpose_p}
 
-    def read(variables: Any) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+    def read(variables: Any) -> list[Any]:  # a literal holds its own value
+        return [v.val if hasattr(v, "val") else values[v] for v in variables]
 
     for equation in jaxpr.eqns:
         primitive, operands, settings = equation.primitive, read(equation.invars), equation.params

@@ -18,7 +18,8 @@ from fedkeel.problems.trial import telling_rows
 from fedkeel.vector import Vector
 
 EAGER_CHUNK = 128
-RUN_ONCE = {"xla_backend_optimization_level": 0}  # for a check, whose cost is all compilation
+# For a check, whose cost is all compilation.
+RUN_ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @dataclass(frozen=True)
