@@ -69,7 +69,10 @@ def test_a_separated_outcome_is_not_called_converged_across_sites(tmp_path):
     result = fk.run(Network.of(problem, tmp_path).problem(), eval_every=0)
     assert result.status == "budget"
     assert "no finite minimiser" in result.message
-    assert "hessian=" not in (tmp_path / "a" / "site.log").read_text()
+    log = (tmp_path / "a" / "site.log").read_text()
+    assert "hessian=" not in log
+    unbilled = log.count(": exchange\n") - result.ledger.exchanges
+    assert f"took {unbilled} more exchanges" in result.message
 
 
 def test_the_coordinator_cannot_reach_the_rows(tmp_path):

@@ -188,6 +188,15 @@ class Loop:
         if self.settings.scores is not None:
             row.update(self.settings.scores(self.start.like(model), self.engine.buffers))
 
+    def _verified(self, model: Vector, message: str) -> Ending:
+        """How a run ends whose method can improve no further."""
+        engine, before = self.engine, self.engine.looks
+        cause = doubt(engine, self.start, model)
+        message = f"Stopped after round {self.done}: {cause}." if cause else message
+        if engine.problem.connect is not None and (looks := engine.looks - before):
+            message += f" Checking the end took {looks} more exchanges, which are not on the ledger."
+        return "budget" if cause else "converged", message
+
     def _result(self) -> Result:
         last, start = self.trail.last.copy(), self.start
         average = (self.trail.total / self.done).astype(last.dtype) if self.done else last.copy()
@@ -196,9 +205,8 @@ class Loop:
                 self._evaluate(self.rows[-1:], last[None], average[None])
             self._score(self.rows[-1], last)
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
-        stopped = status == "converged" and self.rows[-1].get("converged")
-        if stopped and self.settings.verify and (cause := doubt(self.engine, start, start.like(last))):
-            status, message = "budget", f"Stopped after round {self.done}: {cause}."
+        if status == "converged" and self.rows[-1].get("converged") and self.settings.verify:
+            status, message = self._verified(start.like(last), message)
         if status == "diverged":
             # A bounded cycle's average is near the minimiser, whose curvature may not be the start's.
             bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)

@@ -93,7 +93,7 @@ class Engine(ABC):
         self.count = len(problem)
         self.per_round = clients_per_round or self.count
         self.sampled = self.per_round < self.count
-        self.ledger = Ledger()
+        self.ledger, self.looks = Ledger(), 0
         self.buffers = self._buffers_before = problem.buffers
         self.seed_key = randomness.seed_key(seed)
         self.everyone = np.arange(self.count)
@@ -128,6 +128,7 @@ class Engine(ABC):
 
     def look(self, half: Half, *message: Any) -> Any:
         """A simulation's view of all clients from outside: an uncharged exchange that leaves no trace."""
+        self.looks += 1
         outcome = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone)
         return finish(outcome.total, outcome.share)
 

@@ -86,17 +86,6 @@ class TracedClients:
         return Record(values, self.work[0], self.work[1], self.culprit, self.traffic, tuple(observed))
 
 
-def whole_start(federated: Federated, method: Method, model: Any, seed_key: Any) -> tuple[Whole, Record]:
-    def for_all(group: Group) -> Any:
-        return jax.tree.map(
-            lambda v: jnp.broadcast_to(v, (len(group.indices), *jnp.shape(v))), method.memory(model)
-        )
-
-    clients = TracedClients(federated, [for_all(group) for group in federated.groups], seed_key, 0)
-    state = method.start(clients, model)
-    return jax.tree.map(jnp.asarray, Whole(state, clients.memory)), clients.record({})
-
-
 def whole_round(
     federated: Federated, method: Method, whole: Whole, seed_key: Any, round_: Any
 ) -> tuple[Whole, Record]:
