@@ -113,3 +113,16 @@ def test_a_loss_declared_to_couple_rows_sees_each_client_whole():
 def test_a_loss_of_the_wrong_form_is_refused_before_any_work(loss, buffers, message):
     with pytest.raises(fk.InputError, match=message):
         fk.Problem(loss, [(np.ones(3),)], np.zeros(2), buffers=buffers)
+
+
+def test_a_method_keeps_the_arrays_that_it_starts_its_local_steps_from():
+    class Clipped(fk.FedAvg):
+        def client(self, site, memory, x, step):
+            return super().client(site, memory, x.map(lambda leaf: jnp.clip(leaf, -5, 5)), step)
+
+    def loss(w, batch, key):
+        return jnp.mean((w - batch[0]) ** 2) / 2
+
+    problem = fk.Problem(loss, [(np.ones((9, 1)),)], np.zeros(1))
+    result = fk.run(problem, Clipped(step=0.5, local_steps=2, batch_size=4), rounds=1)
+    np.testing.assert_allclose(result.params, [0.75])

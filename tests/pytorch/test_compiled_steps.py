@@ -1,5 +1,7 @@
 """Local steps that are replayed in JAX, against the same steps by PyTorch."""
 
+import random
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -89,16 +91,47 @@ def test_what_a_replay_would_miss_is_left_to_pytorch(kind):
     assert not both_routes(kind(5, 3), F.cross_entropy, classes(), FEDAVG)
 
 
-def test_a_penalty_that_a_callback_changes_takes_effect():
+@pytest.mark.parametrize("shows_in_the_loss", [True, False])
+def test_a_coefficient_that_a_callback_changes_takes_effect(shows_in_the_loss):
     penalty = [0.0]
 
     def loss(output, target):
-        return F.cross_entropy(output, target) + penalty[0] * output.pow(2).mean()
+        size = output.pow(2).mean()
+        return F.cross_entropy(output, target) + penalty[0] * (
+            size if shows_in_the_loss else size - size.detach()
+        )
 
     def anneal(row, params):
         penalty[0] = 0.5 if row["round"] == 1 else 0.0
 
     assert not both_routes(Residual(), loss, classes(), FEDAVG, callback=anneal)
+
+
+class Codes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(200, 3)
+
+    def forward(self, codes):
+        codes = codes.long()
+        return self.table(codes[:, 0]) * (codes[:, :1] * codes[:, 1:]).double() / 1e4
+
+
+def test_narrow_integers_that_the_module_widens_do_not_wrap():
+    clients = [(x.mul(40).abs().clamp(max=127).to(torch.int8), y) for x, y in classes((2,))]
+    assert both_routes(Codes(), F.cross_entropy, clients, FEDAVG)
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("middle", [nn.ReLU, nn.Dropout])
+def test_a_module_that_draws_from_a_private_generator_is_not_replayed(make, middle):
+    generator = make(0)
+
+    def loss(output, target):
+        return F.cross_entropy(output * (1 if generator.random() > 1e-9 else 2), target)
+
+    problem = fk.from_torch(nn.Sequential(nn.Linear(5, 3), middle()).double(), loss, classes())
+    assert problem.in_loop(6) is None
 
 
 def test_dropout_keeps_its_share_rescales_it_and_follows_the_seed():

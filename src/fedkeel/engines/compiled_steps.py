@@ -32,7 +32,8 @@ def compiled_steps(
     width = len(lines[0])
     batch_bytes = sum(column[:width].nbytes for column in jax.tree.leaves(data))
     capacity = min(max(MOST_BYTES // batch_bytes, 1), MOST_STEPS)
-    carry = jax.device_put((walker, buffers))  # so that each call can update it in place
+    # Each call updates this in place, so it must not be an array of JAX's that the method still holds.
+    carry = jax.device_put(on_host((walker, buffers)))
     for start in range(0, len(lines), capacity):
         rows = np.concatenate(lines[start : start + capacity])
         block, count = aligned_room([data], capacity * width), len(rows) // width

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import pickle
 import random
 import warnings
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from fedkeel.problems.pytorch.network import Network
 
 FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 BROADCAST = "Using a target size"  # PyTorch's warning that it compares each output with every target
+GENERATORS = {random.Random, np.random.Generator, np.random.RandomState}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -89,6 +92,15 @@ def fails_on_a_lone_row(network: Network, batch: Any) -> bool:
         except (*FAULTS, UserWarning):
             return True
     return False
+
+
+def draws_privately(network: Network, batch: Any) -> bool:
+    """Whether the loss moves a generator that some user's code holds. A replay would repeat one draw."""
+    generators = [thing for thing in gc.get_objects() if type(thing) in GENERATORS]
+    before = pickle.dumps(generators)
+    with torch.no_grad(), network.own_random_state():
+        network.replica().loss(network.tensors(batch))
+    return pickle.dumps(generators) != before
 
 
 def _attributes(module: nn.Module) -> list[tuple[Any, Any]]:

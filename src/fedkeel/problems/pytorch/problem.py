@@ -15,7 +15,7 @@ from fedkeel.problems.arrays import digest, form, nudged, private
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.behaviour import Behaviour, fails_on_a_lone_row, observe
+from fedkeel.problems.pytorch.behaviour import Behaviour, draws_privately, fails_on_a_lone_row, observe
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.verify import Trial, VerifiedSteps, verified_loss
@@ -64,7 +64,7 @@ class TorchProblem(Problem):
         small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
         in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
         self._steps = VerifiedSteps(None)
-        if compile and small and in_memory and seen.recordable:
+        if compile and small and in_memory and seen.recordable and not draws_privately(network, self.trial):
             trial = Trial(
                 self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self._tolerance
             )

@@ -125,7 +125,8 @@ class Translated:
     def replayed(self, operators: Operators, params: Any, batch: Any, buffers: Any, key: Any) -> Any:
         """The loss, and the buffers after it."""
         replica, floating = self.network.replica(), jax.tree.leaves(params)[0].dtype
-        batch = jax.tree.map(lambda v: v.astype(floating) if v.dtype.kind == "f" else v, batch)
+        # Signed integers are recorded as int64, where `.long()` does nothing, so they are replayed wide too.
+        batch = jax.tree.map(lambda v: v.astype({"f": floating, "i": int}.get(v.dtype.kind, v.dtype)), batch)
         zeros = jax.tree.map(lambda v: np.zeros(v.shape, np.int64 if v.dtype.kind == "i" else v.dtype), batch)
         tensors, held = self.network.tensors(zeros), replica.held(buffers)
         recorder = Recorder(jax.tree.leaves((replica.parameters, tensors, held)), operators)

@@ -1,4 +1,7 @@
-"""A translation is used only once it has given PyTorch's own numbers on the trial rows."""
+"""A translation is used only once it has given PyTorch's own numbers on the trial rows.
+
+Whatever goes wrong in trying one, PyTorch can still run the module, so no error is passed on.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,9 @@ from fedkeel.problems.jax_loss import RUN_ONCE, JaxLoss
 from fedkeel.problems.jax_state import ANY_KEY
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.problems.pytorch.operators import Untranslatable
 from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, TranslatedLoss, TranslatedStep
 from fedkeel.vector import Vector
 
-REFUSALS = (Untranslatable, TypeError, ValueError, RuntimeError, LookupError)
 STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
 
 
@@ -28,6 +29,9 @@ class Trial(NamedTuple):
     batch: Any
     tolerance: float
 
+    def gradient(self) -> Vector:
+        return self.own.gradient(self.x, self.batch, None)
+
 
 def verified_loss(trial: Trial) -> JaxLoss | None:
     """The loss for the compiled engine, which pads batches and has no evaluation mode."""
@@ -36,8 +40,8 @@ def verified_loss(trial: Trial) -> JaxLoss | None:
     try:
         with jax.enable_x64(x.double):
             objective = TranslatedLoss.checked(Translated(own.network), x, batch)
-            loss, gradient = _once(objective.loss_and_gradient, x, batch, shares)
-    except REFUSALS:
+            loss, gradient = jax.device_get(_for_a_check(objective.loss_and_gradient)(x, batch, shares))
+    except Exception:
         return None
     in_training, true_gradient = own.loss_and_gradient(x, batch, None)
     same_loss = np.allclose(loss, [in_training, own.loss(x, batch, None)], rtol=tolerance)
@@ -50,47 +54,47 @@ class VerifiedSteps:
     def __init__(self, trial: Trial | None) -> None:
         self.trial = trial
         self._steps: dict[int, TranslatedStep | None] = {}
-        self._first_loss: float | None = None
+        self._first_gradient: Vector | None = None
 
     def get(self, batch_size: int) -> TranslatedStep | None:
         if (trial := self.trial) is None:
             return None
         if batch_size not in self._steps:
-            self._first_loss = _training_loss(trial) if self._first_loss is None else self._first_loss
-            rows = np.arange(batch_size) % data.count_rows(trial.batch)
-            self._steps[batch_size] = _verified_step(trial._replace(batch=data.take(trial.batch, rows)))
+            self._first_gradient = self._first_gradient or trial.gradient()
+            self._steps[batch_size] = _verified_step(trial, batch_size)
         return self._steps[batch_size]
 
     def recheck(self) -> None:
         """Give up for good on a loss that has changed, as one does whose penalty a callback anneals."""
         trial, in_use = self.trial, any(self._steps.values())
-        if trial and in_use and not _agree(_training_loss(trial), self._first_loss, trial.tolerance / 10):
+        if trial and in_use and not _agree(trial.gradient(), self._first_gradient, trial.tolerance):
             self.trial = None
 
 
-def _training_loss(trial: Trial) -> float:
-    return float(trial.own.loss_and_gradient(trial.x, trial.batch, None)[0])
+def _verified_step(trial: Trial, batch_size: int) -> TranslatedStep | None:
+    """Its gradient and new buffers are compared on every trial row, with the same masks on both sides."""
+    own, x, rows, tolerance = trial
+    count, step = data.count_rows(rows), TranslatedStep(Translated(own.network), buffers=own.buffers)
+    batches = [data.take(rows, (at + np.arange(batch_size)) % count) for at in range(0, count, batch_size)]
+    train = _for_a_check(step.train)
 
+    def agrees(batch: Any) -> bool:
+        gradient, buffers = jax.device_get(train(x, batch, None))
+        with KeyedMasks(ANY_KEY):
+            true_gradient, true_buffers = own.train(x, batch, None)
+        ours, true = [gradient, *jax.tree.leaves(buffers)], [true_gradient, *jax.tree.leaves(true_buffers)]
+        return all(_agree(a, b, STATISTICS_LEEWAY * tolerance) for a, b in zip(ours, true, strict=True))
 
-def _verified_step(trial: Trial) -> TranslatedStep | None:
-    """Its gradient and new buffers are compared with the same dropout masks on both sides."""
-    own, x, batch, tolerance = trial
-    step = TranslatedStep(Translated(own.network), buffers=own.buffers)
     try:
         with jax.enable_x64(x.double):
-            form = JaxLoss.checked(lambda params, rows: step._mean(Vector.of(params), rows), x, batch)
-            gradient, buffers = _once(step.train, x, batch, None)
-    except REFUSALS:
+            form = JaxLoss.checked(lambda params, batch: step._mean(Vector.of(params), batch), x, batches[0])
+            return TranslatedStep(step.function, form.convolves) if all(map(agrees, batches)) else None
+    except Exception:
         return None
-    with KeyedMasks(ANY_KEY):
-        true_gradient, true_buffers = own.train(x, batch, None)
-    ours, true = [gradient, *jax.tree.leaves(buffers)], [true_gradient, *jax.tree.leaves(true_buffers)]
-    agree = all(_agree(a, b, STATISTICS_LEEWAY * tolerance) for a, b in zip(ours, true, strict=True))
-    return TranslatedStep(step.function, form.convolves) if agree else None
 
 
-def _once(function: Callable[..., Any], *arguments: Any) -> Any:
-    return jax.device_get(jax.jit(function, compiler_options=RUN_ONCE)(*arguments))
+def _for_a_check(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=RUN_ONCE)
 
 
 def _agree(ours: Any, true: Any, tolerance: float) -> bool:
