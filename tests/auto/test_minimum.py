@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from jax.scipy.special import log_ndtr
 from scipy.special import expit, logit
 
 import fedkeel as fk
@@ -111,3 +112,23 @@ def test_the_looks_leave_the_model_and_the_ledger_as_they_were():
     )
     assert (looked.status, unlooked.status) == ("budget", "converged")
     assert (looked.ledger, list(looked.params)) == (unlooked.ledger, list(unlooked.params))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("of_margin", "attained"),
+    [
+        (lambda margin: jnp.maximum(0, 1 - margin), True),
+        (lambda margin: jnp.maximum(0, 1 - margin) ** 2, True),
+        (lambda margin: jnp.exp(-margin), False),
+        (lambda margin: jnp.logaddexp(0, -margin), False),
+        (lambda margin: -log_ndtr(margin), False),
+    ],
+    ids=["hinge", "squared hinge", "exponential", "logistic", "probit"],
+)
+def test_on_separable_rows_only_a_loss_that_reaches_zero_has_converged(of_margin, attained, dtype):
+    x = np.column_stack([np.ones(100), np.random.default_rng(0).normal(size=(100, 3))])
+    signed = (x * np.sign(x @ [0.3, 1, -1, 0.5])[:, None]).astype(dtype)
+    clients = [(signed[:50],), (signed[50:],)]
+    problem = fk.Problem(lambda w, batch: of_margin(batch[0] @ w).mean(), clients, np.zeros(4, dtype))
+    assert (fk.run(problem, rounds=2000, eval_every=0).status == "converged") == attained

@@ -4,8 +4,9 @@ It may also have stopped on a plateau, or short of the minimum where the columns
 its arithmetic can span. The checks take looks from outside, as the history's loss does, and no exchanges.
 """
 
+import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from fedkeel.vector import Vector, is_finite
 MOST_FOR_NEWTON = 256  # parameters; up to here a Hessian costs no more than some dozens of gradients
 MOST_ROUNDS = 200
 ONE_SIDED = 100  # the rise in one direction, over that in the other and over rounding
+EDGE_BITS = 20
 SHORT = 1e-10  # the share of the loss that one Newton step could still gain
 
 
@@ -86,12 +88,29 @@ def _on_plateau(engine: Engine, model: Vector) -> bool:
     one_sided = False
     for settled in _descent(engine, model + stretch):
         if (left := rise(settled - model)) <= unseen:
-            lower, higher = sorted(rise(side * magnified * (settled - model)) for side in (1, -1))
+            line = magnified * (settled - model)
+            (lower, _), (higher, back) = sorted((rise(side * line), side) for side in (1, -1))
             one_sided = higher > ONE_SIDED * max(lower, unseen * magnified**2)
             # The gradients may yet draw back a coefficient that is too slight to show in the loss.
             if not one_sided or left <= 0:
                 break
-    return one_sided
+    if not one_sided or engine.problem.has_formulas:
+        return one_sided
+    floor, factor = ONE_SIDED * max(lower, unseen, rounding * min(higher, 1)), rounding ** (-1 / 6)
+    return not (higher > floor * factor**2 and _has_edge(lambda at: rise(at * back * line), floor, factor))
+
+
+def _has_edge(rise: Callable[[float], float], floor: float, factor: float) -> bool:
+    """Whether a loss leaves its flat side at an edge, as a hinge does, so that the minimum is attained.
+
+    An exponential tail takes equal distances to climb equal factors. From an edge, the first is far shorter.
+    """
+    shares = range(2**EDGE_BITS)
+    low, middle, high = (
+        bisect.bisect(shares, floor * factor**power, key=lambda share: rise(share / len(shares)))
+        for power in range(3)
+    )
+    return middle - low <= (high - middle) / 2
 
 
 def _descent(engine: Engine, start: Vector) -> Iterator[Vector]:
