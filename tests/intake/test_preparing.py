@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -202,13 +204,6 @@ def labelled(*labels):
     return [table[place == len(labels) - 1], table[place < len(labels) - 1]]
 
 
-@pytest.mark.parametrize("typed", ["fine.", "Fine .", "fine;", "fine!"])
-def test_a_full_stop_after_a_label_makes_no_new_level(typed):
-    fit = fk.fit("y ~ state", labelled("bad", "fine", typed))
-    assert fit.params.tolist() == pytest.approx([0, 1.5], abs=1e-9)
-    assert any("read as one level" in note and typed in note for note in fit.description)
-
-
 @pytest.mark.parametrize(
     ("labels", "noted"),
     [
@@ -216,6 +211,8 @@ def test_a_full_stop_after_a_label_makes_no_new_level(typed):
         (("usual care", "usual_care"), True),
         (("N.Y.", "NY"), True),
         (("fine", "fine?"), True),
+        (("fine", "fine.", "Fine!"), True),
+        (("don't know - yet", "don’t know – yet"), True),
         (("A", "A+", "A-"), False),
         (("T1.2", "T12", "1-2", "1/2"), False),
     ],
@@ -226,19 +223,16 @@ def test_other_punctuation_keeps_levels_apart_with_a_note_unless_it_has_a_meanin
     assert any("differ only in punctuation" in note for note in fit.description) == noted
 
 
-def test_a_saved_model_with_a_level_for_each_spelling_predicts_each(tmp_path):
-    fk.fit("y ~ state", labelled("bad", "fine", "fine x")).save(tmp_path)
-    saved = tmp_path / "model.json"
-    saved.write_text(saved.read_text(encoding="utf-8").replace("fine x", "fine."), encoding="utf-8")
-    predicted = fk.load(tmp_path).predict(pd.DataFrame({"state": ["fine.", "fine", "bad"]}))
+def test_a_rule_of_a_saved_model_touches_only_the_spelling_that_it_names(tmp_path):
+    fk.fit("y ~ state", labelled("bad", "fine", "fine."), recode={"state": {"fine.": "worse"}}).save(tmp_path)
+    predicted = fk.load(tmp_path).predict(pd.DataFrame({"state": ["fine.", "FINE", "bad"]}))
     assert predicted.tolist() == pytest.approx([2, 1, 0], abs=1e-9)
 
 
-def test_a_word_processors_apostrophes_and_dashes_make_no_new_level_or_site():
-    table = pd.concat(labelled("bad", "don't know - yet", "don’t know – yet"))
-    fit = fk.fit("y ~ state", table.assign(at=["St Mary's", "St Mary’s", "Leeds"] * 12), site="at")
-    assert fit.params.tolist() == pytest.approx([0, 1.5], abs=1e-9)
-    assert fit.sites == ["Leeds", "St Mary's"]
+def test_sites_that_differ_by_a_curly_apostrophe_are_named():
+    table = pd.concat(labelled("bad", "good")).assign(at=["St Mary's", "St Mary’s", "Leeds"] * 8)
+    fit = fk.fit("y ~ state", table, site="at")
+    assert any(re.search("St Mary's.*St Mary’s differ only in punctuation", note) for note in fit.description)
 
 
 @pytest.mark.parametrize("days", [[45000, 45100], ["01/02/2023", "01/03/2023"]])

@@ -1,7 +1,6 @@
 """One column's cells as numbers or as levels, after the analyst's missing codes and recodings."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,7 +21,6 @@ from fedkeel.tables.files.cells import (
 
 # Ends a label that is not a number with its own file's decimal mark. `tidy` takes it off again.
 DOUBTFUL = "\u200b"
-_FULL_STOP = re.compile(r"(?<=[^\W\d_]) ?[.,;:!。]+$")  # after a word
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +78,10 @@ Column = Numbers | Levels
 
 
 def key_of(label: str, exact: bool = False) -> str:
-    """What identifies a level at every site: `3.0` is `3`, `TRUE` is `1`, and `Male.` is `male`."""
-    label = label if exact else _FULL_STOP.sub("", label)
+    """What identifies a level at every site: `3.0` is `3`, `TRUE` is `1`, and ` Male` is `male`.
+
+    Saved models match their levels, rules and sites by this key, so it cannot change within their format.
+    """
     number = TRUTH.get(label.lower(), to_number(label))
     if math.isnan(number) or (label.isdigit() and len(label) > 15):  # a long code would lose digits
         return label if exact else level_key(label)

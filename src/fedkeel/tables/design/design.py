@@ -10,7 +10,6 @@ import pandas as pd
 from scipy.sparse import csr_matrix
 
 from fedkeel.tables.design import syntax
-from fedkeel.tables.design.columns import key_of
 from fedkeel.tables.design.disclosure import disclose
 from fedkeel.tables.design.evaluate import SITE, Rows
 from fedkeel.tables.design.flow import Flow
@@ -177,17 +176,12 @@ class Design(Record):
         given = {name: value for name, value in vars(reading_of(**reading)).items() if value}
         sheet = read_table(data, replace(self.study.reading, **given), verbatim=True)
         name = "the new rows" if isinstance(data, pd.DataFrame) else table_name(data)
-        # A saved model may tell apart two labels that are now read as one level, such as fine and fine.
-        apart = (
-            f.column for f in self.factors if f.column and len(set(map(key_of, f.levels))) < len(f.levels)
-        )
-        study = replace(self.study, case_sensitive=(*self.study.case_sensitive, *apart))
-        table = Table(sheet, study, name, None)
+        table = Table(sheet, self.study, name, None)
         if self.site_term or any(rule.site for rule in self.study.rules):
             site_column = self.site_column or "site"
             named_after_a_site = name in (flow.site for flow in self.sites)
             if table.has(site_column) and (self.site_column or not named_after_a_site):
-                table = Table(sheet, study, name, site_column)
+                table = Table(sheet, self.study, name, site_column)
             elif self.site_term and not named_after_a_site:
                 raise sheet.fault(
                     f"the model has an intercept for each site, so it needs a column {site_column}"

@@ -96,6 +96,10 @@ def draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
         for f in factors
         if len(f.levels) == 1
     ]
+    notes += [
+        f"The sites {listing(alike)} differ only in punctuation, and were read as different sites"
+        for alike in levels.look_alike(flow.site for flow in flows if site_column)
+    ]
     notes += _without_effect(study, surveys)
     unplaced = sum(survey.unplaced for survey in surveys)
     if unplaced:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from fedkeel.errors import InputError
@@ -18,7 +18,7 @@ from fedkeel.tables.files.cells import to_number
 
 ByNode = Mapping[str, Facts]
 
-_PUNCTUATION = re.compile(r"""[_'’"()?*]|[.,](?!\d)|(?<=[^\W\d])[-–/](?=\w)""")
+_PUNCTUATION = re.compile(r"""[_'‘’ʼ"“”„()?*]|[.,](?!\d)|[;:!。]+$|(?<=[^\W\d])[-‐–—−/](?=\w)""")
 
 
 class IdentifierError(InputError):
@@ -62,7 +62,7 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     notes += [
         f"In {factor.name}, {listing(alike)} differ only in punctuation, and were read as different levels; "
         "--recode can merge them"
-        for alike in _alike(spelled)[:5]
+        for alike in look_alike(spelled.values())
     ]
     rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
@@ -92,12 +92,12 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     return tuple(in_order(list(spelled.values())))
 
 
-def _alike(spelled: Mapping[str, str]) -> list[list[str]]:
-    """The sets of labels, given by their keys, such as non-smoker and non smoker. A+ and A- are not one."""
+def look_alike(labels: Iterable[str]) -> list[list[str]]:
+    """A few sets of labels that differ only in punctuation, as non-smoker and non smoker do. A+ is not A-."""
     groups: dict[str, list[str]] = {}
-    for key, label in spelled.items():
-        groups.setdefault(_PUNCTUATION.sub("", key), []).append(label)
-    return [sorted(labels) for labels in groups.values() if len(labels) > 1]
+    for label in labels:
+        groups.setdefault(_PUNCTUATION.sub("", key_of(label)), []).append(label)
+    return [sorted(group) for group in groups.values() if len(set(map(key_of, group))) > 1][:5]
 
 
 def find_level(level: str, levels: tuple[str, ...], what: str) -> str:

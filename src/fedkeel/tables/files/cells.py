@@ -16,7 +16,6 @@ TRUTH = {"false": 0.0, "true": 1.0}
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
 _PLAIN = str.maketrans("−－．，", "--.,")
-_TYPED = str.maketrans("‘’ʼ“”„‐–—−", "'''\"\"\"----")  # what word processors make of quotes and dashes
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {
     mark: re.compile(
@@ -65,8 +64,8 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def level_key(label: str) -> str:
-    """What is left of a level when case, spacing, Unicode forms and typographic marks are ignored."""
-    return "".join(unicodedata.normalize("NFKC", label).casefold().translate(_TYPED).split())
+    """What is left of a level when case, spacing and Unicode forms are ignored."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
 @functools.lru_cache(maxsize=65_536)
