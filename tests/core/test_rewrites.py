@@ -57,3 +57,16 @@ def test_a_large_layer_in_any_layout_keeps_its_gradient(layer, monkeypatch):
     rng = np.random.default_rng(0)
     rows, weights = rng.normal(size=(3, 6)), rng.normal(size=(6, 6))
     assert_same_gradient(lambda x, w: jnp.sin(layer(x, w)).sum(), rows, weights)
+
+
+@pytest.mark.parametrize("engine", ["compiled", "eager"])
+def test_a_first_layer_that_the_loop_holds_transposed_takes_the_steps_of_its_transpose(engine):
+    rng = np.random.default_rng(0)
+    clients, first = [(rng.normal(size=(rows, 520)),) for rows in (7, 9)], rng.normal(size=(130, 520)) / 30
+    method = fk.Scaffold(step=0.1, local_steps=8, batch_size=4, momentum=0.5)
+    flip = rewrites.first_layer_flip(fk.Vector.of(first), clients[0], 8)
+    assert flip(fk.Vector.of(first)).tree.shape == (520, 130)
+    out_in = fk.Problem(lambda w, batch: jnp.sin(batch[0] @ w.T).mean(), clients, first)
+    in_out = fk.Problem(lambda w, batch: jnp.sin(batch[0] @ w).mean(), clients, first.T)
+    flipped, plain = (fk.run(problem, method, 2, engine=engine).params for problem in (out_in, in_out))
+    np.testing.assert_allclose(flipped, plain.T, atol=1e-13)

@@ -80,9 +80,12 @@ def _shifted(first: np.ndarray, lines: np.ndarray) -> np.ndarray:
 def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype == object:
         return np.array([as_float(value) for value in (a * b).sum(axis=1)])
-    # In pieces that stay in the cache.
-    pieces = (slice(start, start + PIECE) for start in range(0, a.shape[1], PIECE))
-    return sum(((a[:, piece] * b[:, piece]).sum(axis=1) for piece in pieces), np.zeros(len(a)))
+    if a.shape[1] <= PIECE:
+        return (a * b).sum(axis=1).astype(float)
+    # With no array of products, and in pieces, since one long sum in float32 would lose digits.
+    pieces = [slice(start, start + PIECE) for start in range(0, a.shape[1], PIECE)]
+    lines = zip(a, b, strict=True)
+    return np.array([sum(float(np.einsum("i,i", u[piece], v[piece])) for piece in pieces) for u, v in lines])
 
 
 def _plain(observed: Row) -> Row:

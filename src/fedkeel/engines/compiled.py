@@ -68,27 +68,28 @@ class CompiledEngine(Engine):
                 self.problem,
                 lambda store: call.lower(*self._arguments(store, request, groups[0]), False).compile(),
             )
-        work = functools.partial(self._run, call, self._store, request)
-        outcome = self.in_order(work, groups, schedule.threaded)
-        return outcome._replace(total=on_host(in_cohort_order(outcome.total, groups, len(cohort))))
+        store = self._store
+        outcome = self.in_order(functools.partial(self._run, call, store, request), groups, schedule.threaded)
+        culprit = None
+        if not is_finite(outcome.total):  # rare, so only now is each reply looked at
+            tallies = ((g, np.asarray(call(*self._arguments(store, request, g), True).tally)) for g in groups)
+            culprit = min((int(i) for g, tally in tallies for i in g.indices[tally[:, 2] > 0]), default=None)
+        total = on_host(in_cohort_order(outcome.total, groups, len(cohort)))
+        return outcome._replace(total=total, culprit=culprit)
 
     def _arguments(self, store: Store, request: Request, group: Group) -> tuple[Any, ...]:
+        store = store.holding(self.problem, group.indices) if self.streams else store
         memory = self.memory.get(group.indices) if request.remember else None
         return store, group, *split_half(request.half), memory, request.message, request.key
 
     def _run(self, call: Any, store: Store, request: Request, group: Group) -> Outcome:
-        store = store.holding(self.problem, group.indices) if self.streams else store
-        arguments = self._arguments(store, request, group)
-        replies = on_host(call(*arguments, False))
-        present, culprit = group.indices[group.present], None
+        replies = on_host(call(*self._arguments(store, request, group), False))
+        present = group.indices[group.present]
         if request.remember:
             self.proposed.append((present, replies.memory))
-        if not is_finite(replies.total):  # rare, so only now is each reply looked at
-            failed = group.indices[np.asarray(call(*arguments, True).tally)[:, 2] > 0]
-            culprit = min(failed.tolist(), default=None)
         gradients, hessians, _ = replies.tally.sum(axis=0, dtype=np.int64).tolist()
         cost = Ledger(0, gradients, hessians, replies.bytes_each * len(present))
-        return Outcome(replies.total, self.problem.weights[present].sum(), cost, culprit)
+        return Outcome(replies.total, self.problem.weights[present].sum(), cost)
 
     def commit(self) -> None:
         for indices, memory in self.proposed:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.batches import draw
-from fedkeel.engines.rewrites import for_device
+from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.schedule import Shape
 from fedkeel.engines.store import Store
 from fedkeel.methods.descent import Rule, Walker, advance
@@ -102,9 +102,12 @@ class CompiledSite(Site):
 
     def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
         on_batch = self._on_batches(batches)
+        flip = first_layer_flip(walker.model, self.store.blocks, batches.steps)
+        rule = flip(rule)
 
         def step(number: Any, walker: Walker) -> Walker:
-            gradient = on_batch(number, lambda *batch: self._function("gradient")(walker.model, *batch))
-            return advance(rule, walker, gradient)
+            model = flip(walker.model)
+            gradient = on_batch(number, lambda *batch: self._function("gradient")(model, *batch))
+            return advance(rule, walker, flip(gradient))
 
-        return jax.lax.fori_loop(0, batches.steps, step, walker)
+        return flip(jax.lax.fori_loop(0, batches.steps, step, flip(walker)))

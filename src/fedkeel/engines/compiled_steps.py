@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedkeel.engines.compiler import Tuning, compiled
-from fedkeel.engines.rewrites import for_device
+from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.store import aligned_room
 from fedkeel.methods.descent import Rule, Walker, advance
 from fedkeel.problems.objective import Objective
@@ -38,7 +38,8 @@ def compiled_steps(
         rows = np.concatenate(lines[start : start + capacity])
         block, count = aligned_room([data], capacity * width), len(rows) // width
         for column, room in zip(jax.tree.leaves(data), jax.tree.leaves(block), strict=True):
-            if room.dtype == column.dtype:  # in one pass, which only a mode other than "raise" allows
+            # `take` saves a pass in a mode other than "raise", but would first copy a strided column whole.
+            if room.dtype == column.dtype and column.flags.c_contiguous:
                 column.take(rows, axis=0, out=room[: len(rows)], mode="clip")
             else:
                 room[: len(rows)] = column[rows]
@@ -50,9 +51,12 @@ def compiled_steps(
 
 def _steps(objective: Objective, rule: Rule, carry: Any, block: Any, keys: Any, count: Any) -> Any:
     batches = jax.tree.map(lambda column: column.reshape(len(keys), -1, *column.shape[1:]), block)
+    flip = first_layer_flip(carry[0].model, block, len(keys))
+    rule = flip(rule)
 
     def train(model: Any, buffers: Any, key: Any, batch: Any) -> Any:
-        return objective.given(buffers, key).train(model, batch, None)
+        gradient, after = objective.given(buffers, key).train(flip(model), batch, None)
+        return flip(gradient), after
 
     def step(number: Any, carry: Any) -> Any:
         (walker, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
@@ -60,4 +64,4 @@ def _steps(objective: Objective, rule: Rule, carry: Any, block: Any, keys: Any, 
         after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, buffers)
         return advance(rule, walker, gradient), after
 
-    return jax.lax.fori_loop(0, count, step, carry)
+    return flip(jax.lax.fori_loop(0, count, step, flip(carry)))

@@ -1,8 +1,9 @@
-"""A convolutional network's operations, in the forms that XLA's CPU compiler runs quickly inside a loop.
+"""A network's operations, in the forms that XLA's CPU compiler runs quickly inside a loop.
 
 Each rewrite keeps the value of the operation that it replaces, up to the order of a sum.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,42 @@ import numpy as np
 from jax import lax
 
 from fedkeel.problems.objective import Objective
+from fedkeel.vector import Vector
 
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 LARGE_LAYER = 2**18  # weights that do not fit a core's cache
 LARGEST_TILE = 16
+FLIPPED_LAYER, NARROWEST_FLIPPED = 2**16, 64
+FEWEST_FLIPPED_STEPS = 8  # which repay two transposes
 
 
 def for_device(function: Callable[..., Any], objective: Objective) -> Callable[..., Any]:
     """A function of this objective, rewritten if that makes it quicker."""
     return rewritten(function) if objective.convolves and jax.default_backend() == "cpu" else function
+
+
+def first_layer_flip(model: Vector, rows: Any, steps: Any) -> Callable[[Any], Any]:
+    """A function that transposes, in every vector of a tree, a first dense layer stored as (out, in).
+
+    It is its own inverse. XLA's product is a third quicker with (in, out) weights. A later layer is
+    multiplied both ways in each step, so it has nothing to gain.
+    """
+    widths = {math.prod(column.shape[1:]) for column in jax.tree.leaves(rows)}
+    repays = jax.default_backend() == "cpu" and isinstance(steps, int) and steps >= FEWEST_FLIPPED_STEPS
+
+    def is_first_layer(leaf: Any) -> bool:
+        wide = leaf.ndim == 2 and leaf.size >= FLIPPED_LAYER and min(leaf.shape) >= NARROWEST_FLIPPED
+        return wide and leaf.shape[1] in widths and leaf.shape[0] not in widths
+
+    chosen = [repays and is_first_layer(leaf) for leaf in model.leaves]
+
+    def flipped(node: Any) -> Any:
+        if not isinstance(node, Vector):
+            return node
+        pairs = zip(node.leaves, chosen, strict=True)
+        return Vector((jnp.atleast_2d(leaf).T if flips else leaf for leaf, flips in pairs), node.structure)
+
+    return lambda tree: jax.tree.map(flipped, tree, is_leaf=lambda node: isinstance(node, Vector))
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
