@@ -92,7 +92,7 @@ def test_clients_on_threads_match_the_eager_engine(clients_per_round):
 def test_a_large_model_with_a_call_for_each_client_matches_the_eager_engine_and_resumes(
     clients_per_round, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(compiled_engine, "LARGE_MODEL", 3)
+    monkeypatch.setattr(compiled_engine, "LARGE_MEMORY", 3)
     problem, method = fk.glm(sites([30, 9, 14, 21])), fk.Scaffold(step=0.1, local_steps=3, batch_size=8)
     run = functools.partial(fk.run, problem, method, clients_per_round=clients_per_round)
     assert connect(problem, method, "compiled").call_each

@@ -21,7 +21,7 @@ from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
 
 TYPICAL_ADAPTIVE_STEPS = 10
-LARGE_MODEL = 2**19  # values whose copies cost more than a call for each client
+LARGE_MEMORY = 2**19  # a client's values, from which copying them costs more than a call for each client
 
 
 class CompiledEngine(Engine):
@@ -33,13 +33,14 @@ class CompiledEngine(Engine):
         super().__init__(problem, method, seed, clients_per_round)
         streamed = streamed_group(problem, self.per_round)
         self.streams = streamed is not None
-        self.call_each = problem.start.size >= LARGE_MODEL and jax.default_backend() == "cpu"
-        self._largest_group = 1 if self.call_each else streamed
-        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self._largest_group)
         with jax.enable_x64(problem.double):
             first = method.memory(problem.start)
+            remembered = sum(map(np.size, jax.tree.leaves(first)))
+            self.call_each = remembered >= LARGE_MEMORY and jax.default_backend() == "cpu"
             self.memory = SeparateMemory(first) if self.call_each else StackedMemory(first, self.count)
             self._store = Store.without_rows(problem) if self.streams else None
+        self._largest_group = 1 if self.call_each else streamed
+        self.schedule = Schedule(problem, self.per_round, *_local_work(problem, method), self._largest_group)
         self.proposed: list[tuple[np.ndarray, Any]] = []
 
     @functools.cached_property
