@@ -19,6 +19,7 @@ from fedkeel.engines.compiler import Tuning, compiled
 from fedkeel.engines.eager import EagerEngine, collect
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import Outcome, Request
+from fedkeel.engines.group import cohort_order
 from fedkeel.engines.schedule import Schedule
 from fedkeel.engines.store import Store
 from fedkeel.engines.traced import Federated, Whole, whole_round
@@ -175,8 +176,7 @@ class CompiledRound:
             problem = real.replaced(objective=objective, start=_origin(at), cache={})
         groups = Schedule(problem, len(problem), None, 1).groups(np.arange(len(problem)))
         # Groups are filled up with absent clients, whose memory is no part of the system.
-        places = np.concatenate([np.where(group.present, group.indices, len(problem)) for group in groups])
-        order = np.argsort(places)[: len(problem)]
+        order = cohort_order(groups, len(problem))
         call = compiled(_round, Tuning.USUAL if curvature.hessians is None else Tuning.QUICK)
         self._run = functools.partial(call, *jax.device_put((Federated(Store.of(problem), groups), order)))
 

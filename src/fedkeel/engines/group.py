@@ -108,11 +108,16 @@ def _apart(reply: Any) -> tuple[Any, Any]:
     return reduced, by_field(lambda how, v: v if how is EACH else None, reply)
 
 
+def cohort_order(groups: list[Group], count: int) -> Any:
+    """Where each of the `count` clients stands among the groups' places, taken end to end."""
+    xp = namespace(groups[0].indices)
+    places = xp.concatenate([xp.where(group.present, group.indices, NOBODY) for group in groups])
+    return xp.argsort(places)[:count]
+
+
 def in_cohort_order(total: Any, groups: list[Group], count: int) -> Any:
     """Put the per-site fields of groups merged in this order back in the order of the `count` clients."""
     if not jax.tree.leaves(_apart(total)[1]):
         return total
-    xp = namespace(groups[0].indices)
-    places = xp.concatenate([xp.where(group.present, group.indices, NOBODY) for group in groups])
-    order = xp.argsort(places)[:count]
+    order = cohort_order(groups, count)
     return by_field(lambda how, v: jax.tree.map(lambda u: u[order], v) if how is EACH else v, total)

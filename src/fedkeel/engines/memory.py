@@ -59,7 +59,7 @@ class SeparateMemory:
         return jax.tree.map(lambda first, *all_: np.concatenate([first[:0], *all_]), self.first, *lines)
 
     def put(self, indices: np.ndarray, values: Any) -> None:
-        for line, index in enumerate(indices.tolist() if jax.tree.leaves(values) else ()):
+        for line, index in enumerate(indices.tolist()):
             self.own[index] = jax.tree.map(operator.itemgetter(slice(line, line + 1)), values)
 
     def holders(self) -> np.ndarray:

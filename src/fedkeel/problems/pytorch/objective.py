@@ -20,7 +20,7 @@ from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network, Replica
 from fedkeel.vector import Vector
 
-_GENERATORS = threading.RLock()
+_GENERATOR_LOCK = threading.RLock()
 CHUNK = 512
 THREADED_PARAMETERS = 50_000
 THRESHOLDS = {
@@ -82,7 +82,7 @@ class TorchLoss(Objective):
         if not self.random:
             yield
             return
-        with _GENERATORS, self.network.own_random_state():
+        with _GENERATOR_LOCK, self.network.own_random_state():
             self.network.seed(int(self.key) ^ stream)
             yield
 
