@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import fedkeel as fk
-from fedkeel.tables.design import Study
-from fedkeel.tables.model import specify
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.study import Study
 
 FORMULA = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 ROUNDS = 20

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import fedkeel as fk
-from fedkeel.driver.stopping import Watch
+from fedkeel.driver.stopping import DivergenceMonitor
 from studies.real_tables import load
 
 TABLES = ("heart", "burn", "indo", "medpar", "math")
@@ -88,7 +88,7 @@ def runs(folder, settings, seed):
 
 
 def first_alarm(result, start, sampled, with_loss):
-    watch = Watch(result.problem, result.method, fk.Vector.of(start), sampled)
+    watch = DivergenceMonitor(result.problem, result.method, fk.Vector.of(start), sampled)
     for row in result.rows:
         if watch.alarm(row if with_loss else {k: v for k, v in row.items() if not k.endswith("loss")}):
             return row["round"]

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from fedkeel.tables.design import Study, open_sites
-from fedkeel.tables.model import specify
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study
 
 TABLES = {
     "heart": ("heart", None, "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak", None),

@@ -13,12 +13,12 @@ from .driver.result import Result as Result
 from .driver.run import run as run
 from .errors import InputError as InputError
 from .errors import NonFiniteReply as NonFiniteReply
-from .exchange import EACH as EACH
-from .exchange import MAX as MAX
-from .exchange import MEAN as MEAN
-from .exchange import MIN as MIN
-from .exchange import SUM as SUM
-from .exchange import TOTAL as TOTAL
+from .exchange.reduce import EACH as EACH
+from .exchange.reduce import MAX as MAX
+from .exchange.reduce import MEAN as MEAN
+from .exchange.reduce import MIN as MIN
+from .exchange.reduce import SUM as SUM
+from .exchange.reduce import TOTAL as TOTAL
 from .methods.auto import Auto as Auto
 from .methods.base import Clients as Clients
 from .methods.base import Method as Method
@@ -46,13 +46,13 @@ from .problems.problem import Problem as Problem
 from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
 from .problems.synthetic import synthetic as synthetic
-from .tables.curves import kaplan_meier as kaplan_meier
+from .tables.analyses.curves import kaplan_meier as kaplan_meier
 from .tables.describe import describe as describe
 from .tables.files import read_libsvm as read_libsvm
 from .tables.fit import fit as fit
-from .tables.result import Fit as Fit
-from .tables.result import NoFit as NoFit
-from .tables.saved import load as load
+from .tables.results.result import Fit as Fit
+from .tables.results.result import NoFit as NoFit
+from .tables.results.saved import load as load
 from .vector import Vector as Vector
 from .vector import where as where
 

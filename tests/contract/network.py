@@ -1,10 +1,10 @@
 """An engine that treats clients as a network will."""
 
-from fedkeel.engines import wire
 from fedkeel.engines.eager import EagerEngine, serve
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import Request
-from fedkeel.exchange import split_half
+from fedkeel.exchange import wire
+from fedkeel.exchange.request import Request
+from fedkeel.exchange.task import task_and_name
 
 
 class NetworkEngine(EagerEngine):
@@ -14,7 +14,7 @@ class NetworkEngine(EagerEngine):
 
     def answers(self, request, cohort):
         model = self.problem.start
-        sent = wire.encode((*split_half(request.half), request.message, request.key), model)
+        sent = wire.encode((*task_and_name(request.client), request.message, request.key), model)
         self._deliver(sent, int(cohort[0]), request.remember)  # this reply is lost, and asked for again
         for index in cohort.tolist():
             yield index, wire.decode(self._deliver(sent, index, request.remember), model)

@@ -43,7 +43,7 @@ class UsersMethod(fk.Method):
 
 @dataclass(frozen=True)
 class BranchingMethod(UsersMethod):
-    """It branches on values in both halves, and does not say so."""
+    """It branches on values in both functions, and does not say so."""
 
     def client(self, site, memory, x):
         return super().client(site, memory, x if site.loss(x) > 0 else 2 * x)
@@ -168,12 +168,12 @@ def test_a_checkpoint_continues_bit_for_bit(method, engine, tmp_path):
 @pytest.mark.parametrize("engine", ["compiled", "eager", NetworkEngine])
 def test_a_discarded_exchange_leaves_the_clients_memory_as_it_was(engine):
     clients = connect(PROBLEM, fk.Scaffold(step=0.1), engine)
-    half, x = clients.method.client_control, PROBLEM.start
+    client, x = clients.method.client_control, PROBLEM.start
     with jax.enable_x64():
-        clients.exchange(half, x)
-        clients.exchange(half, x + 1)
+        clients.exchange(client, x)
+        clients.exchange(client, x + 1)
         clients.discard()
-        assert not clients.exchange(half, x).control_change.tree.any()
+        assert not clients.exchange(client, x).control_change.tree.any()
     assert clients.ledger.exchanges == 3
 
 

@@ -14,8 +14,8 @@ from fedkeel.deploy.protocol import Envelope
 from fedkeel.deploy.site.guards import Limits
 from fedkeel.deploy.site.node import Node
 from fedkeel.deploy.site.settings import SiteSettings
-from fedkeel.engines import wire
 from fedkeel.engines.federation import Recipe
+from fedkeel.exchange import wire
 
 TIMEOUT = 60
 NO_LIMITS = Limits(1, 0)  # a quadratic client counts as one row

@@ -23,8 +23,8 @@ from fedkeel.deploy.credentials import Invitation, Pass, Roster
 from fedkeel.deploy.flower import analyst, enrolment
 from fedkeel.deploy.flower.loopback import free_port
 from fedkeel.deploy.interrupts import postponing_ctrl_c
-from fedkeel.tables.design import Study
-from fedkeel.tables.model import specify
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.study import Study
 
 pytestmark = pytest.mark.xdist_group("flower")
 

@@ -18,11 +18,11 @@ from fedkeel.cli import main
 from fedkeel.deploy.analyst.session import Absent, Refused
 from fedkeel.deploy.protocol import Ask, Envelope, Release
 from fedkeel.deploy.site.guards import Limits
-from fedkeel.engines import wire
-from fedkeel.exchange import Task
-from fedkeel.tables.design import Study
-from fedkeel.tables.design.agreement import AskTypes
-from fedkeel.tables.model import specify
+from fedkeel.exchange import wire
+from fedkeel.exchange.task import Task
+from fedkeel.tables.agree.agreement import AskTypes
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.study import Study
 
 HEART = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 

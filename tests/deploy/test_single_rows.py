@@ -8,9 +8,9 @@ from deploy.simulated import network_of, refusal
 import fedkeel as fk
 from fedkeel.deploy.analyst.session import Refused
 from fedkeel.deploy.site.guards import Limits
-from fedkeel.tables.design import Study
-from fedkeel.tables.model import specify
-from fedkeel.tables.validation import Score
+from fedkeel.tables.analyses.validation import Score
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.study import Study
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fedkeel.tables.design import Study, agree, open_sites
+from fedkeel.tables.agree.agreement import agree
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study
 
 
 def agreed(formula, data, site=None, **options):

@@ -4,14 +4,17 @@ from intake.pooling import patients
 
 import fedkeel as fk
 from fedkeel.engines.federation import LocalFederation
-from fedkeel.tables.design import SiteError, Study, agree, open_node
+from fedkeel.tables.agree.agreement import agree
+from fedkeel.tables.files import SiteError
+from fedkeel.tables.site.source import open_node
+from fedkeel.tables.study import Study
 
 
 class Overheard(LocalFederation):
     said = ""
 
-    def replies(self, half, message):
-        replies = list(super().replies(half, message))
+    def replies(self, client, message):
+        replies = list(super().replies(client, message))
         self.said += repr(replies)
         return replies
 

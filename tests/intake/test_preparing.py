@@ -11,7 +11,8 @@ from intake.pooling import agreed, patients, split, stacked
 import fedkeel as fk
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
-from fedkeel.tables.design import Flow, Study
+from fedkeel.tables.flow import Flow
+from fedkeel.tables.study import Study
 
 
 def test_each_sites_flow_of_rows_is_counted():

@@ -16,7 +16,8 @@ from fedkeel.analysis.krylov import Operator, extremes
 from fedkeel.engines.choice import connect
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.errors import InputError, NonFiniteReply
-from fedkeel.exchange import EACH, Task
+from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.task import Task
 from fedkeel.methods.base import Method
 from fedkeel.methods.site import Site
 from fedkeel.problems.problem import Problem
@@ -97,7 +98,7 @@ def rounding(model: Vector) -> float:
 
 def fits_in_matrices(problem: Problem) -> bool:
     size = problem.start.size
-    most = MOST_PARAMETERS_BY_FORMULA if problem.has_formulas else MOST_PARAMETERS
+    most = MOST_PARAMETERS_BY_FORMULA if problem.has_closed_form_hessian else MOST_PARAMETERS
     return size <= most and len(problem) * size**2 <= MOST_ENTRIES
 
 

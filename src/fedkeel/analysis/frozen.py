@@ -18,11 +18,12 @@ from fedkeel.analysis.curvature import Curvature
 from fedkeel.engines.compiler import Tuning, compiled
 from fedkeel.engines.eager import EagerEngine, collect
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import Outcome, Request
+from fedkeel.engines.engine import PartialSum
 from fedkeel.engines.group import cohort_order
 from fedkeel.engines.schedule import Schedule
 from fedkeel.engines.store import Store
 from fedkeel.engines.traced import Federated, Whole, whole_round
+from fedkeel.exchange.request import Request
 from fedkeel.methods.base import Method
 from fedkeel.methods.site import Batches
 from fedkeel.problems.objective import Objective
@@ -104,7 +105,7 @@ class ExactSite(EagerSite):
 class ExactGradients(EagerEngine):
     site_type = ExactSite
 
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         if is_traced(request.message):  # a derivative belongs to the thread that takes it
             return collect(self.answers(request, cohort), self.problem.weights)
         return super().carry(request, cohort)

@@ -46,14 +46,14 @@ def locate(problem: Problem, at: Any, rows: int | None = None) -> Point:
     model = problem.model(at, "at")
     with numerics(problem.double):
         dense = fits_in_matrices(problem)
-        if not (dense or problem.has_formulas):
+        if not (dense or problem.has_closed_form_hessian):
             affordable = rows or max(NETWORK_WORK // (model.size * len(problem)), FEWEST_ROWS)
             if curves_down(problem, model, affordable):  # a network: it has no one minimiser to look for
                 place: Place = "the starting model" if at is None else "the given model"
                 return Point(measure(problem, model, affordable), place)
         if at is not None:
             return Point(measure(problem, model, rows), "the given model")
-        if dense and not problem.has_formulas and curves_down(problem, model, None):
+        if dense and not problem.has_closed_form_hessian and curves_down(problem, model, None):
             # A Hessian costs a product for each parameter, which pays only once the loss is convex.
             model, _ = minimise(problem, model, by_newton=False)
             if not (curvature := measure(problem, model)).convex:

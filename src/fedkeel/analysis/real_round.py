@@ -34,14 +34,14 @@ def has_exact_rounds(problem: Problem, method: Method) -> bool:
     """Whether real rounds with exact gradients are to be had."""
     exact = getattr(method, "batch_size", None) is None
     return problem.connect is None or (
-        exact and problem.has_formulas and problem.start.size <= MOST_REMOTE_SIZE
+        exact and problem.has_closed_form_hessian and problem.start.size <= MOST_REMOTE_SIZE
     )
 
 
 def _engine(problem: Problem, method: Method) -> Engine:
     steps = len(problem) * (getattr(method, "local_steps", None) or 1)
     built_in = type(method).__module__.startswith("fedkeel.") and getattr(method, "batch_size", None) is None
-    quick = built_in and problem.has_formulas and steps > MOST_EAGER_STEPS
+    quick = built_in and problem.has_closed_form_hessian and steps > MOST_EAGER_STEPS
     return connect(problem, method, None if quick else ExactGradients)
 
 
@@ -62,7 +62,7 @@ class RealDerivative:
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
         layout = self.layout
-        if self.problem.has_formulas:  # smooth and in float64, and it works across real sites too
+        if self.problem.has_closed_form_hessian:  # smooth and in float64, and it works across real sites too
             reach = self.reach / (np.abs(vector).max() or 1)
             ends = [
                 self._round(self.engine, layout.shifted(self.base, by * vector)) for by in (reach, -reach)

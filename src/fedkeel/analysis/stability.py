@@ -109,7 +109,7 @@ def _modes(curvature: Curvature, method: Method, tolerance: float) -> tuple[Spec
     if traits.held or not walks:
         return spectrum(frozen, curvature, tolerance), traits
     with jax.enable_x64(problem.double):
-        noise = DIFFERENCE_ERROR if problem.has_formulas else rounding(curvature.at)
+        noise = DIFFERENCE_ERROR if problem.has_closed_form_hessian else rounding(curvature.at)
         along_paths = RealDerivative(curvature, frozen)
         return spectrum(along_paths, curvature, max(tolerance, 100 * noise), noise), traits
 

@@ -104,7 +104,7 @@ def compare(
     """
     from fedkeel.analysis.compare.baselines import likely_steps
     from fedkeel.tables.export import plain
-    from fedkeel.tables.model import specify
+    from fedkeel.tables.fitting.model import specify
 
     study = table.study(formula, family=family)
     model = specify(table.open(files, study), study, l2)

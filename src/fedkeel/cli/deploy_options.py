@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fedkeel.deploy.analyst.engine import RemoteProblem
     from fedkeel.deploy.analyst.federation import RemoteFederation
     from fedkeel.engines.federation import Federation
-    from fedkeel.tables.design import Study
+    from fedkeel.tables.study import Study
 
 READING = ("columns", "sheet", "separator", "decimal", "encoding", "header_line")
 SITES_OWN = ("min_cell", "min_rows_per_parameter", "keep_sites")
@@ -52,7 +52,7 @@ class DeployOptions:
         self, files: Sequence[Path], table: TableOptions, study: "Study", checkpoint: Path | None = None
     ) -> Iterator["Federation"]:
         """The sites that the flags name. Whatever this starts, it stops."""
-        from fedkeel.tables.design import open_sites
+        from fedkeel.tables.site.source import open_sites
 
         if self.quorum is not None:
             raise InputError(

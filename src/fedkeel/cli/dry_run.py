@@ -4,12 +4,12 @@ import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedkeel.tables.design import Study
+    from fedkeel.tables.study import Study
 
 
 def report_dry_run(federation: Any, study: "Study", as_json: bool) -> int:
     """Print each site's answer, and return the exit status."""
-    from fedkeel.tables.design import agree
+    from fedkeel.tables.agree.agreement import agree
 
     reasons, error = federation.refusals(lambda sites: agree(sites, study))
     if error is not None and not reasons:

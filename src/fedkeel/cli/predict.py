@@ -36,7 +36,7 @@ def predict(
         header_line: The line that holds the columns' names.
     """
     from fedkeel.tables.export import write_csv
-    from fedkeel.tables.saved import load
+    from fedkeel.tables.results.saved import load
 
     if out is not None and out.exists() and out.samefile(file):
         raise InputError(f"--out {out} would overwrite the rows to predict; give another file")

@@ -51,7 +51,7 @@ def stability(
         out: A folder for report.html, verdict.json and map.csv.
         json: Print one JSON object in place of the text.
     """
-    from fedkeel.tables.model import specify
+    from fedkeel.tables.fitting.model import specify
     from fedkeel.values import check_number
 
     check_number("--exchange-cost", exchange_cost, zero=True)

@@ -9,7 +9,7 @@ from cyclopts import Group, Parameter
 
 if TYPE_CHECKING:
     from fedkeel.engines.federation import Federation
-    from fedkeel.tables.design import Study
+    from fedkeel.tables.study import Study
 
 ROWS = Parameter(group=Group("Preparing rows", sort_key=10))
 FILES = Parameter(group=Group("Reading files", sort_key=11))
@@ -59,7 +59,7 @@ class TableOptions:
         return {field.name: value for field, value in values if value != field.default}
 
     def study(self, formula: str = "", **more: Any) -> "Study":
-        from fedkeel.tables.design import Study
+        from fedkeel.tables.study import Study
 
         keywords = self.keywords()
         keywords.pop("site", None)
@@ -67,6 +67,6 @@ class TableOptions:
 
     def open(self, files: Sequence[Path], study: "Study") -> "Federation":
         """The files as a federation in this process."""
-        from fedkeel.tables.design import open_sites
+        from fedkeel.tables.site.source import open_sites
 
         return open_sites(files, self.site, study)

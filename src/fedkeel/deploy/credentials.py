@@ -1,12 +1,12 @@
 """A federation's three JSON files: the coordinator's roster, the analyst's pass and a site's invitation."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 from urllib.parse import quote, urlsplit
 
+from fedkeel import storage
 from fedkeel.errors import InputError
 
 FORMAT = 1
@@ -81,10 +81,7 @@ def file_name(site: str) -> str:
 
 def write_private(path: Path, text: str) -> None:
     """Write a file that only its owner can read, whole or not at all."""
-    partial = path.with_name(path.name + ".partial")
-    with open(partial, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-    partial.replace(path)
+    storage.write(path, text.encode(), private=True)
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -10,7 +10,8 @@ import jax
 import fedkeel
 from fedkeel.engines.federation import Recipe
 from fedkeel.errors import InputError
-from fedkeel.exchange import Half, Reduction, Task, by_field, split_half
+from fedkeel.exchange.reduce import Reduction, by_field
+from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.vector import Vector
 
@@ -58,10 +59,10 @@ class Envelope:
 
 
 class Ask(NamedTuple):
-    """Run `task.half(source, *message)` on each hospital's source, and merge the replies."""
+    """Run `task.client(source, *message)` on each hospital's source, and merge the replies."""
 
     task: Task
-    half: str
+    client: str
     message: tuple[Any, ...]
 
 
@@ -109,7 +110,7 @@ class Exchange(NamedTuple):
 
 class Work(NamedTuple):
     task: Task
-    half: str
+    client: str
     message: tuple[Any, ...]
     key: Any
     buffers: list[Any]
@@ -123,11 +124,11 @@ class Release(NamedTuple):
     keep: dict[str, list[str]]
 
 
-def bound(task: Task, name: str) -> Half:
-    """The half that a request names. No other attribute of a task can be called from outside."""
-    half = getattr(task, name)
-    split_half(half)
-    return half
+def bound(task: Task, name: str) -> ClientFunction:
+    """The client function that a request names. No other attribute of a task can be called from outside."""
+    client = getattr(task, name)
+    task_and_name(client)
+    return client
 
 
 def version_name(session: str, number: int) -> str:

@@ -58,7 +58,7 @@ def local_sites(
     flower: bool = True,
 ) -> Iterator[Transport]:
     """A transport to a site per file, with these `SiteSettings`. Without Flower they share this process."""
-    from fedkeel.tables.design.source import name_tables
+    from fedkeel.tables.site.source import name_tables
 
     named = name_tables(files)
     if not all(isinstance(path, str | PathLike) for path in named.values()):

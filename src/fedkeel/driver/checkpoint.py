@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.engines import wire
+from fedkeel import storage
 from fedkeel.errors import InputError
+from fedkeel.exchange import wire
 from fedkeel.vector import Vector
 
 FORMAT = 1
@@ -71,18 +72,13 @@ class Checkpoints:
         """Write a save, and say if it reached the disk. If not, earlier saves stay and the run goes on."""
         began = time.monotonic()
         body = wire.encode((self.identity, np.frombuffer(wire.encode(content, self.model), np.uint8)))
-        partial = self.folder / "partial.tmp"
         try:
-            with partial.open("wb") as file:
+            with storage.replacing(self.folder / f"round-{content['round']:010d}.fedkeel") as file:
                 file.write(b"%s %d %s\n" % (MAGIC, FORMAT, _digest(body)))
                 file.write(body)
-                file.flush()
-                os.fsync(file.fileno())
-            while self._damaged:  # so that they do not count among the saves kept
-                self._damaged.pop().unlink(missing_ok=True)
-            partial.replace(self.folder / f"round-{content['round']:010d}.fedkeel")
+                while self._damaged:  # so that they do not count among the saves kept
+                    self._damaged.pop().unlink(missing_ok=True)
         except OSError as error:
-            partial.unlink(missing_ok=True)
             warnings.warn(f"round {content['round']} was not saved in {self.folder}: {error}", stacklevel=2)
             return False
         finally:

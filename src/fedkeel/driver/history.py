@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.rounds import Stretch
+from fedkeel.engines.rounds import RoundBlock
 from fedkeel.errors import InputError
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.vector import as_float
 
 Row = dict[str, Any]
 PIECE = 2**15
 
 
-class Trail(NamedTuple):
+class RunningSums(NamedTuple):
     """What is kept of the flat server models so far."""
 
     last: np.ndarray
@@ -25,26 +25,26 @@ class Trail(NamedTuple):
     """The sum of the models after each round."""
 
     @classmethod
-    def at(cls, start: np.ndarray) -> Trail:
+    def at(cls, start: np.ndarray) -> RunningSums:
         zero = np.zeros_like(start)
         return cls(start, zero, zero if start.dtype == object else zero.astype(float))
 
 
 class Entries:
-    """The rows for a stretch of rounds. Their bits do not depend on how the run was cut into stretches."""
+    """The rows for a block of rounds. Their bits do not depend on how the run was cut into blocks."""
 
-    def __init__(self, trail: Trail, done: int, stretch: Stretch) -> None:
-        self.models, self.done = stretch.models, done
-        self.moves = self.models - _shifted(trail.last, self.models)
-        self.totals = np.empty(self.models.shape, trail.total.dtype)
-        total = trail.total
+    def __init__(self, sums: RunningSums, done: int, block: RoundBlock) -> None:
+        self.models, self.done = block.models, done
+        self.moves = self.models - _shifted(sums.last, self.models)
+        self.totals = np.empty(self.models.shape, sums.total.dtype)
+        total = sums.total
         for model, line in zip(self.models, self.totals, strict=True):
             total = np.add(total, model, out=line)
 
-        before = _shifted(trail.move, self.moves)
+        before = _shifted(sums.move, self.moves)
         lengths, earlier = np.sqrt(_dots(self.moves, self.moves)), np.sqrt(_dots(before, before))
         cosines = _dots(self.moves, before) / (lengths * earlier)
-        lines = zip(stretch.observed, stretch.ledgers, lengths.tolist(), cosines.tolist(), strict=True)
+        lines = zip(block.observed, block.ledgers, lengths.tolist(), cosines.tolist(), strict=True)
         self.rows: list[Row] = [
             {"round": number, **_plain(observed), "move": length, "move_cosine": cosine, **ledger._asdict()}
             for number, (observed, ledger, length, cosine) in enumerate(lines, done + 1)
@@ -54,8 +54,8 @@ class Entries:
         counts = (self.done + 1 + np.array(lines)).astype(self.totals.dtype)
         return (self.totals[lines] / counts[:, None]).astype(self.models.dtype)
 
-    def trail(self, line: int) -> Trail:
-        return Trail(self.models[line], self.moves[line], self.totals[line])
+    def sums(self, line: int) -> RunningSums:
+        return RunningSums(self.models[line], self.moves[line], self.totals[line])
 
 
 def first_row() -> Row:

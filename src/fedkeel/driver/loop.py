@@ -9,20 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedkeel.driver.advice import advice
 from fedkeel.driver.checkpoint import Checkpoints
-from fedkeel.driver.cure import cure
-from fedkeel.driver.history import Entries, Row, Trail, first_row, from_callback
+from fedkeel.driver.history import Entries, Row, RunningSums, first_row, from_callback
 from fedkeel.driver.identity import identity
-from fedkeel.driver.minimum import doubt
+from fedkeel.driver.minimum import check_minimum
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.result import Result, Status
 from fedkeel.driver.settings import Settings
-from fedkeel.driver.stopping import Watch
+from fedkeel.driver.stopping import DivergenceMonitor
 from fedkeel.engines.engine import Engine
-from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.looks import Look
-from fedkeel.engines.rounds import Rounds, Stretch
+from fedkeel.engines.evaluation import Evaluation
+from fedkeel.engines.rounds import RoundBlock, Rounds
 from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.vector import Vector, on_host
 
 Ending = tuple[Status, str]
@@ -32,8 +32,8 @@ Stepper = Callable[[Any, Any], Rounds]
 class Loop:
     def __init__(self, engine: Engine, stepper: Stepper, start: Vector, settings: Settings) -> None:
         self.engine, self.start, self.settings = engine, start, settings
-        self.watch = Watch(engine.problem, engine.method, start, engine.sampled)
-        self.look = Look(with_gradient=settings.tol is not None)
+        self.monitor = DivergenceMonitor(engine.problem, engine.method, start, engine.sampled)
+        self.evaluation = Evaluation(with_gradient=settings.tol is not None)
         self.ending: Ending | None = None
         self.checkpoints, saved = None, None
         if settings.checkpoint is not None:
@@ -52,7 +52,7 @@ class Loop:
 
     def _begin(self, stepper: Stepper) -> None:
         flat = self.start.flat()
-        self.rows, self.trail, self.iterates = [first_row()], Trail.at(flat), [flat]
+        self.rows, self.sums, self.iterates = [first_row()], RunningSums.at(flat), [flat]
         try:
             self.rounds = stepper(self.engine, on_host(self.engine.method.start(self.engine, self.start)))
         except NonFiniteReply as error:
@@ -63,7 +63,7 @@ class Loop:
             self._evaluate(self.rows, flat[None], None)
             self._score(self.rows[0], flat)
             self.engine.buffers = buffers
-        self.watch.alarm(self.rows[0])
+        self.monitor.alarm(self.rows[0])
 
     def _resume(self, stepper: Stepper, saved: dict[str, Any]) -> None:
         if saved["round"] > self.settings.rounds:
@@ -76,8 +76,8 @@ class Loop:
         engine.ledger = Ledger(**saved["ledger"])
         engine.buffers = jax.tree.unflatten(jax.tree.structure(engine.buffers), saved["buffers"])
         self.rounds = stepper(engine, saved["state"])
-        self.rows, self.trail, self.iterates = saved["rows"], Trail(**saved["trail"]), saved["iterates"]
-        self.watch.alarm(self.rows[0])
+        self.rows, self.sums, self.iterates = saved["rows"], RunningSums(**saved["trail"]), saved["iterates"]
+        self.monitor.alarm(self.rows[0])
         for row in self.rows[1:]:
             self.ending = self._verdict(row)
 
@@ -89,7 +89,7 @@ class Loop:
             "buffers": jax.tree.leaves(self.engine.buffers),
             "ledger": self.engine.ledger._asdict(),
             "rows": self.rows,
-            "trail": self.trail._asdict(),
+            "trail": self.sums._asdict(),
             "iterates": self.iterates,
         }
         if checkpoints.save(content):
@@ -100,7 +100,7 @@ class Loop:
         return self.ending is None and self.done < self.settings.rounds
 
     def advance(self) -> None:
-        """Take one stretch of rounds."""
+        """Take one block of rounds."""
         settings, checkpoints = self.settings, self.checkpoints
         most = 1 if settings.callback else settings.rounds - self.done
         most = checkpoints.rounds_to_next(self.done, most) if checkpoints else most
@@ -117,11 +117,11 @@ class Loop:
                 show(self.rows[-1])
         return self._result()
 
-    def _record(self, stretch: Stretch) -> None:
-        """Add a stretch's rounds to the history, up to the one that ends the run."""
+    def _record(self, block: RoundBlock) -> None:
+        """Add a block's rounds to the history, up to the one that ends the run."""
         settings, before = self.settings, self.done
-        if stretch.observed:
-            entries = Entries(self.trail, before, stretch)
+        if block.observed:
+            entries = Entries(self.sums, before, block)
             due = [i for i, row in enumerate(entries.rows) if settings.evaluates(row["round"])]
             if due:
                 self._evaluate([entries.rows[i] for i in due], entries.models[due], entries.averages(due))
@@ -132,11 +132,11 @@ class Loop:
                 if self.ending is not None:
                     break
             if kept := self.done - before:
-                self.trail = entries.trail(kept - 1)
+                self.sums = entries.sums(kept - 1)
             if kept < len(entries.rows):
                 self.rounds.rewind(kept)
-        if self.ending is None and stretch.failure is not None:
-            self._blow_up(stretch.failure)
+        if self.ending is None and block.failure is not None:
+            self._blow_up(block.failure)
 
     def _add(self, row: Row, model: np.ndarray) -> None:
         if not math.isfinite(row.get("loss", 0)):
@@ -153,7 +153,7 @@ class Loop:
         self.ending = self._verdict(row)
 
     def _at_which_site(self, model: np.ndarray) -> str:
-        site = self.engine.culprit(Look().client, self.start.like(model))
+        site = self.engine.failing_site(Evaluation().client, self.start.like(model))
         return "" if site is None else f" at site {site}"
 
     def _blow_up(self, cause: str) -> None:
@@ -173,15 +173,17 @@ class Loop:
             return "converged", f"The method could improve no further after round {number}."
         if number and row["move"] < (self.settings.rest or 0) * self.rows[1]["move"]:
             return "budget", f"The model came to rest in round {number}."
-        if self.settings.stop_early and (cause := self.watch.alarm(row)):
+        if self.settings.stop_early and (cause := self.monitor.alarm(row)):
             return "diverged", f"Diverged in round {number}: {cause}."
         return None
 
     def _evaluate(self, rows: list[Row], models: np.ndarray, averages: np.ndarray | None) -> None:
-        for row, (loss, length) in zip(rows, self.rounds.look(self.look, models), strict=True):
-            row.update({"loss": loss, "gradient_norm": length} if self.look.with_gradient else {"loss": loss})
+        for row, (loss, length) in zip(rows, self.rounds.evaluate(self.evaluation, models), strict=True):
+            row.update(
+                {"loss": loss, "gradient_norm": length} if self.evaluation.with_gradient else {"loss": loss}
+            )
         if averages is not None:
-            for row, (loss, _) in zip(rows, self.rounds.look(Look(), averages), strict=True):
+            for row, (loss, _) in zip(rows, self.rounds.evaluate(Evaluation(), averages), strict=True):
                 row["average_loss"] = loss
 
     def _score(self, row: Row, model: np.ndarray) -> None:
@@ -190,16 +192,16 @@ class Loop:
 
     def _verified(self, model: Vector, message: str) -> Ending:
         """How a run ends whose method can improve no further."""
-        engine, before = self.engine, self.engine.looks
-        cause = doubt(engine, self.start, model)
+        engine, before = self.engine, self.engine.evaluations
+        cause = check_minimum(engine, self.start, model)
         message = f"Stopped after round {self.done}: {cause}." if cause else message
-        if engine.problem.connect is not None and (looks := engine.looks - before):
+        if engine.problem.connect is not None and (looks := engine.evaluations - before):
             message += f" Checking the end took {looks} more exchanges, which are not on the ledger."
         return "budget" if cause else "converged", message
 
     def _result(self) -> Result:
-        last, start = self.trail.last.copy(), self.start
-        average = (self.trail.total / self.done).astype(last.dtype) if self.done else last.copy()
+        last, start = self.sums.last.copy(), self.start
+        average = (self.sums.total / self.done).astype(last.dtype) if self.done else last.copy()
         if not self.settings.evaluates(self.done):  # the last round always has its scores
             if self.settings.eval_every:
                 self._evaluate(self.rows[-1:], last[None], average[None])
@@ -211,7 +213,7 @@ class Loop:
             # A bounded cycle's average is near the minimiser, whose curvature may not be the start's.
             bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)
             models = [start, start.like(average)] if bounded else [start]
-            message += " " + cure(self.engine.problem, self.engine.method, self.rows, models)
+            message += " " + advice(self.engine.problem, self.engine.method, self.rows, models)
         return Result(
             params=start.like(last).tree,
             average=start.like(average).tree,

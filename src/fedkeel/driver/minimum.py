@@ -1,7 +1,7 @@
 """Checking that a method which can improve no further has stopped at a minimum.
 
 It may also have stopped on a plateau, or short of the minimum where the columns' scales differ by more than
-its arithmetic can span. The checks take looks from outside, as the history's loss does, and no exchanges.
+its arithmetic can span. The checks are evaluations, as the history's loss is, and take no round.
 """
 
 import bisect
@@ -13,9 +13,9 @@ import numpy as np
 
 from fedkeel.driver.stopping import is_built_in, is_quadratic
 from fedkeel.engines.engine import Engine
-from fedkeel.engines.looks import Look
+from fedkeel.engines.evaluation import Evaluation
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange import Half
+from fedkeel.exchange.task import ClientFunction
 from fedkeel.methods import newton
 from fedkeel.methods.lbfgs import LBFGS
 from fedkeel.methods.newton import Newton
@@ -29,7 +29,7 @@ EDGE_BITS = 20
 SHORT = 1e-10  # the share of the loss that one Newton step could still gain
 
 
-def doubt(engine: Engine, start: Vector, model: Vector) -> str | None:
+def check_minimum(engine: Engine, start: Vector, model: Vector) -> str | None:
     """Why `model`, at which the engine's method has stopped, is not the pooled answer; None if it is."""
     method = engine.method.unwrapped
     if not (is_built_in(method) and rounding_of(model)):  # a user's method has its own idea of the end
@@ -50,12 +50,12 @@ def doubt(engine: Engine, start: Vector, model: Vector) -> str | None:
 def _suits_newton(engine: Engine) -> bool:
     problem = engine.problem
     is_local = problem.connect is None  # a real site is asked for no Hessian that the method did not need
-    return is_local and problem.has_formulas and problem.start.size <= MOST_FOR_NEWTON
+    return is_local and problem.has_closed_form_hessian and problem.start.size <= MOST_FOR_NEWTON
 
 
 def _is_short(engine: Engine, start: Vector, model: Vector) -> bool:
     """Whether Newton's step, which no scale of the columns affects, promises more than rounding."""
-    loss, gradient, hessian = engine.look(Newton().client, model)
+    loss, gradient, hessian = engine.evaluate(Newton().client, model)
     if not is_finite(hessian):
         return False
     promise = gradient.flat() @ newton.solve(hessian, gradient.flat()) / 2
@@ -72,11 +72,11 @@ def _on_plateau(engine: Engine, model: Vector) -> bool:
     objective, rounding = engine.problem.objective, rounding_of(model)
     if is_quadratic(objective) or np.all(getattr(objective, "l2", 0) > 0):
         return False
-    look = Look(with_gradient=True).client
-    end = engine.look(look, model)
+    client = Evaluation(with_gradient=True).client
+    end = engine.evaluate(client, model)
 
     def rise(move: Vector) -> float:
-        if not is_finite(seen := engine.look(look, model + move)):
+        if not is_finite(seen := engine.evaluate(client, model + move)):
             return math.inf
         return float(loss_change(end.loss, seen.loss, move.dot(end.gradient + seen.gradient) / 2, rounding))
 
@@ -94,7 +94,7 @@ def _on_plateau(engine: Engine, model: Vector) -> bool:
             # The gradients may yet draw back a coefficient that is too slight to show in the loss.
             if not one_sided or left <= 0:
                 break
-    if not one_sided or engine.problem.has_formulas:
+    if not one_sided or engine.problem.has_closed_form_hessian:
         return one_sided
     floor, factor = ONE_SIDED * max(lower, unseen, rounding * min(higher, 1)), rounding ** (-1 / 6)
     return not (higher > floor * factor**2 and _has_edge(lambda at: rise(at * back * line), floor, factor))
@@ -130,13 +130,13 @@ def _descent(engine: Engine, start: Vector) -> Iterator[Vector]:
 
 
 class _FromOutside:
-    """Clients whose exchanges are looks, which leave no trace on a run."""
+    """Clients whose exchanges are evaluations, which leave no trace on a run."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
-    def exchange(self, half: Half, *message: Any) -> Any:
-        if not is_finite(reply := self.engine.look(half, *message)):
+    def exchange(self, client: ClientFunction, *message: Any) -> Any:
+        if not is_finite(reply := self.engine.evaluate(client, *message)):
             raise NonFiniteReply("unknown")
         return reply
 

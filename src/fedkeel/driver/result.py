@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedkeel.engines.ledger import Ledger
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 

@@ -104,7 +104,7 @@ def run(
     connected = functools.partial(connect, problem, method, seed=seed, clients_per_round=clients_per_round)
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
         clients = connected(chosen)
-        # A method that branches on values cannot be traced whole, and perhaps not in its client half.
+        # A method that branches on values cannot be traced whole, and perhaps not in its client function.
         if chosen == "compiled" and can_scan(clients):
             with contextlib.suppress(*UNTRACEABLE):
                 return finish(clients, ScannedRounds)

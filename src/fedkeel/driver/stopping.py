@@ -26,13 +26,13 @@ SLOWEST_QUADRATIC_DECAY = 0.99999  # a quadratic loss has no cycle to sink onto
 STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
 
 
-class Watch:
+class DivergenceMonitor:
     """Reads the rows in order, from row 0. It goes by them alone, so a resumed run can replay them."""
 
     def __init__(self, problem: Problem, method: Method, start: Vector, sampled: bool) -> None:
         method = method.unwrapped
         batches = [getattr(method, name, None) for name in ("batch_size", "control_batch_size")]
-        self.guarded, self.convex = method.adaptive, problem.has_formulas
+        self.guarded, self.convex = method.adaptive, problem.has_closed_form_hessian
         self.sampled = sampled or (hasattr(method, "among") and len(method.among or problem.names) > 1)
         self.noisy = self.sampled or any(size is not None and size < problem.rows.max() for size in batches)
         # Adam hovers by design. A user's method, or a loss with dropout, may add noise without saying so.

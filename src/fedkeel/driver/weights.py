@@ -1,12 +1,12 @@
 """A trained model as a safetensors file, which any framework can read."""
 
 from os import PathLike
-from pathlib import Path
 
 import jax
 import numpy as np
 import safetensors.numpy
 
+from fedkeel import storage
 from fedkeel.driver.result import Result
 from fedkeel.problems.loading import leaf_names
 
@@ -36,6 +36,4 @@ def save_weights(result: Result, path: str | PathLike[str]) -> None:
         names = getattr(result.problem, "about", None) or leaf_names(result.problem)
         arrays = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((result.params, result.buffers))]
         content = safetensors.numpy.save(dict(zip(names, arrays, strict=True)), metadata | {"format": "np"})
-    partial = Path(f"{path}.partial")  # so that a full disk cannot destroy earlier weights
-    partial.write_bytes(content)
-    partial.replace(path)
+    storage.write(path, content)

@@ -9,13 +9,14 @@ import jax
 import numpy as np
 
 from fedkeel.engines.compiler import compiled
-from fedkeel.engines.engine import Engine, Outcome, Request
+from fedkeel.engines.engine import Engine, PartialSum
 from fedkeel.engines.group import in_cohort_order, run_group
-from fedkeel.engines.ledger import Ledger
 from fedkeel.engines.memory import SeparateMemory, StackedMemory
 from fedkeel.engines.schedule import Group, Schedule
 from fedkeel.engines.store import Store, streamed_group
-from fedkeel.exchange import split_half
+from fedkeel.exchange.ledger import Ledger
+from fedkeel.exchange.request import Request
+from fedkeel.exchange.task import task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
@@ -55,7 +56,7 @@ class CompiledEngine(Engine):
     def look_groups(self) -> list[Group]:
         return self.look_schedule.groups(self.everyone)
 
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         schedule = self.schedule if request.remember else self.look_schedule
         if cohort is self.everyone:
             groups = self.all_groups if request.remember else self.look_groups
@@ -70,27 +71,29 @@ class CompiledEngine(Engine):
                 lambda store: call.lower(*self._arguments(store, request, groups[0]), False).compile(),
             )
         store = self._store
-        outcome = self.in_order(functools.partial(self._run, call, store, request), groups, schedule.threaded)
-        culprit = None
-        if not is_finite(outcome.total):  # rare, so only now is each reply looked at
+        partial = self.in_order(functools.partial(self._run, call, store, request), groups, schedule.threaded)
+        failing_site = None
+        if not is_finite(partial.total):  # rare, so only now is each reply looked at
             tallies = ((g, np.asarray(call(*self._arguments(store, request, g), True).tally)) for g in groups)
-            culprit = min((int(i) for g, tally in tallies for i in g.indices[tally[:, 2] > 0]), default=None)
-        total = on_host(in_cohort_order(outcome.total, groups, len(cohort)))
-        return outcome._replace(total=total, culprit=culprit)
+            failing_site = min(
+                (int(i) for g, tally in tallies for i in g.indices[tally[:, 2] > 0]), default=None
+            )
+        total = on_host(in_cohort_order(partial.total, groups, len(cohort)))
+        return partial._replace(total=total, failing_site=failing_site)
 
     def _arguments(self, store: Store, request: Request, group: Group) -> tuple[Any, ...]:
         store = store.holding(self.problem, group.indices) if self.streams else store
         memory = self.memory.get(group.indices) if request.remember else None
-        return store, group, *split_half(request.half), memory, request.message, request.key
+        return store, group, *task_and_name(request.client), memory, request.message, request.key
 
-    def _run(self, call: Any, store: Store, request: Request, group: Group) -> Outcome:
+    def _run(self, call: Any, store: Store, request: Request, group: Group) -> PartialSum:
         replies = on_host(call(*self._arguments(store, request, group), False))
         present = group.indices[group.present]
         if request.remember:
             self.proposed.append((present, replies.memory))
         gradients, hessians, _ = replies.tally.sum(axis=0, dtype=np.int64).tolist()
         cost = Ledger(0, gradients, hessians, replies.bytes_each * len(present))
-        return Outcome(replies.total, self.problem.weights[present].sum(), cost)
+        return PartialSum(replies.total, self.problem.weights[present].sum(), cost)
 
     def commit(self) -> None:
         for indices, memory in self.proposed:

@@ -33,7 +33,7 @@ class CompiledSite(Site):
         self.index, self.weight, self.key = index, store.weights[index], fold(key, index)
         self.rows = store.most if store.fewest == store.most else store.rows[index]
         self._start = store.starts[index]
-        # Gathered here, outside the local loop. The compiler drops it if the half takes only minibatches.
+        # Gathered here, outside the local loop. The compiler drops it where only minibatches are used.
         self._whole = self._chunk(0) if shape.single_chunk else None
 
     def loop(self, go_on: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import CORES, Buffers, Engine, Outcome, Request
-from fedkeel.engines.ledger import Ledger, payload_bytes
-from fedkeel.exchange import gather, merge, stack, weigh
+from fedkeel.engines.engine import CORES, Buffers, Engine, PartialSum
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.reduce import gather, merge, stack, weigh
+from fedkeel.exchange.request import Request
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
@@ -26,31 +27,31 @@ class Answer(NamedTuple):
 
 
 def serve(site: EagerSite, request: Request, memory: Any) -> tuple[Answer, Any]:
-    """Run a client half at one site. Returns its answer, and the memory that it proposes to keep."""
-    reply, memory = request.half(site, memory, *request.message)
+    """Run a client function at one site. Returns its answer, and the memory that it proposes to keep."""
+    reply, memory = request.client(site, memory, *request.message)
     buffers = None if site.new_buffers is None else Buffers.of(on_host(site.new_buffers))
     return Answer(reply, int(site.usage.gradients), int(site.usage.hessians), buffers), memory
 
 
-def collect(answers: Iterable[tuple[int, Answer]], weights: np.ndarray) -> Outcome:
+def collect(answers: Iterable[tuple[int, Answer]], weights: np.ndarray) -> PartialSum:
     """Reduce (client, answer) pairs in the order given, holding one at a time."""
-    share, cost, culprit, buffers = 0, Ledger(), None, None
+    share, cost, failing_site, buffers = 0, Ledger(), None, None
 
     def replies() -> Iterator[tuple[Any, Any]]:
-        nonlocal share, cost, culprit, buffers
+        nonlocal share, cost, failing_site, buffers
         for index, answer in answers:
             sent = answer.reply, answer.buffers and answer.buffers[:2]
             share += weights[index]
             cost = cost.plus(Ledger(0, answer.gradients, answer.hessians, payload_bytes(sent)))
-            if culprit is None and not is_finite(sent):
-                culprit = index
+            if failing_site is None and not is_finite(sent):
+                failing_site = index
             if answer.buffers is not None:
                 part = weigh(answer.buffers, weights[index])
                 buffers = part if buffers is None else merge(buffers, part)
             yield answer.reply, weights[index]
 
     total = stack(gather(replies()))
-    return Outcome(total, share, cost, culprit, buffers)
+    return PartialSum(total, share, cost, failing_site, buffers)
 
 
 class EagerEngine(Engine):
@@ -68,7 +69,7 @@ class EagerEngine(Engine):
     def threaded(self, request: Request) -> bool:
         return self.problem.objective.threaded(self.problem)
 
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         if request.remember:
             self.problem.recheck()
         threaded = self.threaded(request)

@@ -13,9 +13,11 @@ import jax
 import numpy as np
 
 from fedkeel import randomness
-from fedkeel.engines.ledger import Ledger, payload_bytes
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange import MAX, SUM, Half, finish, merge, split_half
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.reduce import MAX, SUM, finish, merge
+from fedkeel.exchange.request import Purpose, Request
+from fedkeel.exchange.task import ClientFunction, task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import namespace
@@ -47,38 +49,30 @@ class Buffers(NamedTuple):
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
-class Outcome(NamedTuple):
+class PartialSum(NamedTuple):
     """The weighted and merged replies of some clients, with per-site fields stacked."""
 
     total: Any
     share: Any
     cost: Ledger
     """Their evaluations and bytes up."""
-    culprit: int | None = None
+    failing_site: int | None = None
     """The first of them whose reply was not finite."""
     buffers: Buffers | None = None
 
-    def joined(self, other: Outcome) -> Outcome:
+    def joined(self, other: PartialSum) -> PartialSum:
         def concatenate(a: Any, b: Any) -> Any:
             return jax.tree.map(lambda u, v: namespace(u, v).concatenate([u, v]), a, b)
 
-        culprits = [index for index in (self.culprit, other.culprit) if index is not None]
+        failing = [index for index in (self.failing_site, other.failing_site) if index is not None]
         buffers = [part for part in (self.buffers, other.buffers) if part is not None]
-        return Outcome(
+        return PartialSum(
             merge(self.total, other.total, each=concatenate),
             self.share + other.share,
             self.cost.plus(other.cost),
-            min(culprits, default=None),
+            min(failing, default=None),
             functools.reduce(merge, buffers) if buffers else None,
         )
-
-
-class Request(NamedTuple):
-    half: Half
-    message: tuple[Any, ...]
-    key: Any
-    remember: bool = True
-    """False for a look, which neither reads nor changes the clients' memory."""
 
 
 class Engine(ABC):
@@ -93,7 +87,7 @@ class Engine(ABC):
         self.count = len(problem)
         self.per_round = clients_per_round or self.count
         self.sampled = self.per_round < self.count
-        self.ledger, self.looks = Ledger(), 0
+        self.ledger, self.evaluations = Ledger(), 0
         self.buffers = self._buffers_before = problem.buffers
         self.seed_key = randomness.seed_key(seed)
         self.everyone = np.arange(self.count)
@@ -111,30 +105,34 @@ class Engine(ABC):
     def key(self) -> Any:
         return randomness.fold(self.seed_key, self.round)
 
-    def exchange(self, half: Half, *message: Any) -> Any:
-        split_half(half)
+    def exchange(self, client: ClientFunction, *message: Any) -> Any:
+        task_and_name(client)
         self.commit()
         self._exchanges += 1
         self._buffers_before = self.buffers
-        outcome = self.carry(Request(half, message, randomness.fold(self.key, self._exchanges)), self.cohort)
+        partial = self.carry(
+            Request(client, message, randomness.fold(self.key, self._exchanges)), self.cohort
+        )
         sent = Ledger(exchanges=1, bytes_down=payload_bytes((message, self.buffers)) * len(self.cohort))
-        self.ledger = self.ledger.plus(sent).plus(outcome.cost)
-        if outcome.culprit is not None:
+        self.ledger = self.ledger.plus(sent).plus(partial.cost)
+        if partial.failing_site is not None:
             self.discard()
-            raise NonFiniteReply(self.problem.names[outcome.culprit])
-        if outcome.buffers is not None:
-            self.buffers = outcome.buffers.like(self.buffers)
-        return finish(outcome.total, outcome.share)
+            raise NonFiniteReply(self.problem.names[partial.failing_site])
+        if partial.buffers is not None:
+            self.buffers = partial.buffers.like(self.buffers)
+        return finish(partial.total, partial.share)
 
-    def look(self, half: Half, *message: Any) -> Any:
+    def evaluate(self, client: ClientFunction, *message: Any) -> Any:
         """A simulation's view of all clients from outside: an uncharged exchange that leaves no trace."""
-        self.looks += 1
-        outcome = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone)
-        return finish(outcome.total, outcome.share)
+        self.evaluations += 1
+        partial = self.carry(Request(client, message, self.seed_key, Purpose.EVALUATION), self.everyone)
+        return finish(partial.total, partial.share)
 
-    def culprit(self, half: Half, *message: Any) -> str | None:
-        """The first site whose reply to a look is not finite."""
-        index = self.carry(Request(half, message, self.seed_key, remember=False), self.everyone).culprit
+    def failing_site(self, client: ClientFunction, *message: Any) -> str | None:
+        """The first site whose reply to an evaluation is not finite."""
+        index = self.carry(
+            Request(client, message, self.seed_key, Purpose.EVALUATION), self.everyone
+        ).failing_site
         return None if index is None else self.problem.names[index]
 
     def discard(self) -> None:
@@ -148,18 +146,18 @@ class Engine(ABC):
     def saved(self) -> None:  # noqa: B027
         """Told once the last snapshot has reached the disk."""
 
-    def in_order(self, work: Callable[[Any], Outcome], parts: Sequence[Any], threaded: bool) -> Outcome:
+    def in_order(self, work: Callable[[Any], PartialSum], parts: Sequence[Any], threaded: bool) -> PartialSum:
         """Join `work(part)` in the order of `parts`, however the threads finish."""
 
-        def scoped(part: Any) -> Outcome:  # JAX's and NumPy's modes belong to a thread
+        def scoped(part: Any) -> PartialSum:  # JAX's and NumPy's modes belong to a thread
             with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
                 return work(part)
 
-        outcomes: Iterable[Outcome] = (_pool().map if threaded and len(parts) > 1 else map)(scoped, parts)
-        return functools.reduce(Outcome.joined, outcomes)
+        partials: Iterable[PartialSum] = (_pool().map if threaded and len(parts) > 1 else map)(scoped, parts)
+        return functools.reduce(PartialSum.joined, partials)
 
     @abstractmethod
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         """Run the request at the clients of `cohort`. The memory that they return is only proposed."""
 
     @abstractmethod

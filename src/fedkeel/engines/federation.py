@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.engines.ledger import Ledger, payload_bytes
 from fedkeel.errors import InputError
-from fedkeel.exchange import Half, Task, finish, gather, split_half
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.reduce import finish, gather
+from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.problems.problem import Problem
 from fedkeel.values import fields
 
@@ -41,12 +42,12 @@ class Federation(ABC):
         self.ledger = Ledger()
         """The cost of `ask`. Each run keeps a ledger of its own."""
 
-    def ask(self, half: Half, *message: Any) -> Any:
-        """Run `half(source, *message) -> reply` at every site and reduce the replies, weighing sites equally.
+    def ask(self, client: ClientFunction, *message: Any) -> Any:
+        """Run `client(source, *message) -> reply` at every site, and reduce with equal weights.
 
         EACH fields become lists in the order of `names`.
         """
-        task, _ = split_half(half)
+        task, _ = task_and_name(client)
         sent = payload_bytes((message, [getattr(task, field.name) for field in fields(task)]))
         received = 0
 
@@ -55,14 +56,14 @@ class Federation(ABC):
             received += payload_bytes(reply)
             return reply, 1
 
-        total = gather(map(counted, self.replies(half, message)))
+        total = gather(map(counted, self.replies(client, message)))
         self.ledger = self.ledger.plus(
             Ledger(exchanges=1, bytes_up=received, bytes_down=sent * len(self.names))
         )
         return finish(total, len(self.names))
 
     @abstractmethod
-    def replies(self, half: Half, message: tuple[Any, ...]) -> Any:
+    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
         """An iterable of every site's reply, in the order of `names`."""
 
     @abstractmethod
@@ -77,8 +78,8 @@ class LocalFederation(Federation):
         super().__init__(list(sources))
         self.sources = dict(sources)
 
-    def replies(self, half: Half, message: tuple[Any, ...]) -> Any:
-        return (half(source, *message) for source in self.sources.values())
+    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
+        return (client(source, *message) for source in self.sources.values())
 
     def problem(self, recipe: Recipe) -> Problem:
         parts = {

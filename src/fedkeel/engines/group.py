@@ -1,4 +1,4 @@
-"""One client half over one group of clients, as a traced function."""
+"""One client function over one group of clients, as a traced function."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from fedkeel.engines.compiled_site import CompiledSite
-from fedkeel.engines.ledger import payload_bytes
 from fedkeel.engines.schedule import Group
 from fedkeel.engines.store import Store
-from fedkeel.exchange import EACH, MAX, MIN, TOTAL, Reduction, Task, by_field, merge, weigh
+from fedkeel.exchange.ledger import payload_bytes
+from fedkeel.exchange.reduce import EACH, MAX, MIN, TOTAL, Reduction, by_field, merge, weigh
+from fedkeel.exchange.task import Task
 from fedkeel.vector import namespace
 
 NOBODY = 2**31 - 1  # an index above every client's

@@ -13,7 +13,8 @@ import torch
 from fedkeel.engines.compiled_steps import Step
 from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import Outcome, Request
+from fedkeel.engines.engine import PartialSum
+from fedkeel.exchange.request import Request
 from fedkeel.methods.descent import Rule, Walker, advance
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
@@ -86,7 +87,7 @@ class TorchEngine(EagerEngine):
         )
         return bool(large and problem.in_loop(int(batch_size))) or super().threaded(request)
 
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.
         self._one_core_each = len(cohort) > 1 and self.threaded(request)
         threads = torch.get_num_threads()

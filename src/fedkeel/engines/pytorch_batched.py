@@ -1,7 +1,7 @@
 """The PyTorch engine for accelerators: clients take their local steps side by side, through `vmap`.
 
-A client half is written for one client. So each is first run up to its local loop, the loops are taken
-together, and then each half is run again and handed its loop's result.
+A client function is written for one client. So each is first run up to its local loop, the loops are taken
+together, and then each client function is run again and handed its loop's result.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from fedkeel.engines.eager import Answer, serve
-from fedkeel.engines.engine import Request
 from fedkeel.engines.pytorch import TorchEngine, TorchSite
+from fedkeel.exchange.request import Request
 from fedkeel.methods.descent import Rule, Walker, advance
 from fedkeel.methods.site import Batches
 from fedkeel.problems.arrays import form
@@ -85,7 +85,7 @@ class BatchedTorchEngine(TorchEngine):
             site = _PausingSite(self.problem, index, request.key, self.buffers)
             try:
                 serve(site, request, self.memory.get(index, self.first_memory))
-                break  # this half takes no local steps
+                break  # this client function takes no local steps
             except _Reached as reached:
                 loop = reached.args[0]
             if loop.lines and not isinstance(site.data, data.Lazy):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedkeel.engines.engine import Engine
-from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.looks import Look, summary
+from fedkeel.engines.evaluation import Evaluation, summary
 from fedkeel.errors import NonFiniteReply
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.vector import as_float, is_finite, on_host
 
 SERVER_NOT_FINITE = "the server's model is no longer finite"
 
 
-class Stretch(NamedTuple):
+class RoundBlock(NamedTuple):
     """Some finished rounds: after each, the flat model, what was observed and the ledger's totals."""
 
     models: np.ndarray
@@ -30,7 +30,7 @@ class Rounds:
         self.engine, self.state = engine, state
         self._before = state, engine.buffers
 
-    def advance(self, done: int, most: int) -> Stretch:
+    def advance(self, done: int, most: int) -> RoundBlock:
         """Take at least one and at most `most` rounds after the first `done`, unless the next one fails."""
         engine = self.engine
         self._before = self.state, engine.buffers
@@ -44,19 +44,19 @@ class Rounds:
         if not is_finite(model):
             return self._failed(SERVER_NOT_FINITE)
         self.state = state
-        return Stretch(model[None], [observed | engine.observed()], [engine.ledger])
+        return RoundBlock(model[None], [observed | engine.observed()], [engine.ledger])
 
-    def _failed(self, failure: str) -> Stretch:
+    def _failed(self, failure: str) -> RoundBlock:
         self.rewind(0)
-        return Stretch(self.state.model.flat()[None][:0], [], [], failure)
+        return RoundBlock(self.state.model.flat()[None][:0], [], [], failure)
 
     def rewind(self, kept: int) -> None:
-        """Go back to the server's state after only `kept` rounds of the last stretch."""
+        """Go back to the server's state after only `kept` rounds of the last block."""
         self.state, self.engine.buffers = self._before
 
-    def look(self, look: Look, models: np.ndarray) -> list[tuple[float, float]]:
+    def evaluate(self, evaluation: Evaluation, models: np.ndarray) -> list[tuple[float, float]]:
         """The pooled loss and the gradient's length at each flat model."""
-        pooled = (self.engine.look(look.client, self.state.model.like(model)) for model in models)
+        pooled = (self.engine.evaluate(evaluation.client, self.state.model.like(model)) for model in models)
         return [(as_float(loss), as_float(length)) for loss, length in map(summary, pooled)]
 
     def snapshot(self) -> Any:

@@ -11,13 +11,13 @@ import numpy as np
 from fedkeel.engines.compiled import CompiledEngine
 from fedkeel.engines.compiler import compiled
 from fedkeel.engines.engine import Engine
+from fedkeel.engines.evaluation import Evaluation, summary
 from fedkeel.engines.group import NOBODY
-from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.looks import Look, summary
-from fedkeel.engines.rounds import SERVER_NOT_FINITE, Rounds, Stretch
+from fedkeel.engines.rounds import SERVER_NOT_FINITE, RoundBlock, Rounds
 from fedkeel.engines.store import Store
-from fedkeel.engines.traced import Federated, Record, Whole, whole_look, whole_round
+from fedkeel.engines.traced import Federated, Record, Whole, whole_evaluation, whole_round
 from fedkeel.errors import NonFiniteReply
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
 from fedkeel.vector import Vector, on_host
 
@@ -47,7 +47,7 @@ class ScannedRounds(Rounds):
         )
         self.capacity = min(MOST_ROUNDS, max(MOST_VALUES // state.model.size, 1))
 
-    def advance(self, done: int, most: int) -> Stretch:
+    def advance(self, done: int, most: int) -> RoundBlock:
         engine = self.engine
         self._from = self.whole, done, engine.ledger
         # Stretches grow, so that a run that stops early wastes at most as much as it used.
@@ -56,10 +56,12 @@ class ScannedRounds(Rounds):
         costs = np.tile(records.traffic, (taken, 1))
         costs[:, 1], costs[:, 2] = records.gradients[:taken], records.hessians[:taken]
         ledgers = [Ledger(*totals) for totals in (engine.ledger + costs.cumsum(axis=0)).tolist()]
-        culprit, failure = records.culprit[taken - 1], None
-        if culprit != NOBODY or not np.isfinite(models[taken - 1]).all():
+        failing_site, failure = records.failing_site[taken - 1], None
+        if failing_site != NOBODY or not np.isfinite(models[taken - 1]).all():
             failure = (
-                SERVER_NOT_FINITE if culprit == NOBODY else str(NonFiniteReply(engine.problem.names[culprit]))
+                SERVER_NOT_FINITE
+                if failing_site == NOBODY
+                else str(NonFiniteReply(engine.problem.names[failing_site]))
             )
             taken -= 1
             self._run(taken)
@@ -69,7 +71,7 @@ class ScannedRounds(Rounds):
             {name: column[i] for name, column in zip(records.columns, columns, strict=True)}
             for i in range(taken)
         ]
-        return Stretch(models[:taken], observed, ledgers[:taken], failure)
+        return RoundBlock(models[:taken], observed, ledgers[:taken], failure)
 
     def _run(self, count: int) -> tuple[int, np.ndarray, Record]:
         (whole, done, _), engine = self._from, self.engine
@@ -83,12 +85,12 @@ class ScannedRounds(Rounds):
         self._run(kept)
         self.engine.ledger = self._ledgers[kept - 1] if kept else self._from[2]
 
-    def look(self, look: Look, models: np.ndarray) -> list[tuple[float, float]]:
+    def evaluate(self, evaluation: Evaluation, models: np.ndarray) -> list[tuple[float, float]]:
         engine, padded = self.engine, np.zeros((self.capacity, models.shape[1]), models.dtype)
         padded[: len(models)] = models
         federated = self.federated._replace(groups=engine.look_groups)
-        call = compiled(_look, engine.schedule.tuning)
-        seen = call(federated, look, engine.seed_key, self.state.model, padded, len(models))
+        call = compiled(_evaluate, engine.schedule.tuning)
+        seen = call(federated, evaluation, engine.seed_key, self.state.model, padded, len(models))
         return np.asarray(seen)[: len(models)].tolist()
 
     def snapshot(self) -> Any:
@@ -110,7 +112,7 @@ def scan(
     def body(carry: Any) -> Any:
         taken, _, whole, lines = carry
         whole, line = one(whole, taken)
-        sound = (line[1].culprit == NOBODY) & jnp.isfinite(line[0]).all()
+        sound = (line[1].failing_site == NOBODY) & jnp.isfinite(line[0]).all()
         return taken + 1, sound, whole, jax.tree.map(lambda all_, new: all_.at[taken].set(new), lines, line)
 
     zero = jnp.int32(0)
@@ -122,9 +124,11 @@ def scan(
     return taken, whole, models, records
 
 
-def _look(federated: Federated, look: Look, seed_key: Any, template: Vector, models: Any, count: Any) -> Any:
+def _evaluate(
+    federated: Federated, evaluation: Evaluation, seed_key: Any, template: Vector, models: Any, count: Any
+) -> Any:
     def at(number: Any, seen: Any) -> Any:
-        pooled = whole_look(federated, look.client, seed_key, template.like(models[number]))
+        pooled = whole_evaluation(federated, evaluation.client, seed_key, template.like(models[number]))
         return seen.at[number].set(jnp.asarray(summary(pooled), seen.dtype))
 
     return jax.lax.fori_loop(0, count, at, jnp.zeros((len(models), 2), jnp.promote_types(models.dtype, "f4")))

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from fedkeel.engines.group import NOBODY, in_cohort_order, run_group
-from fedkeel.engines.ledger import Ledger, payload_bytes
 from fedkeel.engines.schedule import Group
 from fedkeel.engines.store import Store
-from fedkeel.exchange import Half, finish, merge, split_half
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.reduce import finish, merge
+from fedkeel.exchange.task import ClientFunction, task_and_name
 from fedkeel.methods.base import Method, Observed
 from fedkeel.randomness import fold
 
@@ -39,7 +40,7 @@ class Record:
     observed: Observed
     gradients: Any
     hessians: Any
-    culprit: Any
+    failing_site: Any
     """The first client whose reply was not finite, or NOBODY."""
     traffic: Ledger = field(metadata={"static": True})
     columns: tuple[str, ...] = field(metadata={"static": True})
@@ -56,12 +57,12 @@ class TracedClients:
         self.store, self.groups = federated
         self.count, self.round, self.key = len(self.store.rows), round_, fold(seed_key, round_)
         self.memory = self._memory_before = memory
-        self.traffic, self.work, self.culprit = Ledger(), jnp.zeros(2, int), jnp.int32(NOBODY)
+        self.traffic, self.work, self.failing_site = Ledger(), jnp.zeros(2, int), jnp.int32(NOBODY)
 
-    def exchange(self, half: Half, *message: Any) -> Any:
+    def exchange(self, client: ClientFunction, *message: Any) -> Any:
         key = fold(self.key, self.traffic.exchanges + 1)
         parts = [
-            run_group(self.store, group, *split_half(half), memory, message, key)
+            run_group(self.store, group, *task_and_name(client), memory, message, key)
             for group, memory in zip(self.groups, self.memory, strict=True)
         ]
         self._memory_before, self.memory = self.memory, [part.memory for part in parts]
@@ -71,7 +72,7 @@ class TracedClients:
         for group, part in zip(self.groups, parts, strict=True):
             self.work += part.tally[:, :2].sum(axis=0)
             failed = jnp.minimum(failed, jnp.where(part.tally[:, 2] > 0, group.indices, NOBODY).min())
-        self.culprit = jnp.where(self.culprit == NOBODY, failed, self.culprit)
+        self.failing_site = jnp.where(self.failing_site == NOBODY, failed, self.failing_site)
         join = functools.partial(
             merge, each=functools.partial(jax.tree.map, lambda *both: jnp.concatenate(both))
         )
@@ -83,7 +84,7 @@ class TracedClients:
 
     def record(self, observed: Observed) -> Record:
         values = {name: jnp.asarray(value) for name, value in observed.items()}
-        return Record(values, self.work[0], self.work[1], self.culprit, self.traffic, tuple(observed))
+        return Record(values, self.work[0], self.work[1], self.failing_site, self.traffic, tuple(observed))
 
 
 def whole_round(
@@ -97,6 +98,6 @@ def whole_round(
     return after, clients.record(observed)
 
 
-def whole_look(federated: Federated, half: Half, seed_key: Any, *message: Any) -> Any:
+def whole_evaluation(federated: Federated, client: ClientFunction, seed_key: Any, *message: Any) -> Any:
     """An uncharged exchange that uses no memory."""
-    return TracedClients(federated, [None] * len(federated.groups), seed_key, 0).exchange(half, *message)
+    return TracedClients(federated, [None] * len(federated.groups), seed_key, 0).exchange(client, *message)

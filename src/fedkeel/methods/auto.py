@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.auto_stochastic import StochasticAuto
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.guard import Point, Search, Verdict, flatten

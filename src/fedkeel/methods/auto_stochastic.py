@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange import MEAN, SUM
+from fedkeel.exchange.reduce import MEAN, SUM
 from fedkeel.methods.averaging import Average
 from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.curvature_step import Pace, Scale, measure, step_and_clip
@@ -89,9 +89,9 @@ class StochasticAuto(Method):
         guard, average = state.guard, Average(state.model, jax.tree.leaves(clients.buffers), state.rounds)
         probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
         pace = Pace.after(state.rounds, guard.gain, state.settling.gain, self.batch_size is not None)
-        half = self.client_probe if probing else self.client
+        client = self.client_probe if probing else self.client
         try:
-            reply = clients.exchange(half, state.point, state.control, state.scale, pace)  # 1
+            reply = clients.exchange(client, state.point, state.control, state.scale, pace)  # 1
         except NonFiniteReply:
             if guard.exhausted:
                 raise

@@ -1,4 +1,4 @@
-"""What a method is, and what its server half can ask of the clients."""
+"""What a method is, and what its server function can ask of the clients."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from fedkeel.errors import InputError, NonFiniteReply
-from fedkeel.exchange import Half, Task
+from fedkeel.exchange.task import ClientFunction, Task
 from fedkeel.values import given_fields
 from fedkeel.vector import Vector
 
@@ -16,7 +16,7 @@ Observed = dict[str, Any]
 """Numbers that a round noticed, which become columns of the history."""
 
 SERVER_ONLY = {"server_only": True}
-"""Metadata for a field that no client half reads, and that is therefore never sent."""
+"""Metadata for a field that no client function reads, and that is therefore never sent."""
 
 
 class Clients(Protocol):
@@ -35,8 +35,8 @@ class Clients(Protocol):
     def key(self) -> Any:
         """32 random bits for the server's own choices, new in each round."""
 
-    def exchange(self, half: Half, *message: Any) -> Any:
-        """Run `half(site, memory, *message) -> (reply, memory)` at each client, and reduce the replies.
+    def exchange(self, client: ClientFunction, *message: Any) -> Any:
+        """Run `client(site, memory, *message) -> (reply, memory)` at each client, and reduce the replies.
 
         Raises `NonFiniteReply` if a reply holds NaN or infinity; unless caught, that ends the run.
         """
@@ -45,10 +45,10 @@ class Clients(Protocol):
         """Reject the last exchange: the clients keep the memory that they had before it."""
 
 
-def finite_reply(clients: Clients, half: Half, *message: Any) -> Any:
+def finite_reply(clients: Clients, client: ClientFunction, *message: Any) -> Any:
     """An exchange at a trial model, which may overflow: the reply, or None if it is not finite."""
     try:
-        return clients.exchange(half, *message)
+        return clients.exchange(client, *message)
     except NonFiniteReply:
         return None
 
@@ -60,7 +60,7 @@ class State(NamedTuple):
 
 
 class Method(Task):
-    """A federated method: a frozen dataclass with a server half, `round`, and client halves, `client*`.
+    """A method: a frozen dataclass with the server function `round` and client functions `client*`.
 
     Every engine, `fk.stability` and `fk.compare` run these same functions.
     """

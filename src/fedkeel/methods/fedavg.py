@@ -6,7 +6,7 @@ K times, y ← y − η∇f_i(y), from y = x; then x ← x + mean(y_i − x). Fe
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.descent import Path
 from fedkeel.methods.local import LocalMethod, spread

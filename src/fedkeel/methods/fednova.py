@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from fedkeel.errors import InputError
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.fedavg import State
 from fedkeel.methods.local import LocalMethod, spread

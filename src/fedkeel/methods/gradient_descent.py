@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Method, Observed, State
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number

@@ -7,7 +7,7 @@ a line search, the guard limits the step's length and takes each exchange as one
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.guard import Point, Search, flatten
 from fedkeel.methods.site import Site

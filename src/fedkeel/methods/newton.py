@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 
 from fedkeel.errors import InputError
-from fedkeel.exchange import MEAN
+from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.site import Site
 from fedkeel.values import check_number

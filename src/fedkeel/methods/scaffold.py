@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from fedkeel.errors import InputError
-from fedkeel.exchange import MAX, MEAN, SUM
+from fedkeel.exchange.reduce import MAX, MEAN, SUM
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod, spread
 from fedkeel.methods.secants import secants

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from fedkeel.exchange import MAX, MEAN, Task
+from fedkeel.exchange.reduce import MAX, MEAN
+from fedkeel.exchange.task import Task
 from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.site import Site
 from fedkeel.vector import Vector, ratio, sqrt

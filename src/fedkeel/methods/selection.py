@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 
 from fedkeel.errors import InputError
-from fedkeel.exchange import SUM, TOTAL
+from fedkeel.exchange.reduce import SUM, TOTAL
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod
 from fedkeel.methods.site import Site

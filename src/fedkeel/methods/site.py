@@ -1,4 +1,4 @@
-"""What a method's client half can ask of its own site."""
+"""What a method's client function can ask of its own site."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

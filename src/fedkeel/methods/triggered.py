@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from fedkeel.exchange import MAX, MEAN
+from fedkeel.exchange.reduce import MAX, MEAN
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.local import spread
 from fedkeel.methods.rounding import loss_change, rounding_of

@@ -100,7 +100,7 @@ class Problem:
         return self.start.double
 
     @property
-    def has_formulas(self) -> bool:
+    def has_closed_form_hessian(self) -> bool:
         """Whether the loss is built in, as a table's is: smooth, in float64, with a closed-form Hessian."""
         kind = type(self.objective)
         built_in = not kind.jittable and kind.hessian is not Objective.hessian

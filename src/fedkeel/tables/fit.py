@@ -11,19 +11,21 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.engines.federation import Federation
-from fedkeel.engines.ledger import Ledger
 from fedkeel.errors import InputError
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
-from fedkeel.tables import inference, rank, wording
-from fedkeel.tables.by_site import heterogeneity, own_estimates
-from fedkeel.tables.curves import curves_for
-from fedkeel.tables.design import Study, open_sites
-from fedkeel.tables.hazards import hazards_test
-from fedkeel.tables.model import Model, specify
-from fedkeel.tables.nested import likelihood_ratio
-from fedkeel.tables.result import Fit
-from fedkeel.tables.solve import Solution, solve
-from fedkeel.tables.validation import check_validation, leave_one_site_out
+from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
+from fedkeel.tables.analyses.curves import curves_for
+from fedkeel.tables.analyses.hazards import hazards_test
+from fedkeel.tables.analyses.nested import likelihood_ratio
+from fedkeel.tables.analyses.validation import check_validation, leave_one_site_out
+from fedkeel.tables.fitting import inference, rank
+from fedkeel.tables.fitting.model import Model, specify
+from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.results import wording
+from fedkeel.tables.results.result import Fit
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study
 
 RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
 METHODS_BY_NAME = {"newton": "Newton", "auto": "Auto", "lbfgs": "LBFGS"}

@@ -14,9 +14,9 @@ from fedkeel.analysis.compare.sweep import Sweep
 from fedkeel.analysis.curvature import numerics, pooled_product
 from fedkeel.analysis.krylov import extremes
 from fedkeel.engines.choice import connect
-from fedkeel.engines.looks import Look
+from fedkeel.engines.evaluation import Evaluation
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange import EACH
+from fedkeel.exchange.reduce import EACH
 from fedkeel.methods.base import Method
 from fedkeel.methods.gradient_descent import GradientDescent
 from fedkeel.methods.site import Site
@@ -89,7 +89,7 @@ def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
         site: {"site": problem.names[site], "rows": problem.rows[site], "loss": math.nan} for site in sites
     }
     calls = len(sites) * (len(problem) + (alone.local_steps or math.inf))
-    kind = "eager" if problem.has_formulas and calls <= MOST_EAGER_CALLS else None
+    kind = "eager" if problem.has_closed_form_hessian and calls <= MOST_EAGER_CALLS else None
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
         pooled = connect(problem, Method(), kind)
         for part in np.array_split(sites, math.ceil(len(sites) / together)):
@@ -103,7 +103,7 @@ def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
             pooled.buffers = engine.buffers
             for place in np.flatnonzero(trained.finite):
                 model = trained.model.map(lambda leaf, place=place: np.asarray(leaf[place]))
-                rows[part[place]]["loss"] = as_float(pooled.look(Look().client, model).loss)
+                rows[part[place]]["loss"] = as_float(pooled.evaluate(Evaluation().client, model).loss)
                 rows[part[place]] |= sweep.scores(model, engine.buffers)
     table = pd.DataFrame(rows.values())
     return table[[name for name in table if not name.endswith("]")]]

@@ -15,8 +15,8 @@ from fedkeel.analysis.compare import wording
 from fedkeel.analysis.compare.goal import Goal, score_columns
 from fedkeel.analysis.compare.sweep import Finished
 from fedkeel.analysis.compare.trials import CENTRALISED, Trial
-from fedkeel.engines.ledger import Ledger
 from fedkeel.errors import InputError
+from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
 from fedkeel.values import check_number, fields, is_number
 

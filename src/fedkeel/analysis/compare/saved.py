@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
+from fedkeel import storage
 from fedkeel.analysis.compare.sweep import SETTINGS, Finished, Sweep
 from fedkeel.driver.checkpoint import made_folder
 from fedkeel.driver.identity import describe, held_out
-from fedkeel.engines import wire
+from fedkeel.exchange import wire
 from fedkeel.problems.arrays import digest
 
 FORMAT = 1
@@ -45,6 +46,4 @@ class Saved:
         return found
 
     def save(self, index: int, finished: Finished) -> None:
-        partial = self.paths[index].with_suffix(f".{os.getpid()}.tmp")
-        partial.write_bytes(wire.encode({"format": FORMAT, "run": finished._asdict()}))
-        partial.replace(self.paths[index])
+        storage.write(self.paths[index], wire.encode({"format": FORMAT, "run": finished._asdict()}))

@@ -15,13 +15,14 @@ from fedkeel.deploy.analyst.replies import reply_form, require, tree_form, well_
 from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent
 from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.protocol import Built, Exchange, Work
-from fedkeel.engines import wire
-from fedkeel.engines.engine import Engine, Outcome, Request
+from fedkeel.engines.engine import Engine, PartialSum
+from fedkeel.engines.evaluation import Evaluation
 from fedkeel.engines.federation import Recipe
-from fedkeel.engines.ledger import Ledger
-from fedkeel.engines.looks import Look
 from fedkeel.errors import InputError
-from fedkeel.exchange import split_half
+from fedkeel.exchange import wire
+from fedkeel.exchange.ledger import Ledger
+from fedkeel.exchange.request import Request
+from fedkeel.exchange.task import task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.problems.arrays import digest
 from fedkeel.problems.objective import Objective
@@ -100,10 +101,10 @@ class RemoteEngine(Engine):
     def observed(self) -> dict[str, Any]:
         return {} if self.quorum is None else {"absent": len(self.absent)}
 
-    def carry(self, request: Request, cohort: np.ndarray) -> Outcome:
+    def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         problem, session = self.problem, self.problem.federation.session
         # Anything but the history's loss that is said of "all clients" must come from all of them.
-        may_lack = self.round > 0 and (request.remember or split_half(request.half)[0] == Look())
+        may_lack = self.round > 0 and (request.remember or task_and_name(request.client)[0] == Evaluation())
         quorum = self.quorum if may_lack else None
         asked: dict[str, dict[str, int]] = {}
         for index in cohort.tolist():
@@ -114,18 +115,18 @@ class RemoteEngine(Engine):
 
         replies = session.call("exchange", self._requests(request, asked), needed)
         form = functools.partial(self._form, asked)
-        outcomes, malformed = well_formed(replies.bodies, form, problem.start)
+        partials, malformed = well_formed(replies.bodies, form, problem.start)
         missing = replies.missing | malformed
-        if len(outcomes) < needed:
-            short = f"In round {self.round}, {len(outcomes)} sites answered, and the quorum is {quorum}."
+        if len(partials) < needed:
+            short = f"In round {self.round}, {len(partials)} sites answered, and the quorum is {quorum}."
             raise Absent(missing, NEEDS_ALL if quorum is None else short)
         if request.remember:
             self._note(missing)
         if request.remember and self.remembers:
-            present = [index for site in outcomes for index in asked[site].values()]
+            present = [index for site in partials for index in asked[site].values()]
             self.versions.propose(present, session.id, session.number)
         return functools.reduce(
-            Outcome.joined, (self._checked(outcomes[site], asked[site]) for site in outcomes)
+            PartialSum.joined, (self._checked(partials[site], asked[site]) for site in partials)
         )
 
     def _requests(self, request: Request, asked: Mapping[str, dict[str, int]]) -> dict[str, bytes]:
@@ -133,7 +134,11 @@ class RemoteEngine(Engine):
         remember = request.remember and self.remembers
         method = self.method if remember else None
         work = Work(
-            *split_half(request.half), request.message, request.key, jax.tree.leaves(self.buffers), method
+            *task_and_name(request.client),
+            request.message,
+            request.key,
+            jax.tree.leaves(self.buffers),
+            method,
         )
         encoded = np.frombuffer(wire.encode(work, problem.start), np.uint8)
         total = float(problem.sizes.astype(float).sum())
@@ -143,26 +148,28 @@ class RemoteEngine(Engine):
             bodies[site] = wire.encode(Exchange(problem.recipe, indices, total, memory, encoded))
         return bodies
 
-    def _form(self, asked: Mapping[str, dict[str, int]], site: str, outcome: Outcome) -> Hashable:
+    def _form(self, asked: Mapping[str, dict[str, int]], site: str, partial: PartialSum) -> Hashable:
         def each(value: Any) -> Hashable:
             require(all(len(leaf) == len(asked[site]) for leaf in jax.tree.leaves(value)))
             return tree_form(value, skip_axes=1)
 
-        require(isinstance(outcome, Outcome) and isinstance(outcome.cost, Ledger))
-        require(all(isinstance(count, int) and count >= 0 for count in outcome.cost))
-        require(outcome.culprit is None or outcome.culprit in asked[site].values())
-        for vector in jax.tree.leaves(outcome.total, is_leaf=lambda node: isinstance(node, Vector)):
+        require(isinstance(partial, PartialSum) and isinstance(partial.cost, Ledger))
+        require(all(isinstance(count, int) and count >= 0 for count in partial.cost))
+        require(partial.failing_site is None or partial.failing_site in asked[site].values())
+        for vector in jax.tree.leaves(partial.total, is_leaf=lambda node: isinstance(node, Vector)):
             if isinstance(vector, Vector):  # leading axes stack several
                 for leaf, like in zip(vector.leaves, self.problem.start.leaves, strict=True):
                     require(np.shape(leaf)[np.ndim(leaf) - like.ndim :] == like.shape)
-        return reply_form(outcome.total, each), tree_form(outcome.buffers)
+        return reply_form(partial.total, each), tree_form(partial.buffers)
 
-    def _checked(self, outcome: Outcome, indices: dict[str, int]) -> Outcome:
-        """The outcome with what the analyst need not take on trust worked out here."""
-        culprit = outcome.culprit
-        if culprit is None and not is_finite((outcome.total, outcome.buffers)):
-            culprit = min(indices.values())
-        return outcome._replace(share=sum(self.problem.weights[i] for i in indices.values()), culprit=culprit)
+    def _checked(self, partial: PartialSum, indices: dict[str, int]) -> PartialSum:
+        """The partial with what the analyst need not take on trust worked out here."""
+        failing_site = partial.failing_site
+        if failing_site is None and not is_finite((partial.total, partial.buffers)):
+            failing_site = min(indices.values())
+        return partial._replace(
+            share=sum(self.problem.weights[i] for i in indices.values()), failing_site=failing_site
+        )
 
     def _note(self, missing: Mapping[str, str]) -> None:
         for site, cause in missing.items():

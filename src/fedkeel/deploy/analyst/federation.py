@@ -16,10 +16,11 @@ from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, R
 from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.credentials import Pass
 from fedkeel.deploy.protocol import Ask, Build, Built, Release, fields_reduced_by, printable
-from fedkeel.engines import wire
 from fedkeel.engines.federation import Federation, Recipe
 from fedkeel.errors import InputError
-from fedkeel.exchange import EACH, MEAN, SUM, TOTAL, Half, by_field, split_half
+from fedkeel.exchange import wire
+from fedkeel.exchange.reduce import EACH, MEAN, SUM, TOTAL, by_field
+from fedkeel.exchange.task import ClientFunction, task_and_name
 from fedkeel.values import check_count, check_number
 from fedkeel.vector import Vector, is_finite
 
@@ -128,20 +129,22 @@ class RemoteFederation(Federation):
             raise Absent(replies.missing | malformed, NEEDS_ALL)
         return answers
 
-    def ask(self, half: Half, *message: Any) -> Any:
+    def ask(self, client: ClientFunction, *message: Any) -> Any:
         def per_hospital(how: Any, value: Any) -> Any:
             return list(itertools.chain(*value)) if how is EACH else value
 
-        return by_field(per_hospital, super().ask(half, *message))
+        return by_field(per_hospital, super().ask(client, *message))
 
-    def replies(self, half: Half, message: tuple[Any, ...]) -> Any:
+    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
         """One reply for each site, already merged over its hospitals, so that no small one stands alone."""
 
         def form(site: str, reply: Any) -> Hashable:
             count = len(self.hospitals[site])
             return reply_form(reply, lambda each: require(type(each) is list and len(each) == count))
 
-        replies = self._from_all("ask", dict.fromkeys(self.hospitals, Ask(*split_half(half), message)), form)
+        replies = self._from_all(
+            "ask", dict.fromkeys(self.hospitals, Ask(*task_and_name(client), message)), form
+        )
         sums = {site: fields_reduced_by(reply, MEAN, SUM, TOTAL) for site, reply in replies.items()}
         if spoilt := [site for site, values in sums.items() if not is_finite(values)]:
             raise Absent(dict.fromkeys(spoilt, "its reply is not finite"), NEEDS_ALL)

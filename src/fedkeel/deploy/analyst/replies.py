@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedkeel.engines import wire
-from fedkeel.exchange import EACH, UNION, by_field
+from fedkeel.exchange import wire
+from fedkeel.exchange.reduce import EACH, UNION, by_field
 from fedkeel.vector import Vector
 
 MALFORMED = "its reply was malformed"

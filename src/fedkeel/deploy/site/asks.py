@@ -5,12 +5,12 @@ from typing import Any
 
 from fedkeel.deploy.protocol import Ask, bound, fields_reduced_by
 from fedkeel.deploy.site.guards import Declined, Limits
-from fedkeel.exchange import EACH, TOTAL, gather
+from fedkeel.exchange.reduce import EACH, TOTAL, gather
 from fedkeel.problems.problem import Problem
 
 
 def merged_reply(ask: Ask, sources: Mapping[str, Any], limits: Limits) -> Any:
-    client = bound(ask.task, ask.half)
+    client = bound(ask.task, ask.client)
     if any(isinstance(source, Problem) for source in sources.values()):
         raise Declined("it joined to train a model, and offers no table")
     limits.check_task(ask.task)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedkeel.deploy.protocol import Envelope, printable
 from fedkeel.engines.federation import Recipe
-from fedkeel.exchange import Task
+from fedkeel.exchange.task import Task
 from fedkeel.values import fields
 from fedkeel.vector import Vector
 
@@ -41,14 +41,14 @@ class SiteLog:
         self._model = model or self._model
 
 
-def asked(task: Task, half: str, message: tuple[Any, ...], recipe: Recipe | None = None) -> dict[str, str]:
+def asked(task: Task, client: str, message: tuple[Any, ...], recipe: Recipe | None = None) -> dict[str, str]:
     """The lines for a request. Its model is long and seldom changes, so it has one of its own."""
     own = getattr(task, "recipe", None)
     settings = [(field.name, getattr(task, field.name)) for field in fields(task)]
     call = _call(task, [(name, value) for name, value in settings if name != "recipe"])
     models = " and ".join(shown(model) for model in (recipe, own) if model is not None)
     return ({"model": models} if models else {}) | {
-        "asked": f"{call}.{half}({', '.join(map(shown, message))})"
+        "asked": f"{call}.{client}({', '.join(map(shown, message))})"
     }
 
 

@@ -1,11 +1,12 @@
 """Where a site keeps a method's memory, such as its control, between exchanges."""
 
 import contextlib
-import os
 import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from fedkeel import storage
 
 ABANDONED_DAYS = 60
 
@@ -23,11 +24,7 @@ class MemoryStore:
     def write(self, run: str, version: str, content: bytes) -> None:
         folder = self.folder / _plain(run)
         folder.mkdir(exist_ok=True)
-        with (partial := folder / "partial").open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # the reply promises that this version exists
-        partial.replace(folder / _plain(version))
+        storage.write(folder / _plain(version), content, private=True)
 
     def keep_only(self, run: str, versions: Sequence[str], session: str, number: int) -> None:
         """Do as request `number` says. It may be an old one, so what came after it stays."""

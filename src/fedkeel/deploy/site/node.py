@@ -14,7 +14,7 @@ from fedkeel.deploy.site.guards import Declined, Limits, Refusal
 from fedkeel.deploy.site.log import SiteLog, asked, shown
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.site.runs import Runs
-from fedkeel.engines import wire
+from fedkeel.exchange import wire
 
 console = logging.getLogger("fedkeel")
 

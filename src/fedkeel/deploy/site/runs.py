@@ -24,13 +24,14 @@ from fedkeel.deploy.site.guards import Declined, Limits
 from fedkeel.deploy.site.log import asked, shown
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.training import OwnModel
-from fedkeel.engines import wire
 from fedkeel.engines.choice import ENGINES, in_floats
 from fedkeel.engines.eager import Answer, collect, serve
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import Outcome, Request
+from fedkeel.engines.engine import PartialSum
 from fedkeel.engines.federation import Recipe
-from fedkeel.exchange import EACH
+from fedkeel.exchange import wire
+from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.request import Request
 from fedkeel.methods.site import Batches
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, on_host
@@ -66,13 +67,15 @@ class Runs:
         buffers = jax.tree.leaves(first.buffers)
         return Built(list(problems), rows, sizes, first.start, buffers, build.recipe.about(first))
 
-    def serve(self, request: Envelope, exchange: Exchange, entry: dict[str, str]) -> tuple[Outcome, Vector]:
-        """The merged outcome of the hospitals asked, and the model that gives its vectors their structure."""
+    def serve(
+        self, request: Envelope, exchange: Exchange, entry: dict[str, str]
+    ) -> tuple[PartialSum, Vector]:
+        """The merged partial of the hospitals asked, and the model that gives its vectors their structure."""
         entry["model"] = shown(exchange.recipe)
         held = self.problems(exchange.recipe)
         first = held[next(iter(exchange.indices))]
         work: Work = wire.decode(exchange.work.tobytes(), first.start)
-        entry |= asked(work.task, work.half, work.message, exchange.recipe)
+        entry |= asked(work.task, work.client, work.message, exchange.recipe)
         self.limits.check_task(work.task)
         if left_out := held.keys() - exchange.indices:  # by subtraction, those are shown apart too
             entry["hospitals"] = shown(list(exchange.indices))
@@ -84,12 +87,12 @@ class Runs:
         }
         proposed: dict[str, Any] = {}
         with jax.enable_x64(first.double), np.errstate(all="ignore"):
-            outcome = collect(self._answers(exchange, work, weights, proposed), weights)  # type: ignore[arg-type]
+            partial = collect(self._answers(exchange, work, weights, proposed), weights)  # type: ignore[arg-type]
         if (memory := exchange.memory) is not None:
             version = version_name(request.session, request.number)
             self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), first.start))
             self.memory_store.keep_only(memory.run, memory.keep, request.session, request.number)
-        return outcome, first.start
+        return partial, first.start
 
     def _answers(
         self, exchange: Exchange, work: Work, weights: dict[int, Any], proposed: dict[str, Any]
@@ -97,7 +100,7 @@ class Runs:
         """Each hospital's answer. The memory that it proposes goes into `proposed`."""
         held = self._built[1]
         first = next(iter(held.values()))
-        request = Request(bound(work.task, work.half), work.message, work.key)
+        request = Request(bound(work.task, work.client), work.message, work.key)
         buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
         parameters = 0 if isinstance(exchange.recipe, OwnModel) else first.start.size
         site_type = _guarded_site(first.objective.engine(first), self.limits, parameters)

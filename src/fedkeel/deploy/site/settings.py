@@ -63,7 +63,8 @@ class SiteSettings:
             from fedkeel.problems.loading import site_problem
 
             return {name: site_problem(self.train, Path(self.data))}
-        from fedkeel.tables.design import Study, open_node
+        from fedkeel.tables.site.source import open_node
+        from fedkeel.tables.study import Study
 
         sources = open_node(
             Path(self.data), name, self.site_column, self.limits, self.allowed, **self.reading

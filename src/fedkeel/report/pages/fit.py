@@ -14,12 +14,12 @@ from fedkeel.report.pages.run import add_run, bill
 from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_survival, plot_validation
 from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
 from fedkeel.report.plots.style import MOST_NAMED
-from fedkeel.tables.as_data import frames
-from fedkeel.tables.summary import TITLES, p_value
-from fedkeel.tables.validation import FEWEST_ROWS
+from fedkeel.tables.analyses.validation import FEWEST_ROWS
+from fedkeel.tables.results.as_data import frames
+from fedkeel.tables.results.summary import TITLES, p_value
 
 if TYPE_CHECKING:
-    from fedkeel.tables.result import Fit
+    from fedkeel.tables.results.result import Fit
 
 HEADER = {"p value": "p", "i squared": "I²", "tau squared": "τ²", "q": "Cochran's Q", "chi square": "χ²"}
 HEADER |= {"auc": "AUC", "c index": "C-index", "brier": "Brier", "rmse": "RMSE", "std error": "std. error"}

@@ -21,7 +21,7 @@ from fedkeel.report.plots.style import LARGEST
 
 if TYPE_CHECKING:
     from fedkeel.driver.result import Result
-    from fedkeel.engines.ledger import Ledger
+    from fedkeel.exchange.ledger import Ledger
 
 
 def size(count: float) -> str:

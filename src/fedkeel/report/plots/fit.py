@@ -10,14 +10,14 @@ import pandas as pd
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
 from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, labels, panels, styled
-from fedkeel.tables.model import parameter_names
-from fedkeel.tables.recipe import intercepts
-from fedkeel.tables.validation import FEWEST_ROWS
+from fedkeel.tables.analyses.validation import FEWEST_ROWS
+from fedkeel.tables.fitting.model import parameter_names
+from fedkeel.tables.fitting.recipe import intercepts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from fedkeel.tables.result import Fit
+    from fedkeel.tables.results.result import Fit
 
 MOST_TERMS = 40
 LARGEST_LOG = 30

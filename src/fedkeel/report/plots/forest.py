@@ -16,7 +16,7 @@ from fedkeel.report.plots.style import BLUE, GREY, MOST_NAMED, RED, labels, pane
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from fedkeel.tables.result import Fit
+    from fedkeel.tables.results.result import Fit
 
 MOST_PANELS = 12
 ALWAYS_SHOWN = 8

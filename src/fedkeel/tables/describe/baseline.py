@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from fedkeel.tables.describe.suppression import SMALL
-from fedkeel.tables.design import Flow
 from fedkeel.tables.export import write_csv
+from fedkeel.tables.flow import Flow
 
 OVERALL = "Overall"
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedkeel.errors import InputError
+from fedkeel.tables.agree.agreement import ask_nodes
+from fedkeel.tables.agree.spikes import Spikes, check_spikes
 from fedkeel.tables.describe.baseline import Baseline, Line
 from fedkeel.tables.describe.suppression import HIDDEN, add, suppress
 from fedkeel.tables.describe.tally import MAX_CODES, MAX_LEVELS, NO_VALUE, AskTally, Tally, Variable
-from fedkeel.tables.design import Study, open_sites
-from fedkeel.tables.design.agreement import ask_nodes
-from fedkeel.tables.design.columns import in_order, key_of
-from fedkeel.tables.design.flow import check_losses, listing
-from fedkeel.tables.design.moments import Moments
-from fedkeel.tables.design.spikes import Spikes, check_spikes
-from fedkeel.tables.design.study import names_of
 from fedkeel.tables.files.cells import matching, to_number
+from fedkeel.tables.flow import check_losses, listing
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.site.columns import in_order, key_of
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study, names_of
 from fedkeel.values import check_count
 
 if TYPE_CHECKING:

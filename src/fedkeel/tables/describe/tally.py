@@ -1,23 +1,26 @@
-"""A node's half of a baseline table: counts and moments by group, with its small cells already hidden."""
+"""A site's part of a baseline table: counts and moments by group, with its small cells already hidden."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedkeel.exchange import Task
+from fedkeel.exchange.task import Task
+from fedkeel.tables.agree.agreement import NodeRecord
+from fedkeel.tables.agree.spikes import Spikes
 from fedkeel.tables.describe.suppression import HIDDEN, suppress
-from fedkeel.tables.design import Disclosure, Flow, SiteError, Source, Study, syntax
-from fedkeel.tables.design.agreement import NodeRecord
-from fedkeel.tables.design.columns import Levels, Numbers
-from fedkeel.tables.design.disclosure import hospital_cells, set_apart_by_choice
-from fedkeel.tables.design.evaluate import SITE, Rows
-from fedkeel.tables.design.moments import Moments
-from fedkeel.tables.design.record import Record
-from fedkeel.tables.design.singling_out import unlike_the_rest
-from fedkeel.tables.design.source import Node
-from fedkeel.tables.design.spikes import Spikes
-from fedkeel.tables.design.table import Table
+from fedkeel.tables.files import SiteError
 from fedkeel.tables.files.cells import tidy
+from fedkeel.tables.flow import Flow
+from fedkeel.tables.formula import syntax
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.record import Record
+from fedkeel.tables.site.columns import Levels, Numbers
+from fedkeel.tables.site.disclosure import Disclosure, hospital_cells, set_apart_by_choice
+from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.singling_out import unlike_the_rest
+from fedkeel.tables.site.source import Node, Source
+from fedkeel.tables.site.table import Table
+from fedkeel.tables.study import Study
 
 MAX_LEVELS = 40
 MAX_GROUPS = 1_000

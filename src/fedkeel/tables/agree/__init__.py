@@ -1,0 +1,1 @@
+"""What runs at the analyst before a fit: one design from the sites' sums."""

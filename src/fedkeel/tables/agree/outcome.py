@@ -1,0 +1,117 @@
+"""The outcome that the sites agree on: its kind, its levels, and which of them is the event."""
+
+import math
+from collections import Counter
+
+from fedkeel.errors import InputError
+from fedkeel.tables.agree.levels import ByNode, codings_in_words, find_level, pooled_levels, value_pairs
+from fedkeel.tables.design import Outcome
+from fedkeel.tables.files.cells import to_number
+from fedkeel.tables.flow import listing
+from fedkeel.tables.formula.terms import Formula
+from fedkeel.tables.site.columns import in_order, key_of
+from fedkeel.tables.study import Study
+
+_HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
+_CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
+
+
+def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str]) -> Outcome:
+    factor, family = formula.outcome, study.family
+    name = factor.name
+    if (family == "cox") != bool(formula.time) and family is not None:
+        raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
+    categorical = any(part.levels for part in facts.values())
+    if family in ("gaussian", "poisson"):
+        if categorical:
+            raise InputError(f"--family {family} needs a number as its outcome, and {name} is a category")
+        return Outcome("number", name)
+    if categorical:
+        values = pooled_levels(factor, facts, study, notes)
+    elif all(part.coding for part in facts.values()):
+        found = (value for part in facts.values() if part.coding for value in part.coding.values)
+        values = tuple(in_order(list({key_of(value): value for value in found}.values())))
+    else:
+        values = ()
+    if factor.reference is not None:
+        first = find_level(factor.reference, values, name)
+        values = (first, *(value for value in values if value != first))
+    if family == "multinomial" and len(values) > 1:
+        return Outcome("levels", name, values)
+    if formula.time and len(values) == 1:
+        return Outcome("survival", name, values, _only_status(values[0], name, study))
+    if len(values) == 1:
+        raise InputError(f"the outcome {name} is {values[0]} in every row, so there is nothing to fit")
+    if len(values) == 2:
+        event = _event(values, formula, study)
+        other = values[0] if event == values[1] else values[1]
+        return Outcome("survival" if formula.time else "binary", name, (other, event), event)
+
+    two_valued = bool(formula.time) or family == "binomial"
+    if len(value_pairs(facts)) > 1 or (
+        value_pairs(facts) and len(values) > 2 and (two_valued or not categorical)
+    ):
+        raise InputError(
+            f"the outcome {name} has the values {listing(values)}: "
+            f"it is coded {codings_in_words(facts)}{_single_values(facts)}. "
+            f"Give every site the same two values with --recode {name}@SITE:OLD=NEW,OLD=NEW"
+            + ("" if two_valued else ", or name the --family if it really has more than two")
+        )
+    if two_valued:
+        wide = [
+            site for node, part in facts.items() for site in (part.coding.wide if part.coding else [node])
+        ]
+        raise InputError(
+            f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
+            f"{f' (see {listing(wide)})' if wide else ''}. "
+            f"Use --recode, --missing, or a condition such as I({name} > 0)"
+        )
+    if not categorical:
+        if study.event is not None:
+            raise InputError(f"--event needs an outcome with two values, and {name} has more")
+        return Outcome("number", name)
+    totals = sum(
+        (Counter({key_of(k): n for k, n in (part.levels or {}).items()}) for part in facts.values()),
+        Counter[str](),
+    )
+    if rare := [value for value in values if totals[key_of(value)] < 3]:
+        raise InputError(
+            f"the outcome {name} has the values {listing(values)}, "
+            f"and fewer than 3 rows have {listing(rare)}. "
+            "Correct a slip with --recode or --missing, or ask for --family multinomial"
+        )
+    return Outcome("levels", name, values)
+
+
+def _event(values: tuple[str, ...], formula: Formula, study: Study) -> str:
+    """The second level, as in R, unless the first says yes. A survival status goes by its words."""
+    if study.event is not None:
+        return find_level(study.event, values, "--event")
+    first, second = map(key_of, values)
+    if formula.outcome.reference is not None or not math.isnan(to_number(first) + to_number(second)):
+        return values[1]
+    if not formula.time:
+        return values[0] if first in ("yes", "y") else values[1]
+    lead = (first in _HAPPENED) + (second in _CENSORED) - (second in _HAPPENED) - (first in _CENSORED)
+    if not lead:
+        raise InputError(
+            f"the status {formula.outcome.name} is {values[0]} or {values[1]}. "
+            "Say which is the event, and not a censored row, with --event"
+        )
+    return values[lead < 0]
+
+
+def _single_values(facts: ByNode) -> str:
+    codings = {node: part.coding for node, part in facts.items() if part.coding}
+    single = [f"{coding.values[0]} at {node}" for node, coding in codings.items() if len(coding.values) == 1]
+    return f", and only {listing(single)}" if single else ""
+
+
+def _only_status(value: str, name: str, study: Study) -> str:
+    """The event, where every row has the same survival status."""
+    events = {"2", *_HAPPENED} if study.event is None else {key_of(study.event)}
+    if key_of(value) not in events:
+        raise InputError(
+            f"there are no events at any site: {name} is {value} in every row. If that is one, use --event"
+        )
+    return value

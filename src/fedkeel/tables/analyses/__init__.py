@@ -1,0 +1,1 @@
+"""The analyses that are built on a fit, one in each file."""

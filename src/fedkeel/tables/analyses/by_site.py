@@ -1,0 +1,132 @@
+"""Each site's own estimates, which it works out alone, and how far they disagree."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedkeel.engines.federation import LocalFederation
+from fedkeel.errors import InputError
+from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.task import Task
+from fedkeel.tables.design import Design
+from fedkeel.tables.fitting import inference, rank
+from fedkeel.tables.fitting.likelihood import Likelihood
+from fedkeel.tables.fitting.model import Model, build_model, parameter_names
+from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
+from fedkeel.tables.fitting.solve import solve
+from fedkeel.tables.site.disclosure import disclose
+
+ROWS_PER_PARAMETER = 3
+"""With fewer, a site's estimates would come close to giving away its rows."""
+
+ROUNDS = 25
+"""Enough for the other coefficients to settle beside one that runs to infinity."""
+
+
+class OwnEstimates(NamedTuple):
+    estimates: Annotated[dict[str, tuple[float, float] | str] | str, EACH]
+    """By parameter, the estimate and its standard error or the reason for none; or one reason for all."""
+
+
+@dataclass(frozen=True)
+class FitAlone(Task):
+    recipe: TableRecipe
+
+    def client(self, source: Any) -> OwnEstimates:
+        alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
+        rows = self.recipe.rows(source)
+        if rows.design.shape[0] < ROWS_PER_PARAMETER * self.recipe.size:
+            return OwnEstimates("too few rows")
+        if self.recipe.family == "cox" and not rows.event.any():
+            return OwnEstimates("no events")
+        if self.recipe.family != "cox" and np.ptp(rows.outcome) == 0:
+            return OwnEstimates("only one outcome value")
+        if _has_small_cell(self.recipe.design, source):
+            return OwnEstimates("too few rows in a cell")
+        try:
+            model = build_model(alone)
+        except InputError:
+            return OwnEstimates("no term varies")
+        return OwnEstimates(_estimates(model))
+
+
+def _has_small_cell(design: Design, source: Any) -> bool:
+    """The guard has judged the whole node, but a hospital's estimate for a rare level shows its patient."""
+    node = source.node
+    if node.min_cell <= 1 or len(node.table(design.study).sites) == 1:
+        return False
+    rows = design.unchecked_rows(node)
+    own = replace(rows, positions=rows.positions[rows.table.site_codes[rows.positions] == source.index])
+    found = disclose("fit", own, design=design)
+    counts = itertools.chain(found.singled_out.values(), *found.cells.values())
+    return any(0 < count < node.min_cell for count in counts)
+
+
+def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
+    solution = solve(model, stop_if_separated=False, rounds=ROUNDS, progress=False)
+    if solution.status not in ("converged", "separated"):
+        return "its fit did not converge"
+    # The coefficients that separation leaves alone are those of the other rows, with their curvature.
+    shares, directions = solution.end.curvature
+    curved = slice(solution.unbounded.shape[1], None)
+    inverse = directions[:, curved] / shares[curved] @ directions[:, curved].T / model.totals.rows
+    covariance = inference.on_user_scale(
+        model, solution, inverse * inference.dispersion(model, solution.end.appraisal)
+    )
+    pairs = zip(model.to_user_scale(solution.params), np.sqrt(np.abs(np.diag(covariance))), strict=True)
+    estimates: dict[str, Any] = {
+        name: (float(b), float(se)) for name, (b, se) in zip(model.names, pairs, strict=True)
+    }
+    if solution.unbounded.size:
+        unbounded = itertools.compress(model.names, rank.involved(solution.unbounded))
+        estimates |= dict.fromkeys(unbounded, "no finite estimate")
+    entangled = [model.design.columns[j] for j in model.entangled]
+    return estimates | dict.fromkeys(
+        parameter_names(model.design, model.family, entangled), "constant or collinear here"
+    )
+
+
+def own_estimates(model: Model) -> pd.DataFrame:
+    """A line for each term and site, intercepts aside; where a site has no estimate, `note` says why."""
+    design, dropped = model.design, set(model.recipe.dropped)
+    if design.intercept or model.family == "cox":
+        dropped |= set(np.flatnonzero(site_columns(design)).tolist())
+    likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
+    replies = likelihood.federation.ask(FitAlone(likelihood.recipe).client).estimates
+    columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
+
+    def line(term: str, flow: Any, reply: Any) -> tuple[Any, ...]:
+        own = reply if isinstance(reply, str) else reply[term]
+        return flow.site, term, flow.used, *((np.nan, np.nan, own) if isinstance(own, str) else (*own, ""))
+
+    lines = [
+        line(term, flow, reply)
+        for term in parameter_names(design, model.family, columns)
+        for flow, reply in zip(design.sites, replies, strict=True)
+        if flow.used
+    ]
+    table = pd.DataFrame(lines, columns=["site", "term", "rows", "estimate", "std_error", "note"])
+    table = table.astype({"estimate": float, "std_error": float})
+    ends = inference.wald(table["estimate"], table["std_error"], None, 0.05)[["lower", "upper"]]
+    return pd.concat([table.drop(columns="note"), ends, table["note"]], axis=1)
+
+
+def heterogeneity(own: pd.DataFrame) -> pd.DataFrame:
+    """For each term, over the sites that estimate it: Cochran's Q, I², and DerSimonian and Laird's τ²."""
+    lines = {}
+    for term, table in own.groupby("term", sort=False):
+        known = table[table["std_error"] > 0]
+        lines[term] = [len(known), np.nan, np.nan, np.nan, np.nan]
+        if (df := len(known) - 1) > 0:
+            weight, estimate = known["std_error"].to_numpy() ** -2, known["estimate"].to_numpy()
+            q = weight @ (estimate - np.average(estimate, weights=weight)) ** 2
+            excess, spread = max(q - df, 0), weight.sum() - weight @ weight / weight.sum()
+            lines[term][1:] = q, special.chdtrc(df, q), excess / max(q, df), excess / spread
+    columns = ["sites", "q", "p_value", "i_squared", "tau_squared"]
+    return pd.DataFrame.from_dict(lines, orient="index", columns=columns).rename_axis("term")

@@ -1,0 +1,147 @@
+"""Leaving one site out: each site scores the model that was fitted without it, and sends back sums."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedkeel.errors import InputError, Unanswered
+from fedkeel.exchange.reduce import EACH, TOTAL
+from fedkeel.exchange.task import Task
+from fedkeel.tables.analyses import scores
+from fedkeel.tables.fitting.inference import sites_with_rows
+from fedkeel.tables.fitting.model import Model, build_model
+from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
+from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.results.prediction import predict
+
+FEWEST_ROWS = 10
+"""A smaller site counts towards the overall scores, but its own are not given."""
+
+MOST_SINGLY, GROUPS = 60, 20
+"""A refit for each site costs the square of the sites, so more than the first are left out in groups."""
+
+BINS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    by_site: pd.DataFrame
+    overall: pd.Series
+    """Over all predicted rows. AUC and the C-index compare rows of the same site."""
+    calibration: pd.DataFrame | None
+    """For a binomial model, by tenths of predicted risk."""
+    folds: int
+    """The refits: one for each site, unless there are so many that groups were left out."""
+
+
+class Scores(NamedTuple):
+    own: Annotated[dict[str, np.ndarray] | None, EACH]
+    total: Annotated[dict[str, np.ndarray], TOTAL]
+    """For each metric, a numerator and a denominator."""
+    bins: Annotated[np.ndarray, TOTAL]
+    """For each tenth of risk: rows, and sums of weights, predictions and outcomes."""
+
+
+@dataclass(frozen=True)
+class Score(Task):
+    recipe: TableRecipe
+
+    def client(self, source: Any, fits: dict[str, np.ndarray]) -> Scores:
+        design, family = self.recipe.design, self.recipe.family
+        rows, bins = design.arrays(source), np.zeros((4, BINS))
+        if source.name not in fits:
+            return Scores(None, dict.fromkeys(scores.METRICS[family], np.zeros(2)), bins)
+        weight = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+        predicted = predict(design, family, fits[source.name], rows)
+        sums = scores.sums(family, predicted, rows, weight)
+        if family == "binomial":
+            tenth = _tenths(predicted, source.node.min_cell)
+            bins += [
+                np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
+            ]
+        return Scores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
+
+
+def _tenths(risk: np.ndarray, least: int) -> np.ndarray:
+    """Each row's tenth of risk; where that has under `least` rows, the nearest that has enough."""
+    tenth = np.minimum(risk * BINS, BINS - 1).astype(int)
+    counts = np.bincount(tenth, minlength=BINS)
+    enough = np.flatnonzero(counts >= min(least, counts.max()))
+    return enough[np.abs(np.arange(BINS)[:, None] - enough).argmin(axis=1)][tenth]
+
+
+def check_validation(model: Model) -> None:
+    if sites_with_rows(model) < 2:
+        raise InputError("leaving one site out needs at least two sites")
+    if model.design.site_term:
+        raise InputError(
+            "a model with site intercepts cannot predict a site that it has not seen; validate without them"
+        )
+
+
+def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> Validation:
+    """Refit without each site in turn, adding those runs to `runs`."""
+    flows = [flow for flow in model.design.sites if flow.used]
+    folds = len(flows) if len(flows) <= MOST_SINGLY else GROUPS
+    by_size = [flow.site for flow in sorted(flows, key=lambda flow: flow.used)]
+    refits: dict[str, np.ndarray | str] = {}
+    for fold in range(folds):
+        sites = tuple(by_size[fold::folds])
+        refits |= dict.fromkeys(sites, _without(model, sites, pooled, runs))
+    fits = {site: refit for site, refit in refits.items() if not isinstance(refit, str)}
+    reply = model.likelihood.federation.ask(Score(model.recipe).client, fits)
+
+    lines, metrics = {}, scores.METRICS[model.family]
+    for flow, own in zip(model.design.sites, reply.own, strict=True):
+        if flow.used:
+            note = "" if own else "too few rows" if flow.site in fits else refits[flow.site]
+            lines[flow.site] = {"rows": flow.used, **(scores.finish(own) if own else {}), "note": note}
+    by_site = pd.DataFrame.from_dict(lines, orient="index").reindex(columns=["rows", *metrics, "note"])
+    overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **scores.finish(reply.total)}
+    calibration = _calibration(reply.bins) if model.family == "binomial" else None
+    return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration, folds)
+
+
+def _without(
+    model: Model, sites: tuple[str, ...], pooled: Solution, runs: list[Solution]
+) -> np.ndarray | str:
+    """The coefficients of all the design's columns without the sites' rows, or the reason for none."""
+    likelihood = model.likelihood.with_recipe(held_out=sites)
+    try:
+        if model.shared_baseline:  # their event times go with them
+            likelihood = SharedLikelihood.agreed(likelihood.federation, likelihood.recipe)
+        fold = build_model(likelihood)
+    except Unanswered:
+        raise
+    except InputError:
+        return "the other sites cannot fit the model"
+    if fold.recipe.dropped != model.recipe.dropped:
+        return "a term can be estimated only with this site"
+    if model.family != "gaussian":  # whose own start is exact
+        fold = dataclasses.replace(fold, start=pooled.params)
+    runs.append(solution := solve(fold, progress=False))
+    if solution.status != "converged":
+        return f"no {'finite fit' if solution.status == 'separated' else 'fit'} without this site"
+    coefficients = np.zeros((model.recipe.blocks, len(model.design.columns)))
+    coefficients[:, model.recipe.kept] = fold.to_user_scale(solution.params).reshape(len(coefficients), -1)
+    return coefficients.ravel()
+
+
+def _calibration(bins: np.ndarray) -> pd.DataFrame:
+    used = np.flatnonzero(bins[1])
+    rows, weight, predicted, observed = bins[:, used]
+    return pd.DataFrame(
+        {
+            "lower": used / BINS,
+            "upper": (used + 1) / BINS,
+            "rows": rows.astype(int),
+            "predicted": predicted / weight,
+            "observed": observed / weight,
+        }
+    )

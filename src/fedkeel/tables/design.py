@@ -1,0 +1,202 @@
+"""What the sites have agreed: enough for each to build its own rows of the pooled design matrix."""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_matrix
+
+from fedkeel.tables.files import read_table
+from fedkeel.tables.files.formats import Data, table_name
+from fedkeel.tables.flow import Flow
+from fedkeel.tables.formula import syntax
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.formula.structure import Block
+from fedkeel.tables.formula.terms import Factor
+from fedkeel.tables.record import Record
+from fedkeel.tables.site.disclosure import disclose
+from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.matrix import level_codes, standardised
+from fedkeel.tables.site.source import Node, Source
+from fedkeel.tables.site.table import Table
+from fedkeel.tables.study import Study, reading_of
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: str  # number, binary, levels or survival
+    name: str  # for survival, the status
+    levels: tuple[str, ...] = ()
+    event: str | None = None
+
+
+class Arrays(NamedTuple):
+    """One site's rows. They are shared with the site's cache, so leave them as they are."""
+
+    X: Any  # standardised, dense or CSR
+    y: np.ndarray  # the number, 1 for the event, or the level's index
+    offset: np.ndarray | None
+    weights: np.ndarray | None
+    strata: np.ndarray | None  # indices into `Design.strata`
+    time: np.ndarray | None
+
+    def take(self, rows: slice) -> "Arrays":
+        return self._replace(**{name: v[rows] for name, v in self._asdict().items() if v is not None})
+
+
+class NewRows(NamedTuple):
+    frame: pd.DataFrame  # every row, as it was read
+    complete: np.ndarray  # which of them have every input; the arrays hold only those
+    X: Any
+    offset: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Design(Record):
+    """Holds only aggregates, so it may be sent to any site and saved with a model."""
+
+    study: Study
+    outcome: Outcome
+    outcome_code: str
+    time_code: str | None
+    offset_codes: tuple[str, ...]
+    factors: tuple[Factor, ...]
+    strata_factors: tuple[Factor, ...]
+    blocks: tuple[Block, ...]
+    pooled: tuple[tuple[str, Moments], ...]  # of the arguments of scale() and poly()
+    columns: tuple[str, ...]
+    terms_of_columns: tuple[str, ...]
+    sites: tuple[Flow, ...]
+    site_column: str | None
+    unplaced: int  # rows that name no site
+    notes: tuple[str, ...]
+    sparse: bool
+    centres: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+
+    @property
+    def intercept(self) -> bool:
+        """Whether column 0 is the intercept."""
+        return bool(self.blocks) and not self.blocks[0].factors
+
+    @property
+    def site_term(self) -> str | None:
+        """The term that holds the sites' own intercepts, if there is one."""
+        return next((factor.name for factor in self.factors if factor.code == SITE), None)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return sum(flow.used for flow in self.sites)
+
+    @property
+    def rows_dropped(self) -> int:
+        """All rows that were read and not used, for whatever reason."""
+        return sum(flow.read for flow in self.sites) + self.unplaced - self.rows
+
+    @functools.cached_property
+    def strata(self) -> tuple[str, ...]:
+        """A label for each combination of the levels in strata()."""
+        labels = [[f"{factor.name}={level}" for level in factor.levels] for factor in self.strata_factors]
+        return tuple(map(", ".join, itertools.product(*labels))) if labels else ()
+
+    def used_rows(self, node: Node, purpose: str) -> Rows:
+        """A node's rows of the study, in the order of its sites, once its guard has allowed their use."""
+        rows = self.unchecked_rows(node)
+        node.check(lambda: disclose(purpose, rows, design=self))
+        return rows
+
+    def unchecked_rows(self, node: Node) -> Rows:
+        table = node.table(self.study)
+        positions = table.complete.positions
+        aside = table.at_sites(flow.site for flow in self.sites if flow.set_aside)
+        return Rows(table, positions[~aside[positions]], dict(self.pooled))
+
+    def arrays(self, source: Source) -> Arrays:
+        """One site's rows of the design."""
+        return source.node.cached("arrays", self.json, lambda: self._arrays(source.node))[source.index]
+
+    def _arrays(self, node: Node) -> list[Arrays]:
+        rows = self.used_rows(node, "fit")
+        whole = self.responses(rows)._replace(X=self._matrix(rows))
+        if len(rows.table.sites) == 1:
+            return [whole]
+        ends = itertools.accumulate(rows.table.per_site(rows.positions), initial=0)
+        cuts = itertools.starmap(slice, itertools.pairwise(ends))
+        return [whole.take(cut) for cut in cuts]
+
+    def _matrix(self, rows: Rows) -> Any:
+        if len(rows):
+            return standardised(self, rows)
+        return (csr_matrix if self.sparse else np.zeros)((0, len(self.columns)))
+
+    def responses(self, rows: Rows) -> Arrays:
+        """The arrays without X."""
+        weights = self.study.weights
+        return Arrays(
+            X=None,
+            y=self._outcome(rows) if len(rows) else np.zeros(0),
+            weights=_at_least_zero(rows, syntax.quoted(weights), "weight") if weights else None,
+            time=_at_least_zero(rows, self.time_code, "survival time") if self.time_code else None,
+            offset=self._offset(rows),
+            strata=self._strata(rows),
+        )
+
+    def _outcome(self, rows: Rows) -> np.ndarray:
+        outcome, code = self.outcome, self.outcome_code
+        if self.study.family == "poisson":
+            return _at_least_zero(rows, code, "count")
+        if outcome.kind == "number":
+            return rows.numbers(code)
+        codes = level_codes(rows, code, outcome.levels)
+        return (
+            codes if outcome.kind == "levels" else codes == outcome.levels.index(str(outcome.event))
+        ) * 1.0
+
+    def _offset(self, rows: Rows) -> np.ndarray | None:
+        if not self.offset_codes:
+            return None
+        return sum((rows.numbers(code) for code in self.offset_codes if len(rows)), np.zeros(len(rows)))
+
+    def _strata(self, rows: Rows) -> np.ndarray | None:
+        if not self.strata_factors:
+            return None
+        codes = np.zeros(len(rows), np.intp)
+        for factor in self.strata_factors if len(rows) else ():
+            codes = codes * len(factor.levels) + level_codes(rows, factor.code, factor.levels)
+        return codes
+
+    def new_rows(self, data: Data, **reading: Any) -> NewRows:
+        """The design of rows to predict for, after the study's renaming, missing codes and recoding.
+
+        The study's filter is not applied. Keywords replace the study's options for reading a file.
+        """
+        given = {name: value for name, value in vars(reading_of(**reading)).items() if value}
+        sheet = read_table(data, replace(self.study.reading, **given), verbatim=True)
+        name = "the new rows" if isinstance(data, pd.DataFrame) else table_name(data)
+        table = Table(sheet, self.study, name, None)
+        if self.site_term or any(rule.site for rule in self.study.rules):
+            site_column = self.site_column or "site"
+            named_after_a_site = name in (flow.site for flow in self.sites)
+            if table.has(site_column) and (self.site_column or not named_after_a_site):
+                table = Table(sheet, self.study, name, site_column)
+            elif self.site_term and not named_after_a_site:
+                raise sheet.fault(
+                    f"the model has an intercept for each site, so it needs a column {site_column}"
+                )
+        codes = [*(factor.code for factor in (*self.factors, *self.strata_factors)), *self.offset_codes]
+        complete = np.ones(len(sheet.frame), bool)
+        for column in dict.fromkeys(column for code in codes for column in syntax.columns_in(code)):
+            complete &= ~table.column(column).missing()
+        rows = Rows(table, np.flatnonzero(complete), dict(self.pooled))
+        frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
+        self._strata(rows)  # refuses a stratum that the model has not seen
+        return NewRows(frame, complete, self._matrix(rows), self._offset(rows))
+
+
+def _at_least_zero(rows: Rows, code: str, what: str) -> np.ndarray:
+    values = rows.numbers(code) if len(rows) else np.zeros(0)
+    rows.require(values >= 0, code, f"is negative, which a {what} cannot be")
+    return values

@@ -1,0 +1,1 @@
+"""From an agreed design to the pooled estimates and their errors."""

@@ -1,0 +1,118 @@
+"""Standard errors and measures of fit, from the sums of a model's last exchange."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedkeel.errors import InputError
+from fedkeel.tables.fitting import rank
+from fedkeel.tables.fitting.likelihood import LikelihoodTerms
+from fedkeel.tables.fitting.model import Model
+from fedkeel.tables.fitting.solve import Solution
+from fedkeel.values import check_choice, check_number
+
+ERRORS = ("classical", "robust", "cluster")
+
+
+def check_errors(model: Model, errors: str) -> None:
+    check_choice("errors", errors, ERRORS)
+    size, sites = model.recipe.size, sites_with_rows(model)
+    if errors != "classical":
+        require_errors(model, f"{errors} standard errors")
+    if errors == "cluster" and sites <= size:
+        raise InputError(
+            f"errors clustered by site need more sites than parameters, but there are {sites} sites and "
+            f"{size} parameters; use robust errors, or site intercepts"
+        )
+
+
+def require_errors(model: Model, wanted: str) -> None:
+    if model.recipe.l2:
+        raise InputError(f"{wanted} need a fit without a penalty; leave out one or the other")
+    if model.recipe.wide:
+        raise InputError(
+            f"{wanted} need the Hessian, which with {model.recipe.size:,} parameters is too large to send"
+        )
+
+
+def sites_with_rows(model: Model) -> int:
+    return sum(flow.used > 0 for flow in model.design.sites)
+
+
+def residual_df(model: Model) -> int:
+    return model.totals.counted - model.recipe.size
+
+
+def dispersion(model: Model, appraisal: LikelihoodTerms) -> float:
+    """The factor from the inverse of the appraised Hessian to the classical covariance."""
+    if model.family != "gaussian":
+        return 1 / model.recipe.mean_weight
+    return 2 * appraisal.loss / residual_df(model) if residual_df(model) > 0 else np.nan
+
+
+def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
+    recipe = solution.end.model.recipe
+    covariance = recipe.unmixed(recipe.unmixed(covariance).T)
+    return model.rescale(model.rescale(covariance).T)
+
+
+def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | None:
+    """Of the coefficients on the user's scale. A penalised or a wide model has none."""
+    appraisal = solution.end.appraisal
+    if appraisal.hessian is None or model.recipe.l2:
+        return None
+    bread = rank.inverse(appraisal.hessian)
+    if errors == "classical":
+        return on_user_scale(model, solution, bread * dispersion(model, appraisal))
+    if residual_df(model) <= 0:  # every residual is zero, whatever the noise
+        return bread * np.nan
+    sandwich = bread @ appraisal.score_products @ bread
+    if errors == "cluster":
+        sites = sites_with_rows(model)
+        sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_df(model)
+    return on_user_scale(model, solution, sandwich)
+
+
+def degrees_of_freedom(model: Model, errors: str) -> int | None:
+    """The degrees of freedom of t, or None where the normal distribution serves."""
+    if errors == "cluster":
+        return sites_with_rows(model) - 1
+    return residual_df(model) if model.family == "gaussian" else None
+
+
+def statistics(model: Model, appraisal: LikelihoodTerms) -> dict[str, float]:
+    totals, recipe = model.totals, model.recipe
+    loss = appraisal.loss * recipe.mean_weight * recipe.outcome_scale**2
+    deviance = 2 * (loss - totals.saturated)
+    likelihood = totals.constant - loss
+    if model.family == "gaussian":
+        with np.errstate(divide="ignore"):  # a perfect fit
+            likelihood = totals.constant - totals.counted / 2 * (
+                np.log(2 * np.pi * deviance / totals.counted) + 1
+            )
+    measures = {"log-likelihood": likelihood, "deviance": deviance}
+    if model.family == "cox":
+        del measures["deviance"]
+    if not recipe.l2:
+        measures["AIC"] = 2 * recipe.size - 2 * likelihood
+    return {name: float(value) for name, value in measures.items()}
+
+
+def wald(estimate: pd.Series, error: pd.Series, df: int | None, alpha: float) -> pd.DataFrame:
+    """Two-sided tests of zero and 1 − alpha intervals, from t with `df` degrees of freedom or the normal."""
+    check_number("alpha", alpha, below=1)
+    statistic = estimate / error
+    tail = special.ndtr(-statistic.abs()) if df is None else special.stdtr(df, -statistic.abs())
+    reach = -error * (special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
+    return pd.DataFrame(
+        {
+            "estimate": estimate,
+            "std_error": error,
+            "statistic": statistic,
+            "p_value": 2 * tail,
+            "lower": estimate - reach,
+            "upper": estimate + reach,
+        }
+    )

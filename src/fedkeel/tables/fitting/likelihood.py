@@ -1,0 +1,139 @@
+"""What the coordinator can ask about a likelihood that is a sum over the sites."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.federation import Federation
+from fedkeel.exchange.reduce import TOTAL
+from fedkeel.exchange.task import Task
+from fedkeel.problems.cox import Curvature, Partial
+from fedkeel.problems.problem import Problem
+from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.fitting.totals import AskTotals, Totals
+from fedkeel.vector import Vector, is_finite
+
+OVERFLOW = 1e300
+"""Stands for a loss that is not finite, since such a reply is a fault."""
+
+
+class LikelihoodTerms(NamedTuple):
+    """The loss without its penalty, summed over all rows, and what inference needs at the same point."""
+
+    loss: Annotated[float, TOTAL]
+    gradient: Annotated[np.ndarray, TOTAL]
+    hessian: Annotated[np.ndarray | None, TOTAL]
+    score_products: Annotated[np.ndarray | None, TOTAL]
+    """Over rows for robust standard errors, and over sites for clustered ones."""
+    overflows: Annotated[int, TOTAL] = 0
+    """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
+    clusters: Annotated[int, TOTAL] = 0
+    """The sites whose own score is in `score_products`, which a node's guard needs to know."""
+
+    def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
+        """The loss, gradient and Hessian of what a fit minimises."""
+        hessian = None if self.hessian is None else self.hessian / rows + np.diag(penalty)
+        return self.loss / rows + penalty @ params**2 / 2, self.gradient / rows + penalty * params, hessian
+
+
+class Total(NamedTuple):
+    value: Annotated[np.ndarray, TOTAL]
+
+
+class Trend(NamedTuple):
+    """The score for coefficients that grow in proportion to time, and the blocks of the information."""
+
+    score: Annotated[np.ndarray, TOTAL]
+    information: Annotated[np.ndarray, TOTAL]
+    """Weighted by time to the powers 0, 1 and 2."""
+
+    @classmethod
+    def of(cls, curvature: Curvature, times: np.ndarray, event_sums: np.ndarray) -> Trend:
+        """`event_sums` holds the weighted columns summed over the events at each of `times`."""
+        efron = curvature.efron
+        time = times[efron.time]
+        score = times @ event_sums - (efron.weight * time) @ curvature.means
+        return cls(score, np.stack([curvature.information(time**power) for power in range(3)]))
+
+
+@dataclass(frozen=True)
+class AskLikelihood(Task):
+    recipe: TableRecipe
+
+    def client(self, source: Any, params: np.ndarray, errors: str) -> LikelihoodTerms:
+        rows, objective, x = (
+            self.recipe.rows(source),
+            self.recipe.objective(penalised=False),
+            Vector.of(params),
+        )
+        square = None if self.recipe.wide else np.zeros((x.size, x.size))
+        nothing = LikelihoodTerms(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
+        if not (count := rows.design.shape[0]):
+            return nothing
+        with np.errstate(all="ignore"):  # a run that blew up is appraised too
+            loss, gradient = objective.loss_and_gradient(x, rows, None)
+            score, products = count * gradient.tree, None
+            if errors == "robust":
+                products = objective.score_products(x, rows)
+            elif errors == "cluster":
+                products = np.outer(score, score)
+            hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
+            reply = LikelihoodTerms(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
+        return reply if is_finite(reply) else nothing._replace(overflows=1)
+
+    def client_losses(self, source: Any, points: np.ndarray) -> Total:
+        rows, objective = self.recipe.rows(source), self.recipe.objective(penalised=False)
+        if not (count := rows.design.shape[0]):
+            return Total(np.zeros(len(points)))
+        with np.errstate(all="ignore"):
+            losses = [count * objective.loss(Vector.of(params), rows, None) for params in points]
+        return Total(np.fmin(losses, OVERFLOW))
+
+    def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:
+        rows = self.recipe.rows(source)
+        if not (count := rows.design.shape[0]):
+            return Total(np.zeros(len(params)))
+        vectors = Vector.of(params), Vector.of(direction)
+        return Total(
+            count * self.recipe.objective(penalised=False).hessian_product(*vectors, rows, None).tree
+        )
+
+    def client_trend(self, source: Any, params: np.ndarray) -> Trend:
+        partial = Partial(rows := self.recipe.rows(source), params)
+        event_sums = partial.sets.tied(rows.scaled(rows.weight))
+        return Trend.of(partial.curvature(), partial.sets.events.times, event_sums)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Each method costs one exchange."""
+
+    federation: Federation
+    recipe: TableRecipe
+
+    def with_recipe(self, **changes: Any) -> Likelihood:
+        """The same likelihood with other fields in its recipe."""
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **changes))
+
+    def totals(self) -> Totals:
+        return self.federation.ask(AskTotals(self.recipe, with_gram=not self.recipe.wide).client)
+
+    def problem(self) -> Problem:
+        return self.federation.problem(self.recipe)
+
+    def appraise(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
+        return self.federation.ask(AskLikelihood(self.recipe).client, params, errors)
+
+    def losses(self, points: np.ndarray) -> np.ndarray:
+        """At each line of parameters, the loss without its penalty, summed over all rows."""
+        return self.federation.ask(AskLikelihood(self.recipe).client_losses, points).value
+
+    def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        return self.federation.ask(AskLikelihood(self.recipe).client_product, params, direction).value
+
+    def trend(self, params: np.ndarray) -> Trend:
+        return self.federation.ask(AskLikelihood(self.recipe).client_trend, params)

@@ -1,0 +1,180 @@
+"""A study as a problem to solve: its family, its columns, and the way back to the user's scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedkeel.engines.federation import Federation
+from fedkeel.errors import InputError
+from fedkeel.problems.gram import threads_for
+from fedkeel.problems.problem import Problem
+from fedkeel.tables.agree.agreement import agree
+from fedkeel.tables.design import Design
+from fedkeel.tables.fitting import rank
+from fedkeel.tables.fitting.likelihood import Likelihood
+from fedkeel.tables.fitting.recipe import TableRecipe, intercepts
+from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
+from fedkeel.tables.fitting.totals import Totals, first_guess, outcome_scale
+from fedkeel.tables.study import Study
+from fedkeel.values import check_number
+
+FAMILY_OF_OUTCOME = {"number": "gaussian", "binary": "binomial", "levels": "multinomial", "survival": "cox"}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    likelihood: Likelihood
+    totals: Totals
+    start: np.ndarray
+    """For Newton. The problem itself starts at zero."""
+    reference: np.ndarray | None
+    """The curvature at the start, or None for a wide model."""
+    entangled: tuple[int, ...] = ()
+    """The columns that were dropped as collinear, and those of which they are combinations."""
+
+    @property
+    def recipe(self) -> TableRecipe:
+        return self.likelihood.recipe
+
+    @property
+    def design(self) -> Design:
+        return self.recipe.design
+
+    @property
+    def family(self) -> str:
+        return self.recipe.family
+
+    @property
+    def shared_baseline(self) -> bool:
+        return isinstance(self.likelihood, SharedLikelihood)
+
+    @property
+    def names(self) -> list[str]:
+        """One for each parameter."""
+        return parameter_names(self.design, self.family, [self.design.columns[j] for j in self.recipe.kept])
+
+    def problem(self) -> Problem:
+        """The penalised mean loss on standardised columns."""
+        return self.likelihood.problem()
+
+    def rescale(self, params: np.ndarray) -> np.ndarray:
+        """The linear part of `to_user_scale`, along the last axis."""
+        design, kept = self.design, self.recipe.kept
+        blocks = params.reshape(*params.shape[:-1], -1, len(kept)) / np.array(design.scales)[kept]
+        if design.intercept:
+            blocks[..., 0] -= blocks @ np.array(design.centres)[kept]
+        return blocks.reshape(params.shape) * self.recipe.outcome_scale
+
+    def to_user_scale(self, params: Any) -> np.ndarray:
+        coefficients = self.rescale(np.asarray(params, dtype=float))
+        coefficients[..., 0] += self.recipe.outcome_centre
+        return coefficients
+
+
+def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
+    """The model with the columns that are nearly collinear under `curvature` replaced by what is new in them.
+
+    Sums of products square the columns' condition number. Formed after this change, they lose nothing.
+    """
+    recipe, width = model.recipe, len(model.recipe.kept)
+    if curvature is None or model.reference is None or recipe.l2:
+        return model
+    try:
+        change = rank.orthogonalised(curvature[:width, :width])
+    except np.linalg.LinAlgError:  # rounding has left nothing new in some column
+        return model
+    if np.array_equal(change, np.eye(width)):
+        return model
+    basis = recipe.basis @ change
+    changed = np.flatnonzero((basis != np.eye(width)).any(axis=0))
+    likelihood = model.likelihood.with_recipe(
+        mixes=tuple((int(j), tuple(basis[:, j].tolist())) for j in changed)
+    )
+    change = np.kron(np.eye(recipe.blocks), change)
+    start, reference = np.linalg.solve(change, model.start), change.T @ model.reference @ change
+    return Model(likelihood, model.totals, start, reference, model.entangled)
+
+
+def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
+    if family != "multinomial":
+        return columns
+    return [f"{level}: {column}" for level in design.outcome.levels[1:] for column in columns]
+
+
+def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
+    """Agree on the design with the sites and ask for its totals, in three exchanges."""
+    check_number("l2", l2, zero=True)
+    return specify_agreed(federation, agree(federation, study), l2, shared_baseline)
+
+
+def specify_agreed(federation: Federation, design: Design, l2: float, shared_baseline: bool) -> Model:
+    family = design.study.family or FAMILY_OF_OUTCOME[design.outcome.kind]
+    if shared_baseline and family != "cox":
+        raise InputError("only a Cox model, written Surv(time, event) ~ …, has a baseline to share")
+    if family == "cox" and design.site_term and not shared_baseline:
+        raise InputError(
+            "each site already has its own baseline hazard; site intercepts need a shared baseline"
+        )
+    if family == "multinomial" and design.offset_codes:
+        raise InputError("a multinomial model takes no offset; remove offset(…) from the formula")
+    if not design.columns:
+        raise InputError("the formula has no term to estimate; add one after the ~")
+    recipe = TableRecipe(design.json, family, float(l2))
+    return build_model(
+        SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
+    )
+
+
+def build_model(likelihood: Likelihood) -> Model:
+    """The model of a likelihood, less its collinear columns."""
+    likelihood = likelihood.with_recipe(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
+    recipe, design = likelihood.recipe, likelihood.recipe.design
+    with threads_for(max(flow.used for flow in design.sites), recipe.size):
+        totals = likelihood.totals()
+    if not totals.weight > 0:
+        raise InputError("no row has a weight above zero; there is nothing to fit")
+    if recipe.family == "cox" and not totals.outcome[0]:
+        raise InputError(
+            f"no row at any site has an event in {design.outcome.name}; a Cox model needs events"
+        )
+    if recipe.family == "poisson" and not totals.outcome[0]:
+        raise InputError(f"the outcome {design.outcome.name} is 0 in every row, so there is nothing to fit")
+    changes: dict[str, Any] = {"mean_weight": float(totals.weight / totals.rows)}
+    if recipe.family == "gaussian":
+        centre = float(totals.outcome[0] / totals.weight) if design.intercept else 0.0
+        changes |= {"outcome_centre": centre, "outcome_scale": outcome_scale(totals)}
+    if totals.gram is None:
+        return Model(likelihood.with_recipe(**changes), totals, np.zeros(recipe.size), None)
+
+    # Intercepts come first, so that a column that is constant within each site is the one to go.
+    curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
+    order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")
+    kept = rank.independent(curvature, totals.working_weight / totals.weight, order)
+    if not kept.any():
+        where = " within any risk set" if recipe.family == "cox" else ""
+        raise InputError(
+            f"none of {', '.join(design.columns)} varies{where}, so there is nothing to estimate"
+        )
+    if recipe.family == "poisson" and not kept.all():
+        _check_collinear(likelihood, kept, order)
+    dropped = tuple(sorted([*recipe.dropped, *recipe.kept[~kept].tolist()]))
+    likelihood = likelihood.with_recipe(dropped=dropped, **changes)
+    entangled = tuple(recipe.kept[rank.entangled(curvature, kept)].tolist())
+    cross = None if totals.cross is None else totals.cross[:, kept]
+    totals = totals._replace(gram=totals.gram[np.ix_(kept, kept)], cross=cross)
+    return Model(likelihood, totals, *first_guess(likelihood.recipe, totals), entangled)
+
+
+def _check_collinear(likelihood: Likelihood, kept: np.ndarray, order: np.ndarray) -> None:
+    """Weighted by the counts, a column that varies only among the small ones can pass for collinear."""
+    recipe, plain = likelihood.recipe, likelihood.with_recipe(family="gaussian").totals()
+    assert plain.gram is not None
+    if (varies := rank.independent(plain.gram / plain.weight, 1.0, order)).sum() > kept.sum():
+        name = recipe.design.columns[recipe.kept[(varies & ~kept).argmax()]]
+        raise InputError(
+            f"{name} is told from the other terms only by rows whose counts are lost in rounding beside "
+            f"the largest {recipe.design.outcome.name}; leave out the term, or the rows of the largest counts"
+        )

@@ -1,0 +1,200 @@
+"""A Cox model with one baseline hazard for all sites.
+
+Its risk sets span the sites, so the likelihood is no sum over them. The sites reveal their event times,
+and in each exchange their sums over the rows at risk at every one of those times.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.federation import Federation
+from fedkeel.errors import InputError
+from fedkeel.exchange.reduce import MAX, TOTAL, UNION
+from fedkeel.exchange.task import Task
+from fedkeel.problems.cox import Curvature, ScoreTerms, SurvivalRows
+from fedkeel.problems.objective import Objective
+from fedkeel.problems.problem import Problem
+from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
+from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total, Trend
+from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.fitting.totals import AskTotals, Totals
+from fedkeel.vector import Vector
+
+MOST_NUMBERS = 5 * 10**7
+"""In one site's reply: 400 MB."""
+
+
+class EventsSeen(NamedTuple):
+    events: Annotated[frozenset[tuple[int, float]], UNION]
+
+
+class RiskSums(NamedTuple):
+    """Sums at each event time, but for the last two fields."""
+
+    counts: Annotated[np.ndarray, TOTAL]
+    weights: Annotated[np.ndarray, TOTAL]
+    columns: Annotated[np.ndarray, TOTAL]
+    """Over the events, weighted."""
+    risk: Annotated[Sums, TOTAL]
+    first: Annotated[Sums, TOTAL]
+    second: Annotated[Sums, TOTAL]
+    """The lower triangle of risk × x xᵀ."""
+    predictor: Annotated[float, TOTAL]
+    """Over all events, weighted."""
+    units: Annotated[np.ndarray, MAX]
+    """Those of log risk that these parameters need. The sums count only if they were asked for in them."""
+
+    def curvature(self) -> Curvature:
+        efron, size = Efron(Ties(self.counts, self.weights), self.risk), self.columns.shape[1]
+
+        def squares(hazard: Sums) -> np.ndarray:
+            lower = np.zeros((size, size))
+            lower[np.tril_indices(size)] = (
+                hazard.at_risk @ self.second.at_risk - hazard.tied @ self.second.tied
+            )
+            return lower + np.tril(lower, -1).T
+
+        return Curvature(efron, efron.means(self.first), squares)
+
+    def appraisal(self) -> LikelihoodTerms:
+        curvature = self.curvature()
+        gradient = curvature.efron.weight @ curvature.means - self.columns.sum(axis=0)
+        return LikelihoodTerms(
+            curvature.efron.log_risk() - self.predictor, gradient, curvature.information(), None
+        )
+
+
+@dataclass(frozen=True)
+class ShareRisk(Task):
+    recipe: TableRecipe
+
+    shows_rows: ClassVar[str] = "a shared baseline sends event times, and sums at each of them"
+
+    def client_times(self, source: Any) -> EventsSeen:
+        strata, times = self.recipe.rows(source).risk_sets.events
+        return EventsSeen(frozenset(zip(strata.tolist(), times.tolist(), strict=True)))
+
+    def _at(
+        self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray
+    ) -> tuple[SurvivalRows, RiskSets, np.ndarray]:
+        """The rows, their risk sets, and their log risks in `units`."""
+        rows = self.recipe.rows(source)
+        if self.recipe.design.sparse:
+            rows = dataclasses.replace(rows, design=rows.design.toarray())
+        sets = RiskSets(rows.time, rows.event, rows.strata, events)
+        sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
+        return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
+
+    def client(self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray) -> RiskSums:
+        rows, sets, predictor = self._at(source, events, units, params)
+        risk = rows.weight * np.exp(predictor)
+        first = rows.scaled(risk)
+        lines = [sets.sums(first[:, : j + 1] * rows.design[:, j, None]) for j in range(len(params))]
+        return RiskSums(
+            counts=sets.tied(rows.event),
+            weights=sets.tied(rows.weight),
+            columns=sets.tied(rows.scaled(rows.weight)),
+            risk=sets.sums(risk),
+            first=sets.sums(first),
+            second=Sums(*map(np.hstack, zip(*lines, strict=True))),
+            predictor=(rows.weight * rows.event) @ predictor,
+            units=sets.units(rows.predictor(params), rows.weight),
+        )
+
+    def client_scores(
+        self,
+        source: Any,
+        events: EventTimes,
+        units: np.ndarray,
+        params: np.ndarray,
+        terms: ScoreTerms,
+        errors: str,
+    ) -> Total:
+        rows, sets, predictor = self._at(source, events, units, params)
+        scores = terms.residuals(rows, sets, rows.weight * np.exp(predictor))
+        scores = scores.sum(axis=0, keepdims=True) if errors == "cluster" else scores
+        return Total(scores.T @ scores)
+
+
+@dataclass(frozen=True)
+class SharedLikelihood(Likelihood):
+    events: EventTimes
+    last: dict[bytes, RiskSums] = field(default_factory=dict, init=False)
+    """The latest reply, so that the loss, gradient and Hessian at one point cost one exchange."""
+
+    @classmethod
+    def agreed(cls, federation: Federation, recipe: TableRecipe) -> SharedLikelihood:
+        pairs = np.array(sorted(federation.ask(ShareRisk(recipe).client_times).events)).reshape(-1, 2)
+        if recipe.wide or len(pairs) * recipe.size * (recipe.size + 4) > MOST_NUMBERS:
+            raise InputError(
+                f"a shared baseline needs {recipe.size}² sums at each of {len(pairs)} event times, "
+                "which is too large a message; round the times, use fewer terms, or keep a baseline per site"
+            )
+        return cls(federation, recipe, EventTimes(pairs[:, 0].astype(int), pairs[:, 1]))
+
+    def _sums(self, params: np.ndarray) -> RiskSums:
+        if (key := params.tobytes()) not in self.last:
+            client, units = ShareRisk(self.recipe).client, np.zeros(len(self.events.times))
+            sums = self.federation.ask(client, self.events, units, params)
+            if sums.units.any():  # a far outlier, whose risk overflows or drowns the others'
+                sums = self.federation.ask(client, self.events, sums.units, params)
+            self.last.clear()
+            self.last[key] = sums
+        return self.last[key]
+
+    def totals(self) -> Totals:
+        totals = self.federation.ask(AskTotals(self.recipe, with_gram=False).client)
+        return totals._replace(gram=self.appraise(np.zeros(self.recipe.size)).hessian)
+
+    def losses(self, points: np.ndarray) -> np.ndarray:
+        return np.array([self.appraise(params).loss for params in points])
+
+    def problem(self) -> Problem:
+        """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""
+        return Problem(Pooled(self), {"all sites": ()}, np.zeros(self.recipe.size))
+
+    def appraise(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
+        sums = self._sums(params)
+        if errors == "classical":
+            return sums.appraisal()
+        terms = ScoreTerms.of(*sums.curvature()[:2])
+        products = self.federation.ask(
+            ShareRisk(self.recipe).client_scores, self.events, sums.units, params, terms, errors
+        )
+        return sums.appraisal()._replace(score_products=products.value)
+
+    def trend(self, params: np.ndarray) -> Trend:
+        sums = self._sums(params)
+        return Trend.of(sums.curvature(), self.events.times, sums.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled(Objective):
+    """The penalised mean loss, for which the coordinator asks the sites."""
+
+    likelihood: SharedLikelihood
+
+    def engine(self, problem: Any) -> str:
+        return "eager"
+
+    def count_rows(self, name: str, data: Any) -> int:
+        recipe = self.likelihood.recipe
+        return sum(flow.used for flow in recipe.design.sites if flow.site not in recipe.held_out)
+
+    def _mean(self, x: Vector) -> tuple[float, np.ndarray, np.ndarray]:
+        total, penalty = self.likelihood.appraise(x.tree), self.likelihood.recipe.penalty
+        return total.penalised(x.tree, self.count_rows("", None), penalty)
+
+    def loss(self, x: Vector, batch: Any, weights: None) -> Any:
+        return self._mean(x)[0]
+
+    def gradient(self, x: Vector, batch: Any, weights: None) -> Vector:
+        return Vector.of(self._mean(x)[1])
+
+    def hessian(self, x: Vector, batch: Any, weights: None) -> Any:
+        return self._mean(x)[2]

@@ -1,0 +1,72 @@
+"""A fit for programs: its tables, and one JSON object."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fedkeel.tables.export import plain
+
+if TYPE_CHECKING:
+    from fedkeel.tables.results.result import Fit
+
+
+def frames(fit: Fit) -> dict[str, pd.DataFrame | None]:
+    """The tables beside the coefficients, by name, each with its labels in columns."""
+
+    def labelled(frame: pd.DataFrame | None) -> pd.DataFrame | None:
+        return None if frame is None else frame.reset_index()
+
+    fields = ("site", "read", "filtered", "missing", "used", "set_aside", "left_out")
+    flow = [{name: getattr(site, name) for name in fields} for site in fit.design.sites]
+    return {
+        "flow": pd.DataFrame(flow),
+        "by_site": fit.by_site,
+        "heterogeneity": labelled(fit.heterogeneity),
+        "hazards_test": labelled(fit.hazards_test),
+        "curves": fit.curves,
+        "validation_by_site": fit.validation and labelled(fit.validation.by_site),
+        "calibration": fit.validation and fit.validation.calibration,
+    }
+
+
+def record(fit: Fit) -> dict[str, Any]:
+    """Without the pooled answer, `coefficients` is empty and `last_iterate` says where the method stopped."""
+    table = fit.table() if fit.reached else pd.DataFrame()
+
+    def column(name: str) -> dict[str, Any]:
+        return table[name].to_dict() if name in table else {}
+
+    content = {
+        "formula": fit.formula,
+        "family": fit.family,
+        "event": fit.design.outcome.event,
+        "status": fit.status,
+        "message": fit.message,
+        "coefficients": column("estimate"),
+        "std_errors": column("std_error"),
+        "p_values": column("p_value"),
+        "intervals": {name: (lower, table["upper"][name]) for name, lower in column("lower").items()},
+        "errors": fit.errors,
+        "l2": fit.l2,
+        **{name.lower().replace("-", "_"): value for name, value in fit.statistics.items()},
+        "collinear": fit.collinear,
+        "unbounded": fit.unbounded,
+        "notes": fit.description,
+        "method": fit.method,
+        "engine": fit.engine,
+        "sites": len(fit.sites),
+        "excluded_sites": fit.excluded_sites,
+        "rows": fit.rows,
+        "rows_dropped": fit.rows_dropped,
+        **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
+        **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},
+    }
+    if not fit.reached:
+        content["last_iterate"] = fit.last_params.to_dict()
+    if fit.validation is not None:
+        content["validation"] = fit.validation.overall.to_dict()
+    if fit.comparison is not None:
+        content["likelihood_ratio"] = fit.comparison._asdict()
+    return plain(content)

@@ -1,0 +1,146 @@
+"""A fit as text to read."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fedkeel.tables.fitting.model import parameter_names
+from fedkeel.tables.fitting.recipe import site_columns
+
+if TYPE_CHECKING:
+    from fedkeel.tables.results.result import Fit
+
+TITLES = {
+    "gaussian": "Linear regression (gaussian)",
+    "binomial": "Logistic regression (binomial)",
+    "poisson": "Poisson regression (poisson)",
+    "multinomial": "Multinomial logistic regression (multinomial)",
+    "cox": "Cox proportional hazards (cox)",
+}
+COUNTS = ("time", "at_risk", "events")
+MOST_SITES = 20
+"""The sites that a printed table lists; the saved tables and the record have them all."""
+
+
+class Text(str):
+    """A string that a prompt or a notebook shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(fit: Fit, with_cause: bool) -> Text:
+    notes = [textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in fit.description]
+    parts = [f"{TITLES[fit.family]}: {fit.formula}", _flow(fit), "\n".join(notes)]
+    if fit.reached:
+        measures = ", ".join(f"{name} {value:.5f}" for name, value in fit.statistics.items())
+        parts += [_coefficients(fit), f"{measures[0].upper()}{measures[1:]}.", *_options(fit)]
+    if fit.reached or with_cause:
+        parts.append(textwrap.fill(fit.message if fit.reached else f"No fit. {fit.message}", 110))
+    return Text("\n\n".join(filter(None, parts)))
+
+
+def _aligned(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,)) -> str:
+    """Aligned columns; those in `words` to the left."""
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    words = tuple(place % len(header) for place in words)
+
+    def padded(line: list[str]) -> str:
+        cells = (
+            cell.ljust(widths[j]) if j in words else cell.rjust(widths[j]) for j, cell in enumerate(line)
+        )
+        return "  ".join(cells).rstrip()
+
+    return "\n".join(map(padded, [header, *lines]))
+
+
+def _number(value: float, decimals: int = 6) -> str:
+    if math.isnan(value):
+        return "-"
+    fixed = abs(value) < 1e7 and (decimals == 2 or not 0 < abs(value) < 1e-3)
+    return f"{value:.{decimals}f}" if fixed else f"{value:.{max(decimals - 2, 1)}e}"
+
+
+def p_value(value: float) -> str:
+    return "-" if math.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def _flow(fit: Fit) -> str:
+    flows = list(fit.design.sites)
+    sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
+    head = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows used, at {sites}."
+    if len(flows) > MOST_SITES:
+        flows = sorted(
+            (flow for flow in flows if flow.used < flow.read), key=lambda flow: flow.used - flow.read
+        )
+    lines = [[flow.site, f"{flow.read:,}", f"{flow.used:,}", flow.left_out] for flow in flows[:MOST_SITES]]
+    if rest := flows[MOST_SITES:]:
+        read, used = sum(flow.read for flow in rest), sum(flow.used for flow in rest)
+        lines.append([f"{len(rest)} more", f"{read:,}", f"{used:,}", f"{read - used:,}; see --json or --out"])
+    return f"{head}\n{_aligned(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
+
+
+def _coefficients(fit: Fit) -> str:
+    design, table, more = fit.design, fit.table(), ""
+    sites = [name for name, own in zip(design.columns, site_columns(design), strict=True) if own]
+    if len(sites) > MOST_SITES:
+        table = table.drop(parameter_names(design, fit.family, sites), errors="ignore")
+        more = f"\nThe {len(sites)} site intercepts are not shown; see --json or --out."
+    columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
+    if "std_error" in table:
+        columns["std. error"] = [_number(value) for value in table["std_error"]]
+        columns["z" if fit.df is None else "t"] = [_number(value, 2) for value in table["statistic"]]
+        columns["p"] = [p_value(value) for value in table["p_value"]]
+    if fit.ratio_name:
+        columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
+    if "std_error" in table:
+        ends = table[["ratio_lower", "ratio_upper"] if fit.ratio_name else ["lower", "upper"]].to_numpy()
+        columns["95% interval"] = [f"{_number(lower, 4)} to {_number(upper, 4)}" for lower, upper in ends]
+    return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
+
+
+def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
+    def cell(name: str, value: Any) -> str:
+        if isinstance(value, float):
+            return (
+                p_value(value) if name == "p_value" else f"{value:g}" if name in COUNTS else _number(value, 4)
+            )
+        return str(value)
+
+    frame = frame.reset_index() if index else frame
+    lines = [[cell(*pair) for pair in line.items()] for line in frame.to_dict("records")]
+    words = tuple(place for place, kind in enumerate(frame.dtypes) if kind.kind == "O")
+    return _aligned([str(name).replace("_", " ") for name in frame.columns], lines, words)
+
+
+def _options(fit: Fit) -> list[str]:
+    parts = []
+    if fit.comparison is not None:
+        parts.append(textwrap.fill(str(fit.comparison), 110))
+    if fit.by_site is not None and fit.heterogeneity is not None and len(fit.by_site):
+        table = fit.heterogeneity
+        if len(fit.sites) <= 6:
+            own = fit.by_site.groupby("term", sort=False)["estimate"]
+            lines = [[term, *(_number(value, 4) for value in values)] for term, values in own]
+            parts.append(
+                f"Each site's own estimates (- where it has none)\n{_aligned(['term', *fit.sites], lines)}"
+            )
+        parts.append(f"Heterogeneity of the sites' own estimates\n{_frame_text(table)}")
+    if fit.hazards_test is not None:
+        title = "Proportional hazards: score tests for a coefficient that changes with time"
+        parts.append(f"{title}\n{_frame_text(fit.hazards_test)}")
+    if fit.curves is not None:
+        parts.append(f"Kaplan-Meier survival\n{_frame_text(fit.curves, index=False)}")
+    if (validation := fit.validation) is not None:
+        overall = validation.overall.to_frame("all sites").T.astype({"rows": int}).assign(note="")
+        table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall
+        parts.append(f"Each site predicted by a fit without it\n{_frame_text(table.rename_axis('site'))}")
+        if validation.calibration is not None:
+            parts.append(
+                f"Calibration of those predictions\n{_frame_text(validation.calibration, index=False)}"
+            )
+    return parts

@@ -1,0 +1,97 @@
+"""What a fit says in words: how it ended, and what a reader of its coefficients must know."""
+
+from __future__ import annotations
+
+from fedkeel.tables.fitting.inference import sites_with_rows
+from fedkeel.tables.fitting.model import Model
+from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN
+from fedkeel.tables.fitting.solve import Solution
+from fedkeel.tables.flow import listing
+
+MOST_NAMES = 40
+
+
+def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
+    run = solution.run
+    method = type(run.method).__name__
+    away = f"a Newton step would move a standardised coefficient by {solution.distance:.2g}"
+    if solution.status == "converged":
+        return f"{method} reached the pooled answer; {exchanges} exchanges in all."
+    if solution.status == "separated":
+        cause = "order the events perfectly" if model.family == "cox" else "predict the outcome perfectly"
+        terms = listing(unbounded, MOST_NAMES)
+        return (
+            f"No finite estimate exists for {terms}: these terms {cause} for some rows "
+            "(separation), so the likelihood rises for ever. Merge rare levels, drop terms, or add a "
+            "ridge penalty with --l2."
+        )
+    if solution.status == "diverged":
+        cause = (
+            run.message
+            if run.status == "diverged"
+            else "It ended further away than it began; take a smaller --step."
+        )
+        return f"{method} did not reach the pooled answer. {cause}"
+    if model.recipe.wide and not model.recipe.l2:
+        cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
+    elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
+        cure = (
+            "Some columns are nearly collinear, predict some outcomes almost perfectly, or have an extreme "
+            "outlier: drop one, or add a ridge penalty with --l2."
+        )
+    elif solution.status == "drifted":
+        cure = "The sites' local steps drift apart: use scaffold, or leave out --method."
+    else:
+        cure = "Allow more --rounds" + ("." if method == "Newton" else ", or leave out --method.")
+    if solution.status == "drifted":
+        return f"{method} settled somewhere other than the pooled answer: {away}. {cure}"
+    return f"{method} used its {run.rounds} rounds before reaching the pooled answer: {away}. {cure}"
+
+
+def description(model: Model, errors: str, collinear: list[str], excluded: list[str]) -> list[str]:
+    design, recipe = model.design, model.recipe
+    outcome, sentences = design.outcome, []
+    if model.family == "binomial":
+        sentences.append(f"The event is {outcome.name} = {outcome.event}, in {_events(model)}.")
+    if model.family == "multinomial":
+        sentences.append(f"Each level of {outcome.name} is compared with {outcome.levels[0]}.")
+    if model.family == "cox":
+        sentences.append(
+            f"The event is {outcome.name} = {outcome.event}, in {_events(model)}. Ties follow Efron."
+        )
+        sentences.append(
+            "The sites share one baseline hazard. For that each revealed its event times, and its "
+            "sums over the rows at risk at each one, from which single rows can be worked out."
+            if model.shared_baseline
+            else "The model is stratified by site: each has its own baseline, and no event time left it."
+        )
+    sentences += design.notes
+    aside = [flow for flow in design.sites if flow.set_aside and flow.site not in excluded]
+    for reason in dict.fromkeys(flow.set_aside for flow in aside):
+        names = [flow.site for flow in aside if flow.set_aside == reason]
+        sentences.append(f"A site is set aside if {reason}: {listing(names, 5 * MOST_NAMES)}.")
+    if excluded:
+        sentences.append(f"Left out at the analyst's request: {listing(excluded, MOST_NAMES)}.")
+    if collinear:
+        sentences.append(f"Dropped as collinear with the other columns: {listing(collinear, MOST_NAMES)}.")
+    if recipe.l2:
+        sentences.append(
+            f"A ridge penalty of {recipe.l2:g} shrinks the standardised coefficients, but no intercept. "
+            "A penalised fit has no standard errors or p-values."
+        )
+    elif recipe.wide:
+        sentences.append(
+            f"With {recipe.size:,} parameters, over {MOST_FOR_HESSIAN:,}, the Hessian is too large to send. "
+            "So there are no standard errors, and collinear columns are not looked for."
+        )
+    elif errors == "robust":
+        sentences.append("Standard errors are robust (sandwich, HC0).")
+    elif errors == "cluster":
+        sites = sites_with_rows(model)
+        sentences.append(f"Standard errors are clustered by site, with t on {sites - 1} degrees of freedom.")
+    return sentences
+
+
+def _events(model: Model) -> str:
+    count = f"{model.totals.outcome[0]:,.10g}"
+    return f"rows of total weight {count}" if model.design.study.weights else f"{count} rows"

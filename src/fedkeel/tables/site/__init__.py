@@ -1,0 +1,1 @@
+"""What runs at a site, on its own table."""
