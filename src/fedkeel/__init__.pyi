@@ -35,6 +35,7 @@ from .methods.gradient_descent import GradientDescent as GradientDescent
 from .methods.gradient_descent import MinibatchSGD as MinibatchSGD
 from .methods.lbfgs import LBFGS as LBFGS
 from .methods.local import LocalMethod as LocalMethod
+from .methods.local_work import LocalWork as LocalWork
 from .methods.newton import Newton as Newton
 from .methods.scaffold import Scaffold as Scaffold
 from .methods.selection import ClientSelection as ClientSelection

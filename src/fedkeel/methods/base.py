@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange.task import ClientFunction, Task
-from fedkeel.values import given_fields
+from fedkeel.methods.local_work import LocalWork
+from fedkeel.values import check_choice, fields, given_fields
 from fedkeel.vector import Vector
 
 Observed = dict[str, Any]
@@ -17,6 +18,8 @@ Observed = dict[str, Any]
 
 SERVER_ONLY = {"server_only": True}
 """Metadata for a field that no client function reads, and that is therefore never sent."""
+
+LOCAL_SETTINGS = [field.name for field in fields(LocalWork)]
 
 
 class Clients(Protocol):
@@ -76,6 +79,41 @@ class Method(Task):
 
     needs_every_client: ClassVar[bool] = False
     """True if no round can do without a client, as when pooled losses are compared."""
+
+    local_names: ClassVar[Mapping[str, str | None]] = {}
+    """The method's own names for settings of `LocalWork`, as in `{"step": "lr"}`.
+
+    A setting that is not listed goes by its standard name. None says that the method lacks it.
+    """
+
+    @property
+    def local_work(self) -> LocalWork | None:
+        """The settings under their standard names; None if it has none, so no local steps and no batches."""
+        names = {name: name for name in LOCAL_SETTINGS if hasattr(self, name)}
+        for standard, own in self.local_names.items():
+            check_choice(f"a key of {type(self).__name__}.local_names", standard, LOCAL_SETTINGS)
+            if own is not None and not hasattr(self, own):
+                raise InputError(f"{type(self).__name__}.local_names names {own!r}, which it does not have")
+        found = {name: getattr(self, own) for name, own in {**names, **self.local_names}.items() if own}
+        return LocalWork(**found) if found else None
+
+    def setting_name(self, setting: str) -> str | None:
+        """The keyword by which a user gives this setting of `LocalWork`; None if it cannot be given."""
+        check_choice("a setting of local work", setting, LOCAL_SETTINGS)
+        own = self.local_names.get(setting, setting)
+        return own if any(field.init and field.name == own for field in fields(self)) else None
+
+    def with_local_work(self, **settings: Any) -> Self:
+        """The same method with other settings of `LocalWork`. Local steps and epochs replace each other."""
+        if settings.get("local_steps") or settings.get("local_epochs"):
+            settings = {"local_steps": None, "local_epochs": None} | settings
+        changes, work = {}, self.local_work or LocalWork()
+        for setting, value in settings.items():
+            if own := self.setting_name(setting):
+                changes[own] = value
+            elif value != getattr(work, setting):
+                raise InputError(f"{type(self).__name__} has no setting for {setting}")
+        return dataclasses.replace(self, **changes) if changes else self  # type: ignore[type-var]
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
         """The method to run for a model of `size` parameters. Raises `InputError` where it cannot run."""

@@ -1,9 +1,7 @@
 """What the methods with local steps share: their settings, the server's step and the clients' spread."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -11,6 +9,7 @@ import jax
 from fedkeel.errors import InputError
 from fedkeel.methods.base import SERVER_ONLY, Clients, Method, Observed
 from fedkeel.methods.descent import Path
+from fedkeel.methods.local_work import LocalWork, Step
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number
 from fedkeel.vector import Vector, is_traced, maximum, on_host, sqrt
@@ -32,7 +31,7 @@ class LocalMethod(Method):
         clip: the greatest length of a local (corrected) gradient.
     """
 
-    step: float | Fraction | Callable[[Any], Any]
+    step: Step
     local_steps: int | None = None
     local_epochs: int | None = None
     batch_size: int | None = None
@@ -95,6 +94,10 @@ class LocalMethod(Method):
     def optimizer(self) -> Any:
         """The server's optimiser, given or built in, or None. It can serve as another method's too."""
         return self.server_optimizer
+
+    @property
+    def local_work(self) -> LocalWork:
+        return replace(super().local_work or LocalWork(), server_optimizer=self.optimizer)
 
     def without_optimizer(self) -> "LocalMethod":
         """The method with the same local steps and a plain server. Both rest at the same models."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from fedkeel.exchange.reduce import MAX, MEAN
 from fedkeel.exchange.task import Task
 from fedkeel.methods.base import Clients, Method, Observed
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.methods.site import Site
 from fedkeel.vector import Vector, ratio, sqrt
 
@@ -19,10 +20,10 @@ def secants(method: Method, move: Vector, change: Vector, mean_square: Any, larg
     smoothness = ratio(sqrt(largest_square), length)
     dissimilarity = ratio(sqrt(mean_square - change.square()), length)
     observed = {"smoothness": smoothness, "dissimilarity": dissimilarity}
-    step, local_steps = getattr(method, "step", None), getattr(method, "local_steps", 1)
-    if step is not None and not callable(step):
+    if (work := method.local_work) and (step := work.fixed_step) is not None:
         observed["eta_L"] = step * smoothness
-        if local_steps is not None:
+        if work.local_epochs is None:
+            local_steps = 1 if work.local_steps is None else work.local_steps
             observed["K_eta_delta"] = local_steps * step * dissimilarity
     return observed
 
@@ -53,6 +54,10 @@ class WithSecants(Method):
     @property
     def unwrapped(self) -> Method:
         return self.method
+
+    @property
+    def local_work(self) -> LocalWork | None:
+        return self.method.local_work
 
     def memory(self, model: Vector) -> Any:
         return self.method.memory(model)

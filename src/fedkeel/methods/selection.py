@@ -50,6 +50,7 @@ class ClientSelection(LocalMethod):
     keep_draw: bool = False
 
     needs_every_client: ClassVar[bool] = True
+    selects_client: ClassVar[bool] = True
 
     def memory(self, model: Vector) -> Vector:
         return model.zeros()
