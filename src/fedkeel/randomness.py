@@ -15,6 +15,7 @@ from fedkeel.vector import namespace
 # Two rows keep their distance with probability 2**-SHUFFLE_ROUNDS.
 SHUFFLE_ROUNDS = 12
 _GOLDEN = np.uint32(0x9E3779B9)
+_DROPOUT = 2**31  # far from the numbers that exchanges and methods fold into a round's key
 
 
 def _scramble(h: Any) -> Any:
@@ -79,3 +80,9 @@ def shuffled(key: Any, rows: Any, positions: Any) -> Any:
 def cohort(seed: int, round_: int, clients: int, size: int) -> np.ndarray:
     """The clients that take part in a round, in increasing order."""
     return np.sort(np.random.default_rng([seed, round_]).choice(clients, size, replace=False, shuffle=False))
+
+
+def replying(seed: int, round_: int, drawn: np.ndarray, dropout: float) -> np.ndarray:
+    """Those of the drawn clients that reply. Whether one does never depends on who else was drawn."""
+    key = fold(fold(seed_key(seed), round_), _DROPOUT)
+    return drawn[fold(key, drawn) >> 8 >= round(dropout * 2**24)]

@@ -164,6 +164,8 @@ class Loop:
 
     def _verdict(self, row: Row) -> Ending | None:
         tol, number = self.settings.tol, row["round"]
+        if row.get("replied") == 0:
+            return None
         if tol is not None and row.get("gradient_norm", math.inf) <= tol:
             return "converged", f"The pooled gradient's length fell to {tol:g} in round {number}."
         if row.get("converged") and self.engine.problem.objective.noisy:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -22,7 +21,7 @@ from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.secants import WithSecants
 from fedkeel.problems.problem import Problem
-from fedkeel.values import check_count
+from fedkeel.values import check_count, check_number
 
 UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -40,6 +39,7 @@ def run(
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     *,
+    dropout: float = 0,
     tol: float | None = None,
     rest: float | None = None,
     verify: bool = True,
@@ -57,7 +57,8 @@ def run(
         method: `fk.Auto()` by default.
         start: the first server model; by default the problem's own.
         clients_per_round: how many are sampled, uniformly, in each round; all by default.
-        seed: fixes the cohorts and the batches.
+        dropout: the chance that a client who is drawn does not reply in that round.
+        seed: fixes the cohorts, the dropouts and the batches.
         eval_every: the rounds between looks at the pooled loss, which are not charged; 0 for none.
         keep_iterates: keep the server model of every round.
         stop_early: end a run that is seen to be unstable. A value that is not finite always ends it.
@@ -72,7 +73,7 @@ def run(
         engine: "compiled", "eager" or "exact"; by default the one that suits the problem.
         progress: show a progress bar on a terminal.
     """
-    method = checked_method(problem, method, clients_per_round)
+    method = checked_method(problem, method, clients_per_round, dropout)
     scores = None
     if any(given is not None for given in (validation, test, metrics)):
         from fedkeel.driver.held_out import HeldOut
@@ -101,7 +102,9 @@ def run(
     def finish(clients: Engine, stepper: type[Rounds]) -> Result:
         return Loop(clients, stepper, clients.problem.model(start), settings).finish()
 
-    connected = functools.partial(connect, problem, method, seed=seed, clients_per_round=clients_per_round)
+    def connected(kind: str | type[Engine]) -> Engine:
+        return connect(problem, method, kind, seed, clients_per_round).with_dropout(dropout)
+
     with jax.enable_x64(problem.double), np.errstate(all="ignore"):
         clients = connected(chosen)
         # A method that branches on values cannot be traced whole, and perhaps not in its client function.
@@ -116,7 +119,9 @@ def run(
         return finish(clients, Rounds)
 
 
-def checked_method(problem: Problem, method: Method | None, clients_per_round: int | None = None) -> Method:
+def checked_method(
+    problem: Problem, method: Method | None, clients_per_round: int | None = None, dropout: float = 0
+) -> Method:
     """The method that will really run on this problem."""
     if not isinstance(problem, Problem):
         raise InputError(
@@ -133,6 +138,12 @@ def checked_method(problem: Problem, method: Method | None, clients_per_round: i
         raise InputError(
             f"clients_per_round is {clients_per_round}, but there are only {len(problem)} clients"
         )
+    check_number("dropout", dropout, zero=True, below=1)
+    if dropout and method.needs_every_client:
+        raise InputError(
+            f"{type(method).__name__} needs every client in each round; leave out dropout, or use Auto"
+        )
     if problem.objective.noisy:
         method = method.for_random_loss()
-    return method.resolve(size=problem.start.size, sampled=(clients_per_round or len(problem)) < len(problem))
+    sampled = (clients_per_round or len(problem)) < len(problem) or dropout > 0
+    return method.resolve(size=problem.start.size, sampled=sampled)

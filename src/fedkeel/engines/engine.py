@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -75,10 +75,16 @@ class PartialSum(NamedTuple):
         )
 
 
+class NobodyReplied(Exception):
+    """Every client of a round has dropped out, so the round changes nothing."""
+
+
 class Engine(ABC):
     """The `Clients` of a run. Subclasses carry requests and hold the clients' memory."""
 
     name: str
+    dropout = 0.0
+    """The chance that a client who is drawn for a round does not reply in it."""
 
     def __init__(
         self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
@@ -93,13 +99,18 @@ class Engine(ABC):
         self.everyone = np.arange(self.count)
         self.begin(0)
 
+    def with_dropout(self, chance: float) -> Self:
+        self.dropout, self.sampled = float(chance), self.sampled or chance > 0
+        return self
+
     def begin(self, round_: int) -> None:
-        """Enter a round, and draw its cohort."""
+        """Enter a round, and draw its cohort: the clients that will reply. At the start, all do."""
         self.round, self._exchanges = round_, 0
-        drawn = self.sampled and round_ > 0
-        self.cohort = (
-            randomness.cohort(self.seed, round_, self.count, self.per_round) if drawn else self.everyone
-        )
+        self.drawn = self.cohort = self.everyone
+        if round_ > 0 and self.per_round < self.count:
+            self.drawn = self.cohort = randomness.cohort(self.seed, round_, self.count, self.per_round)
+        if round_ > 0 and self.dropout:
+            self.cohort = randomness.replying(self.seed, round_, self.drawn, self.dropout)
 
     @property
     def key(self) -> Any:
@@ -110,10 +121,13 @@ class Engine(ABC):
         self.commit()
         self._exchanges += 1
         self._buffers_before = self.buffers
+        sent = Ledger(exchanges=1, bytes_down=payload_bytes((message, self.buffers)) * len(self.drawn))
+        if not len(self.cohort):
+            self.ledger = self.ledger.plus(sent)
+            raise NobodyReplied
         partial = self.carry(
             Request(client, message, randomness.fold(self.key, self._exchanges)), self.cohort
         )
-        sent = Ledger(exchanges=1, bytes_down=payload_bytes((message, self.buffers)) * len(self.cohort))
         self.ledger = self.ledger.plus(sent).plus(partial.cost)
         if partial.failing_site is not None:
             self.discard()

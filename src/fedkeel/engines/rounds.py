@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.engine import Engine
+from fedkeel.engines.engine import Engine, NobodyReplied
 from fedkeel.engines.evaluation import Evaluation, summary
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
@@ -39,6 +39,10 @@ class Rounds:
             state, observed = engine.method.round(engine, self.state)
         except NonFiniteReply as error:
             return self._failed(str(error))
+        except NobodyReplied:
+            state, observed = self.state, {}
+        if engine.dropout:
+            observed = observed | {"replied": len(engine.cohort)}
         state = on_host(state)
         model = state.model.flat()
         if not is_finite(model):

@@ -48,14 +48,18 @@ class Record:
 
 
 class TracedClients:
-    """`Clients` inside a trace, with every client present."""
+    """`Clients` inside a trace. The groups hold every client or, if `sampled`, one cohort."""
 
-    sampled = False
     buffers = None
 
-    def __init__(self, federated: Federated, memory: list[Any], seed_key: Any, round_: Any) -> None:
+    def __init__(
+        self, federated: Federated, memory: list[Any], seed_key: Any, round_: Any, sampled: bool = False
+    ) -> None:
         self.store, self.groups = federated
         self.count, self.round, self.key = len(self.store.rows), round_, fold(seed_key, round_)
+        self.sampled, self.share = sampled, 1
+        if sampled:
+            self.share = sum(self.store.weights[group.indices] @ group.present for group in self.groups)
         self.memory = self._memory_before = memory
         self.traffic, self.work, self.failing_site = Ledger(), jnp.zeros(2, int), jnp.int32(NOBODY)
 
@@ -77,7 +81,7 @@ class TracedClients:
             merge, each=functools.partial(jax.tree.map, lambda *both: jnp.concatenate(both))
         )
         total = functools.reduce(join, (part.total for part in parts))
-        return finish(in_cohort_order(total, self.groups, self.count), 1)
+        return finish(in_cohort_order(total, self.groups, self.count), self.share)
 
     def discard(self) -> None:
         self.memory = self._memory_before
@@ -88,9 +92,9 @@ class TracedClients:
 
 
 def whole_round(
-    federated: Federated, method: Method, whole: Whole, seed_key: Any, round_: Any
+    federated: Federated, method: Method, whole: Whole, seed_key: Any, round_: Any, sampled: bool = False
 ) -> tuple[Whole, Record]:
-    clients = TracedClients(federated, whole.memory, seed_key, round_)
+    clients = TracedClients(federated, whole.memory, seed_key, round_, sampled)
     state, observed = method.round(clients, whole.state)
     after = jax.tree.map(
         lambda new, old: jnp.asarray(new, jnp.result_type(old)), Whole(state, clients.memory), whole
