@@ -18,6 +18,7 @@ from fedkeel.exchange.ledger import Ledger
 from fedkeel.exchange.request import Request
 from fedkeel.exchange.task import task_and_name
 from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import is_finite, on_host
 
@@ -114,10 +115,7 @@ class CompiledEngine(Engine):
 
 def _local_work(problem: Problem, method: Method) -> tuple[int | None, float]:
     """A guess at a method's batch size and gradients per exchange. It affects speed, never the arithmetic."""
-    method = method.unwrapped
-    batch_size, epochs = getattr(method, "batch_size", None), getattr(method, "local_epochs", None)
-    if epochs is not None:
-        return batch_size, epochs * max(problem.rows.mean() / (batch_size or np.inf), 1)
-    return batch_size, getattr(method, "local_steps", None) or (
-        TYPICAL_ADAPTIVE_STEPS if method.adaptive else 1
-    )
+    work = method.local_work or LocalWork()
+    if work.local_epochs is not None:
+        return work.batch_size, work.local_epochs * max(problem.rows.mean() / (work.batch_size or np.inf), 1)
+    return work.batch_size, work.local_steps or (TYPICAL_ADAPTIVE_STEPS if method.adaptive else 1)

@@ -30,7 +30,7 @@ def can_scan(engine: Engine) -> bool:
     if not isinstance(engine, CompiledEngine) or engine.sampled or engine.method.adaptive:
         return False
     # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
-    if callable(getattr(engine.method.unwrapped, "step", None)):
+    if (work := engine.method.local_work) and work.scheduled:
         return False
     return not (engine.schedule.threaded or engine.call_each) and engine.schedule.work < WORK_PER_CALL
 
