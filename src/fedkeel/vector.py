@@ -10,11 +10,24 @@ import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+# The kinds of value that pass through every engine. No one class covers NumPy, JAX, PyTorch and fractions,
+# so these name what is meant, and a type checker takes them on trust.
+Scalar: TypeAlias = Any
+"""One number: Python's, a `Fraction`, or an array with no axes, which may be traced."""
+Array: TypeAlias = Any
+"""NumPy's or JAX's, or a tensor inside PyTorch's local loop."""
+Key: TypeAlias = Any
+"""32 random bits, as a `Scalar`."""
+Tree: TypeAlias = Any
+"""A pytree of arrays: parameters, buffers, a client's memory, a message."""
+Batch: TypeAlias = Any
+"""Some rows of one client, in the form that its objective reads."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -62,6 +75,17 @@ class Vector:
 
     def norm(self) -> Any:
         return sqrt(self.square())
+
+    def sqrt(self) -> Vector:
+        """Each value's root, with a slope of zero at zero so that a round at rest has a derivative."""
+
+        def root(leaf: Array) -> Array:
+            positive = leaf + (leaf == 0)
+            return (positive.sqrt() if hasattr(leaf, "sqrt") else namespace(leaf).sqrt(positive)) * (
+                leaf != 0
+            )
+
+        return self.map(root)
 
     def flat(self) -> Any:
         """All values as one array. Too slow for a local loop."""

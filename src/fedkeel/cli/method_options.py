@@ -60,8 +60,10 @@ class MethodOptions:
     """The decay of the second moment in fedadam and fedyogi; 0.99 by default."""
     tau: float | None = None
     """What those three add to the root of the second moment; 0.001 by default."""
+    local_optimizer: Literal["sgd", "adam", "adamw"] | None = None
+    """What takes the local steps; sgd by default. Its state restarts in each round."""
     momentum: float | None = None
-    """Local momentum."""
+    """Local momentum; for adam and adamw, the decay of the first moment."""
     weight_decay: float | None = None
     """Local weight decay."""
     clip: float | None = None

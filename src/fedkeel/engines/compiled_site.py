@@ -14,7 +14,7 @@ from fedkeel.engines.batches import draw
 from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.schedule import Shape
 from fedkeel.engines.store import Store
-from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches, Carry, Site, Usage
 from fedkeel.randomness import fold
 from fedkeel.vector import Vector
@@ -100,14 +100,14 @@ class CompiledSite(Site):
         function = self._function(quantity)
         return self._on_batches(Batches(1, batch_size))(0, lambda *batch: function(*vectors, *batch))
 
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
         on_batch = self._on_batches(batches)
-        flip = first_layer_flip(walker.model, self.store.blocks, batches.steps)
-        rule = flip(rule)
+        flip = first_layer_flip(state.model, self.store.blocks, batches.steps)
+        optimizer = flip(optimizer)
 
-        def step(number: Any, walker: Walker) -> Walker:
-            model = flip(walker.model)
+        def step(number: Any, state: LoopState) -> LoopState:
+            model = flip(state.model)
             gradient = on_batch(number, lambda *batch: self._function("gradient")(model, *batch))
-            return advance(rule, walker, flip(gradient))
+            return optimizer.advance(state, flip(gradient), self.objective.unused)
 
-        return flip(jax.lax.fori_loop(0, batches.steps, step, flip(walker)))
+        return flip(jax.lax.fori_loop(0, batches.steps, step, flip(state)))

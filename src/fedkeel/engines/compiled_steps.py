@@ -9,7 +9,7 @@ import numpy as np
 from fedkeel.engines.compiler import Tuning, compiled
 from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.store import aligned_room
-from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.problems.objective import Objective
 from fedkeel.vector import on_host
 
@@ -21,9 +21,15 @@ MOST_BYTES = 2**21  # of the rows of one call
 
 
 def compiled_steps(
-    objective: Objective, rule: Rule, walker: Walker, buffers: Any, data: Any, steps: list[Step], alone: bool
-) -> tuple[Walker, Any]:
-    """The walker and the buffers after these steps, whose number causes no compilation.
+    objective: Objective,
+    optimizer: LocalOptimizer,
+    state: LoopState,
+    buffers: Any,
+    data: Any,
+    steps: list[Step],
+    alone: bool,
+) -> tuple[LoopState, Any]:
+    """The state and the buffers after these steps, whose number causes no compilation.
 
     A client that is `alone`, as a real site is, may use every core.
     """
@@ -33,7 +39,7 @@ def compiled_steps(
     batch_bytes = sum(column[:width].nbytes for column in jax.tree.leaves(data))
     capacity = min(max(MOST_BYTES // batch_bytes, 1), MOST_STEPS)
     # Each call updates this in place, so it must not be an array of JAX's that the method still holds.
-    carry = jax.device_put(on_host((walker, buffers)))
+    carry = jax.device_put(on_host((state, buffers)))
     for start in range(0, len(lines), capacity):
         rows = np.concatenate(lines[start : start + capacity])
         block, count = aligned_room([data], capacity * width), len(rows) // width
@@ -44,24 +50,26 @@ def compiled_steps(
             else:
                 room[: len(rows)] = column[rows]
         block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
-        carry = call(objective, rule, carry, block, block_keys, count)
-    walker, after = on_host(carry)
-    return walker, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
+        carry = call(objective, optimizer, carry, block, block_keys, count)
+    state, after = on_host(carry)
+    return state, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
 
 
-def _steps(objective: Objective, rule: Rule, carry: Any, block: Any, keys: Any, count: Any) -> Any:
+def _steps(
+    objective: Objective, optimizer: LocalOptimizer, carry: Any, block: Any, keys: Any, count: Any
+) -> Any:
     batches = jax.tree.map(lambda column: column.reshape(len(keys), -1, *column.shape[1:]), block)
     flip = first_layer_flip(carry[0].model, block, len(keys))
-    rule = flip(rule)
+    optimizer = flip(optimizer)
 
     def train(model: Any, buffers: Any, key: Any, batch: Any) -> Any:
         gradient, after = objective.given(buffers, key).train(flip(model), batch, None)
         return flip(gradient), after
 
     def step(number: Any, carry: Any) -> Any:
-        (walker, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
-        gradient, after = for_device(train, objective)(walker.model, buffers, keys[number], batch)
+        (state, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
+        gradient, after = for_device(train, objective)(state.model, buffers, keys[number], batch)
         after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, buffers)
-        return advance(rule, walker, gradient), after
+        return optimizer.advance(state, gradient, objective.unused), after
 
     return flip(jax.lax.fori_loop(0, count, step, flip(carry)))

@@ -14,7 +14,7 @@ import numpy as np
 from fedkeel.engines.batches import draw
 from fedkeel.engines.compiled_steps import Step, compiled_steps
 from fedkeel.engines.differentiable import differentiable
-from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches, Carry, Site
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
@@ -43,7 +43,7 @@ class EagerSite(Site):
         self._exchange_key = key
 
     @functools.cached_property
-    def key(self) -> Any:
+    def key(self) -> Any:  # type: ignore[override]
         return fold(self._exchange_key, self.index)
 
     def loop(self, go_on: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -97,44 +97,51 @@ class EagerSite(Site):
         )
         return functools.reduce(functools.partial(jax.tree.map, operator.add), map(on_host, parts))
 
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
         def is_full(step: Step) -> bool:
             return step[0] is not None and len(step[0]) == batches.size
 
-        lines, traced = self.batch_rows(batches), is_traced((rule, walker))
+        lines, traced = self.batch_rows(batches), is_traced((optimizer, state))
         # Only full batches are compiled, since each other length would be compiled anew.
         for full, run in itertools.groupby(zip(lines, self.step_keys(len(lines)), strict=True), is_full):
             steps: list[Step] = list(run)
             in_loop = self.problem.in_loop(len(steps[0][0])) if full and not traced else None
             if in_loop is None:
-                walker = self._steps(rule, walker, steps)
+                state = self._steps(optimizer, state, steps)
                 continue
             alone = len(self.problem) == 1
-            walker, buffers = compiled_steps(in_loop, rule, walker, self.buffers, self.data, steps, alone)
+            state, buffers = compiled_steps(in_loop, optimizer, state, self.buffers, self.data, steps, alone)
             self.buffers = self.new_buffers = buffers
-        return walker
+        return state
 
-    def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
+    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[Step]) -> LoopState:
         """Take these steps one at a time."""
-        traced, chunked = is_traced((rule, walker)), self.objective.chunk(self.problem) is not None
+        traced, chunked = is_traced((optimizer, state)), self.objective.chunk(self.problem) is not None
         step = local_step
         if self.objective.jittable and not traced:
-            step, rule, walker = _compiled_step, jax.device_put(rule), jax.tree.map(jax.numpy.array, walker)
+            step, optimizer, state = (
+                _compiled_step,
+                jax.device_put(optimizer),
+                jax.tree.map(jax.numpy.array, state),
+            )
         for rows, key in steps:
             objective = self.objective.given(self.buffers, key)
             if traced or (rows is None and chunked):
-                walker = advance(rule, walker, self._on(objective, "gradient", (walker.model,), rows))
+                gradient = self._on(objective, "gradient", (state.model,), rows)
+                state = optimizer.advance(state, gradient, objective.unused)
                 continue
             batch = self.data if rows is None else objective.take(self.data, rows)
-            walker, buffers = step(objective, rule, walker, batch)
+            state, buffers = step(objective, optimizer, state, batch)
             if buffers is not None:
                 self.buffers = self.new_buffers = buffers
-        return on_host(walker)
+        return on_host(state)
 
 
-def local_step(objective: Objective, rule: Rule, walker: Walker, batch: Any) -> tuple[Walker, Any]:
-    gradient, buffers = objective.train(walker.model, batch, None)
-    return advance(rule, walker, gradient), buffers
+def local_step(
+    objective: Objective, optimizer: LocalOptimizer, state: LoopState, batch: Any
+) -> tuple[LoopState, Any]:
+    gradient, buffers = objective.train(state.model, batch, None)
+    return optimizer.advance(state, gradient, objective.unused), buffers
 
 
-_compiled_step = jax.jit(local_step, donate_argnames="walker")
+_compiled_step = jax.jit(local_step, donate_argnames="state")

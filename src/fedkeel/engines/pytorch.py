@@ -15,7 +15,8 @@ from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import PartialSum
 from fedkeel.exchange.request import Request
-from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.descent import LocalOptimizer, LoopState
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
 from fedkeel.vector import Vector, is_traced
@@ -26,14 +27,14 @@ THREADED_IN_LOOP = 5_000  # parameters
 class TorchSite(EagerSite):
     objective: TorchLoss
 
-    def _steps(self, rule: Rule, walker: Walker, steps: list[Step]) -> Walker:
+    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[Step]) -> LoopState:
         lines = [rows for rows, _ in steps]
         objective, network = self.objective, self.objective.network
         in_chunks = self.rows > CHUNK and objective.separable and not network.stateful
-        if (lines[0] is None and in_chunks) or is_traced((rule, walker)):
-            return super()._steps(rule, walker, steps)
-        replica = network.loaded(walker.model, self.buffers)
-        rule, walker = jax.tree.map(self._on_device, (rule, walker._replace(model=None)))  # type: ignore[arg-type]
+        if (lines[0] is None and in_chunks) or is_traced((optimizer, state)):
+            return super()._steps(optimizer, state, steps)
+        replica = network.loaded(state.model, self.buffers)
+        optimizer, state = jax.tree.map(self._on_device, (optimizer, state._replace(model=None)))  # type: ignore[arg-type]
         model = Vector(replica.values, self.problem.start.structure)
         next_batch = self.batches(lines)
         with objective.given(None, 0).seeded(), torch.enable_grad():
@@ -41,16 +42,16 @@ class TorchSite(EagerSite):
                 if objective.random:
                     network.seed(key)
                 gradients = replica.gradients(replica.loss(next(next_batch)))
-                if rule.plain and walker.gradient_sum is None:  # `advance`, fused and in place
-                    torch._foreach_add_(replica.values, gradients, alpha=-rule.step)
-                    if rule.offset is not None:
-                        torch._foreach_add_(replica.values, rule.offset.leaves, alpha=-rule.step)
+                if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
+                    for leaves in (gradients, *(offset.leaves for offset in offsets)):
+                        torch._foreach_add_(replica.values, leaves, alpha=-optimizer.step)
                 else:
-                    walker = advance(rule, walker._replace(model=model), Vector(gradients, model.structure))
-                    torch._foreach_copy_(replica.values, walker.model.leaves)
+                    gradient = Vector(gradients, model.structure)
+                    state = optimizer.advance(state._replace(model=model), gradient, objective.unused)
+                    torch._foreach_copy_(replica.values, state.model.leaves)
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
         end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))
-        return jax.tree.map(data.as_array, walker._replace(model=end))
+        return jax.tree.map(data.as_array, state._replace(model=end))
 
     def _on_device(self, leaf: Any) -> Any:
         return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
@@ -81,7 +82,7 @@ class TorchEngine(EagerEngine):
 
     def threaded(self, request: Request) -> bool:
         """Compiled loops draw their own masks, so they need not wait for PyTorch's one generator."""
-        problem, batch_size = self.problem, getattr(self.method.unwrapped, "batch_size", None) or math.inf
+        problem, batch_size = self.problem, (self.method.local_work or LocalWork()).batch_size or math.inf
         large = (
             request.remember and problem.start.size >= THREADED_IN_LOOP and batch_size < problem.rows.max()
         )

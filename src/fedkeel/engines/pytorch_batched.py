@@ -18,7 +18,7 @@ import torch
 from fedkeel.engines.eager import Answer, serve
 from fedkeel.engines.pytorch import TorchEngine, TorchSite
 from fedkeel.exchange.request import Request
-from fedkeel.methods.descent import Rule, Walker, advance
+from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches
 from fedkeel.problems.arrays import form
 from fedkeel.problems.pytorch import data
@@ -29,12 +29,12 @@ MOST_VALUES = 2**27  # of the models that are on the device at once
 MOST_ROWS = 8 * CHUNK  # in one step of all clients together
 
 
-class Loop(NamedTuple):
+class PausedLoop(NamedTuple):
     """A client's local loop, about to start."""
 
     site: TorchSite
-    rule: Rule
-    walker: Walker
+    optimizer: LocalOptimizer
+    state: LoopState
     lines: list[Any]
 
 
@@ -43,19 +43,19 @@ class _Reached(Exception):
 
 
 class _PausingSite(TorchSite):
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
-        raise _Reached(Loop(self, rule, walker, self.batch_rows(batches)))
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
+        raise _Reached(PausedLoop(self, optimizer, state, self.batch_rows(batches)))
 
 
 class _ResumingSite(TorchSite):
-    finished: tuple[Walker, Any] | None = None
+    finished: tuple[LoopState, Any] | None = None
 
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
         if self.finished is None:
-            return super()._walk(rule, walker, batches)
-        (walker, self.buffers), self.finished = self.finished, None
+            return super()._local_loop(optimizer, state, batches)
+        (state, self.buffers), self.finished = self.finished, None
         self.new_buffers = self.buffers
-        return walker
+        return state
 
 
 class BatchedTorchEngine(TorchEngine):
@@ -76,7 +76,7 @@ class BatchedTorchEngine(TorchEngine):
         site.finished = self._finished.pop(index, None)
         return site
 
-    def _loops_together(self, request: Request, cohort: np.ndarray) -> dict[int, tuple[Walker, Any]]:
+    def _loops_together(self, request: Request, cohort: np.ndarray) -> dict[int, tuple[LoopState, Any]]:
         """The results of those clients' first local loops that have the same shapes as another's."""
         if not self.batchable or is_traced(request.message):
             return {}
@@ -91,7 +91,7 @@ class BatchedTorchEngine(TorchEngine):
             if loop.lines and not isinstance(site.data, data.Lazy):
                 lengths = tuple(site.rows if rows is None else len(rows) for rows in loop.lines)
                 alike[lengths, str(form(site.data))].append(loop)
-        finished: dict[int, tuple[Walker, Any]] = {}
+        finished: dict[int, tuple[LoopState, Any]] = {}
         for (lengths, _), loops in alike.items():
             width = max(MOST_ROWS // lengths[0], 1)
             for group in (loops[start : start + width] for start in range(0, len(loops), width)):
@@ -99,15 +99,15 @@ class BatchedTorchEngine(TorchEngine):
                     self.batchable = False
                     # vmap refuses recurrent layers and branches on values; those clients then go one by one.
                     with contextlib.suppress(RuntimeError):
-                        finished |= _walk_together(group)
+                        finished |= _loops_at_once(group)
                         self.batchable = True
         return finished
 
 
-def _walk_together(loops: list[Loop]) -> dict[int, tuple[Walker, Any]]:
+def _loops_at_once(loops: list[PausedLoop]) -> dict[int, tuple[LoopState, Any]]:
     first = loops[0].site
     objective, network = first.objective, first.objective.network
-    module = network.loaded(loops[0].walker.model, first.buffers).module
+    module = network.loaded(loops[0].state.model, first.buffers).module
 
     def loss(leaves: tuple[Any, ...], buffers: Any, batch: Any) -> Any:
         values = dict(zip(network.names, leaves, strict=True)) | (buffers or {})
@@ -116,14 +116,16 @@ def _walk_together(loops: list[Loop]) -> dict[int, tuple[Walker, Any]]:
         )
 
     def step(*leaves: Any) -> list[Any]:
-        rule, walker, buffers, batch = jax.tree.unflatten(structure, leaves)
-        gradient = torch.func.grad(loss)(walker.model.leaves, buffers, batch)
-        return jax.tree.leaves(advance(rule, walker, Vector(gradient, walker.model.structure)))
+        optimizer, state, buffers, batch = jax.tree.unflatten(structure, leaves)
+        gradient = torch.func.grad(loss)(state.model.leaves, buffers, batch)
+        return jax.tree.leaves(
+            optimizer.advance(state, Vector(gradient, state.model.structure), network.unused)
+        )
 
     def on_device(*leaves: Any) -> Any:
         return network.tensor(np.stack(leaves, dtype=float if np.ndim(leaves[0]) == 0 else None))
 
-    rule, walker = jax.tree.map(on_device, *((loop.rule, loop.walker) for loop in loops))
+    optimizer, state = jax.tree.map(on_device, *((loop.optimizer, loop.state) for loop in loops))
     buffers = network.tensors(jax.tree.map(lambda *v: np.stack(v), *(loop.site.buffers for loop in loops)))
     streams = zip(*(loop.site.batches(loop.lines) for loop in loops), strict=True)
     with objective.given(None, 0).seeded():
@@ -131,8 +133,8 @@ def _walk_together(loops: list[Loop]) -> dict[int, tuple[Walker, Any]]:
             if objective.random:
                 network.seed(key)
             batch = jax.tree.map(lambda *columns: torch.stack(columns), *batches)
-            leaves, structure = jax.tree.flatten((rule, walker, buffers, batch))
+            leaves, structure = jax.tree.flatten((optimizer, state, buffers, batch))
             leaves = torch.func.vmap(step, randomness="different")(*leaves)
-            walker = jax.tree.unflatten(jax.tree.structure(walker), leaves)
-    stacked = jax.tree.map(data.as_array, (walker, buffers))
+            state = jax.tree.unflatten(jax.tree.structure(state), leaves)
+    stacked = jax.tree.map(data.as_array, (state, buffers))
     return {loop.site.index: jax.tree.map(lambda v, i=i: v[i, ...], stacked) for i, loop in enumerate(loops)}

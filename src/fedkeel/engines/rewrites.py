@@ -46,7 +46,7 @@ def first_layer_flip(model: Vector, rows: Any, steps: Any) -> Callable[[Any], An
         if not isinstance(node, Vector):
             return node
         pairs = zip(node.leaves, chosen, strict=True)
-        return Vector((jnp.atleast_2d(leaf).T if flips else leaf for leaf, flips in pairs), node.structure)
+        return Vector((jnp.transpose(leaf) if flips else leaf for leaf, flips in pairs), node.structure)
 
     return lambda tree: jax.tree.map(flipped, tree, is_leaf=lambda node: isinstance(node, Vector))
 

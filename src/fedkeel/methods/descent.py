@@ -1,56 +1,126 @@
-"""The rule of a local step, which every engine's local loop runs."""
+"""The local optimiser: a chain of stages, as in optax, but as data that every engine's local loop runs.
 
-from typing import Any, NamedTuple
+Each stage turns a direction into another, and the last direction d gives the step y ← y − step · d.
+"""
 
-from fedkeel.vector import Vector, maximum, sqrt
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+import jax
 
-class Rule(NamedTuple):
-    """y ← y − step · v, where v ← momentum · v + clip(g + offset) + weight_decay · y + prox · (y − anchor).
+from fedkeel.vector import Scalar, Tree, Vector, maximum, sqrt
 
-    A term that is None is left out of the compiled loop.
-    """
-
-    step: Any
-    offset: Vector | None = None
-    prox: Any = None
-    anchor: Vector | None = None
-    momentum: Any = None
-    weight_decay: Any = None
-    clip: Any = None
-
-    @property
-    def plain(self) -> bool:
-        """Whether the path's ends alone give its mean gradient."""
-        return all(term is None for term in (self.prox, self.momentum, self.weight_decay, self.clip))
+Unused = tuple[bool, ...]
+"""For each leaf of the model, whether the loss gave it no gradient at all. Empty if every leaf has one."""
 
 
-class Walker(NamedTuple):
+class Stage:
+    """Each subclass is a frozen dataclass whose fields are traced, so that only its kind is compiled."""
+
+    skips_unused: ClassVar[bool] = False
+    """Whether it leaves a parameter without a gradient alone, as all of `torch.optim` does."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls, list(cls.__annotations__), [])
+
+    def init(self, x: Vector) -> Tree:
+        return None
+
+    def update(self, direction: Vector, state: Tree, y: Vector) -> tuple[Vector, Tree]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RunningSum(Stage):
+    def init(self, x: Vector) -> Vector:
+        return x.zeros()
+
+    def update(self, direction: Vector, total: Vector, y: Vector) -> tuple[Vector, Vector]:
+        return direction, total + direction
+
+
+@dataclass(frozen=True)
+class Offset(Stage):
+    offset: Vector
+
+    def update(self, direction: Vector, state: None, y: Vector) -> tuple[Vector, None]:
+        return direction + self.offset, None
+
+
+@dataclass(frozen=True)
+class Clip(Stage):
+    length: Scalar
+
+    def update(self, direction: Vector, state: None, y: Vector) -> tuple[Vector, None]:
+        return direction * (self.length / sqrt(maximum(direction.square(), self.length**2))), None
+
+
+@dataclass(frozen=True)
+class Proximal(Stage):
+    weight: Scalar
+    anchor: Vector
+
+    def update(self, direction: Vector, state: None, y: Vector) -> tuple[Vector, None]:
+        return direction + self.weight * (y - self.anchor), None
+
+
+@dataclass(frozen=True)
+class WeightDecay(Stage):
+    rate: Scalar
+    skips_unused = True
+
+    def update(self, direction: Vector, state: None, y: Vector) -> tuple[Vector, None]:
+        return direction + self.rate * y, None
+
+
+@dataclass(frozen=True)
+class HeavyBall(Stage):
+    momentum: Scalar
+    skips_unused = True
+
+    def init(self, x: Vector) -> Vector:
+        return x.zeros()
+
+    def update(self, direction: Vector, velocity: Vector, y: Vector) -> tuple[Vector, Vector]:
+        velocity = self.momentum * velocity + direction
+        return velocity, velocity
+
+
+class LoopState(NamedTuple):
     """What the local loop carries from step to step."""
 
     model: Vector
-    velocity: Vector | None = None
-    gradient_sum: Vector | None = None
+    stages: tuple[Tree, ...]
 
 
-def advance(rule: Rule, walker: Walker, gradient: Vector) -> Walker:
-    y, velocity, total = walker
-    direction = gradient if rule.offset is None else gradient + rule.offset
-    if rule.clip is not None:  # after the correction, so that the pooled minimiser stays a fixed point
-        direction = direction * (rule.clip / sqrt(maximum(direction.square(), rule.clip**2)))
-    if rule.weight_decay is not None:
-        direction = direction + rule.weight_decay * y
-    if rule.prox is not None:
-        direction = direction + rule.prox * (y - rule.anchor)
-    if velocity is not None:
-        direction = velocity = rule.momentum * velocity + direction
-    return Walker(y - rule.step * direction, velocity, None if total is None else total + gradient)
+class LocalOptimizer(NamedTuple):
+    step: Scalar
+    stages: tuple[Stage, ...]
+
+    @property
+    def offsets(self) -> list[Vector] | None:
+        """What is added to each gradient, if the stages do nothing else."""
+        found = [stage.offset for stage in self.stages if isinstance(stage, Offset)]
+        return found if len(found) == len(self.stages) else None
+
+    def init(self, x: Vector) -> LoopState:
+        return LoopState(x, tuple(stage.init(x) for stage in self.stages))
+
+    def advance(self, state: LoopState, gradient: Vector, unused: Unused = ()) -> LoopState:
+        direction, states = gradient, []
+        for stage, before in zip(self.stages, state.stages, strict=True):
+            after = stage.update(direction, before, state.model)
+            if stage.skips_unused and any(unused):
+                after = _kept(unused, (direction, before), after)
+            direction = after[0]
+            states.append(after[1])
+        return LoopState(state.model - self.step * direction, tuple(states))
 
 
-class Path(NamedTuple):
-    """Where a client's local steps ended."""
+def _kept(unused: Unused, before: Tree, after: Tree) -> Tree:
+    """`after`, with the unused leaves of each of its vectors as they were `before`."""
 
-    end: Vector
-    steps: Any
-    mean_gradient: Vector | None
-    """The mean of the loss's gradients along the path, if it was asked for."""
+    def chosen(old: Vector, new: Vector) -> Vector:
+        return Vector(map(lambda keep, a, b: a if keep else b, unused, old.leaves, new.leaves), new.structure)
+
+    return jax.tree.map(chosen, before, after, is_leaf=lambda node: isinstance(node, Vector))

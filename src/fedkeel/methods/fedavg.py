@@ -8,9 +8,8 @@ from typing import Annotated, Any, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Observed
-from fedkeel.methods.descent import Path
 from fedkeel.methods.local import LocalMethod, spread
-from fedkeel.methods.site import Site
+from fedkeel.methods.site import Path, Site
 from fedkeel.values import check_number
 from fedkeel.vector import Vector
 

@@ -62,6 +62,11 @@ class FedNova(LocalMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.local_optimizer != "sgd":
+            raise InputError(
+                f"FedNova cannot weigh the steps of {self.local_optimizer}, whose factors depend on the "
+                "gradients; use fk.FedAvg with it"
+            )
         if self.mu is not None:
             check_number("mu", self.mu, zero=True)
             if self.momentum is not None:

@@ -8,10 +8,10 @@ import jax
 
 from fedkeel.errors import InputError
 from fedkeel.methods.base import SERVER_ONLY, Clients, Method, Observed
-from fedkeel.methods.descent import Path
+from fedkeel.methods.local_optimizers import LOCAL_OPTIMIZERS
 from fedkeel.methods.local_work import LocalWork, Step
-from fedkeel.methods.site import Site
-from fedkeel.values import check_count, check_number
+from fedkeel.methods.site import Path, Site
+from fedkeel.values import check_choice, check_count, check_number
 from fedkeel.vector import Vector, is_traced, maximum, on_host, sqrt
 
 
@@ -26,8 +26,10 @@ class LocalMethod(Method):
         batch_size: None for exact gradients.
         server_step: the factor on the clients' mean change.
         server_optimizer: an optax optimiser, which takes minus that change as its gradient.
-        momentum: local heavy-ball momentum, which starts from zero in each round.
-        weight_decay: adds this times the local model to each gradient.
+        local_optimizer: "sgd", "adam" or "adamw", as in `torch.optim`. Its state restarts in each round.
+        momentum: local heavy-ball momentum; for Adam, β₁, which is 0.9 by default.
+        weight_decay: adds this times the local model to each gradient; for AdamW, which takes 0.01 by
+            default, to each step's direction.
         clip: the greatest length of a local (corrected) gradient.
     """
 
@@ -37,6 +39,7 @@ class LocalMethod(Method):
     batch_size: int | None = None
     server_step: float = 1
     server_optimizer: Any = field(default=None, metadata=SERVER_ONLY)
+    local_optimizer: str = "sgd"
     momentum: float | None = None
     weight_decay: float | None = None
     clip: float | None = None
@@ -53,6 +56,7 @@ class LocalMethod(Method):
         check_number("server_step", self.server_step)
         if self.server_optimizer is not None and not hasattr(self.server_optimizer, "update"):
             raise InputError(f"server_optimizer must be an optax optimiser, not {self.server_optimizer!r}")
+        check_choice("local_optimizer", self.local_optimizer, LOCAL_OPTIMIZERS)
         if self.momentum is not None:
             check_number("momentum", self.momentum, zero=True, below=1)
         if self.weight_decay is not None:
@@ -62,7 +66,7 @@ class LocalMethod(Method):
 
     @property
     def rational(self) -> bool:  # type: ignore[override]
-        return self.clip is None and self.server_optimizer is None
+        return self.local_optimizer == "sgd" and self.clip is None and self.server_optimizer is None
 
     def traced_counts(self) -> tuple[str, ...]:
         return ("local_steps",) if self.batch_size is None else ()
@@ -84,6 +88,7 @@ class LocalMethod(Method):
             more.pop("steps", self.local_steps),
             epochs=self.local_epochs,
             batch_size=self.batch_size,
+            local_optimizer=self.local_optimizer,
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             clip=self.clip,

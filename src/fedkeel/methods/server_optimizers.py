@@ -6,7 +6,7 @@ They are plain arithmetic on vectors, so that a round compiles nothing.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fedkeel.vector import Vector, namespace
+from fedkeel.vector import Vector
 
 
 class Momentum(NamedTuple):
@@ -38,9 +38,4 @@ class Adaptive(NamedTuple):
         change = -Vector.of(gradient)
         first = self.beta1 * moments[0] + (1 - self.beta1) * change
         second = self.second_moment(moments[1], change * change)
-        return (first / (second.map(_root) + self.tau)).tree, (first, second)
-
-
-def _root(leaf: Any) -> Any:
-    """The square root, with the slope at zero taken as zero so that a round can be differentiated at rest."""
-    return namespace(leaf).sqrt(leaf + (leaf == 0)) * (leaf != 0)
+        return (first / (second.sqrt() + self.tau)).tree, (first, second)

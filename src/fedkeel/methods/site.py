@@ -1,11 +1,14 @@
 """What a method's client function can ask of its own site."""
 
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from fedkeel.methods.descent import Path, Rule, Walker
-from fedkeel.vector import Vector, minimum
+from fedkeel.methods.descent import LocalOptimizer, LoopState, RunningSum
+from fedkeel.methods.local_optimizers import stages
+from fedkeel.vector import Key, Scalar, Vector, minimum
 
 Carry = TypeVar("Carry")
 
@@ -37,6 +40,15 @@ class Batches(NamedTuple):
         return epoch * rows + batch * size, left - (left > size) * (left - size)
 
 
+class Path(NamedTuple):
+    """Where a client's local steps ended."""
+
+    end: Vector
+    steps: Scalar
+    mean_gradient: Vector | None
+    """The mean of the loss's gradients along the path, if it was asked for."""
+
+
 class Site(ABC):
     """One client's view of its own loss. Every evaluation is charged to the ledger.
 
@@ -47,6 +59,8 @@ class Site(ABC):
     rows: Any
     weight: Any
     index: Any
+    key: Key
+    """Its own in each exchange, and fixed by the run's seed: `jax.random.key(site.key)` draws from it."""
     objective: Any
     usage: Usage = Usage()
 
@@ -59,8 +73,8 @@ class Site(ABC):
         """The objective's method `quantity` at `vectors`, on all rows or on the next batch."""
 
     @abstractmethod
-    def _walk(self, rule: Rule, walker: Walker, batches: Batches) -> Walker:
-        """Apply `advance` once for each batch."""
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
+        """Advance the optimiser once for each batch."""
 
     def evaluate(self, quantity: str, *vectors: Vector, batch_size: int | None = None) -> Any:
         """Any method `quantity(*vectors, batch, weights)` of the objective that is a mean over rows."""
@@ -100,27 +114,26 @@ class Site(ABC):
         *,
         epochs: Any = None,
         batch_size: int | None = None,
+        anchor: Vector | None = None,
         mean_gradient: bool = False,
         **terms: Any,
     ) -> Path:
         """Take `steps` gradient steps from `x`, or as many as `epochs` passes over the rows need.
 
-        `terms` are those of `Rule`: `offset`, `prox` (towards `anchor`, by default `x`), `momentum`,
-        `weight_decay` and `clip`.
+        `terms` are `local_optimizer`, `offset`, `prox` (towards `anchor`, by default `x`), `momentum`,
+        `weight_decay` and `clip`. The optimiser's state starts from zero in each call.
         """
         if steps is None:
             steps = epochs if batch_size is None else epochs * -(-self.rows // batch_size)
         batches = Batches(steps, batch_size, by_epoch=epochs is not None and batch_size is not None)
-        rule = Rule(step, **terms)
-        if rule.prox is not None and rule.anchor is None:
-            rule = rule._replace(anchor=x)
-        velocity = None if rule.momentum is None else x.zeros()
-        total = x.zeros() if mean_gradient and not rule.plain else None
-        y, _, total = self._walk(rule, Walker(x, velocity, total), batches)
+        optimizer = LocalOptimizer(step, stages(x if anchor is None else anchor, **terms))
+        offsets = optimizer.offsets  # with no other stage, the path's ends give its mean gradient
+        if mean_gradient and offsets is None:
+            optimizer = LocalOptimizer(step, (RunningSum(), *optimizer.stages))
+        y, states = self._local_loop(optimizer, optimizer.init(x), batches)
         self._charge(batches)
         if not mean_gradient:
             return Path(y, steps, None)
-        if total is not None:
-            return Path(y, steps, total / steps)
-        direction = (x - y) / (steps * step)
-        return Path(y, steps, direction if rule.offset is None else direction - rule.offset)
+        if offsets is None:
+            return Path(y, steps, states[0] / steps)
+        return Path(y, steps, functools.reduce(operator.sub, offsets, (x - y) / (steps * step)))

@@ -47,6 +47,11 @@ class Objective(Value):
         return False
 
     @property
+    def unused(self) -> tuple[bool, ...]:
+        """For each leaf, whether the last gradient taken did not reach it, where the framework tells."""
+        return ()
+
+    @property
     def threshold(self) -> float | None:
         """Where the model has one output per row and two classes, the output above which it says 1."""
         return None

@@ -35,6 +35,8 @@ class Behaviour(NamedTuple):
     hooked: bool
     own_backward: bool
     """Whether it runs a `torch.autograd.Function`."""
+    unused: tuple[bool, ...]
+    """For each trainable parameter, whether the loss does not reach it."""
 
     @property
     def recordable(self) -> bool:
@@ -79,6 +81,7 @@ def observe(network: Network, batch: Any, original: nn.Module, client: str) -> B
         stateful=[mark for mark, _ in attributes] != [mark for mark, _ in _attributes(module)],
         hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS),
         own_backward=any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes),
+        unused=tuple(id(parameter) not in used for parameter in replica.parameters),
     )
 
 

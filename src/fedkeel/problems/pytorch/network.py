@@ -31,6 +31,9 @@ class Network:
     doubles_lone_rows = False
     """Whether a batch of one row is passed twice over, as a module that calls `squeeze()` needs."""
 
+    unused: tuple[bool, ...] = ()
+    """For each parameter, whether the trial rows gave it no gradient. Without branches, no rows do."""
+
     def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
@@ -60,28 +63,28 @@ class Network:
         self.module.to(self.device)
         self.loss = copy.deepcopy(loss).to(self.device) if isinstance(loss, nn.Module) else loss
         self.signature = inspect.signature(self.module.forward)
-        self._local = threading.local()
+        self.local = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_local": None}
+        return {**vars(self), "local": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _local=threading.local())
+        vars(self).update(state, local=threading.local())
 
     def params(self) -> dict[str, np.ndarray]:
         return {name: as_array(self.module.get_parameter(name).contiguous()) for name in self.names}
 
     def replica(self) -> Replica:
         """This thread's replica, as it was last left."""
-        return getattr(self._local, "replica", None) or self.fresh()
+        return getattr(self.local, "replica", None) or self.fresh()
 
     def fresh(self) -> Replica:
         module = _copied(self.module, shared=[p for p in self.module.parameters() if not p.requires_grad])
         for part in module.modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False  # whole gradients are sent in any case
-        self._local.replica = Replica(self, module)
-        return self._local.replica
+        self.local.replica = Replica(self, module)
+        return self.local.replica
 
     def loaded(self, x: Vector, buffers: Any) -> Replica:
         """A replica that holds these values, and nothing of an earlier client."""
@@ -182,8 +185,14 @@ class Replica:
         with _evaluating(self.batch_norms):  # one row has no variance, so it takes the running statistics
             return self.network.loss(self.output(batch[0]), batch[1])
 
-    def gradients(self, loss: torch.Tensor, **graph: Any) -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(loss, self.parameters, materialize_grads=True, **graph)
+    def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """Zero for a parameter that gets none, which the network notes as unused."""
+        found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        self.network.local.unused = tuple(gradient is None for gradient in found)
+        return [torch.zeros_like(v) if g is None else g for v, g in zip(self.values, found, strict=True)]
+
+    def derivatives(self, value: torch.Tensor, **graph: bool) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(value, self.parameters, materialize_grads=True, **graph)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -53,6 +53,10 @@ class TorchLoss(Objective):
         name = getattr(self.network.loss, "__name__", type(self.network.loss).__name__)
         return THRESHOLDS.get(name)
 
+    @property
+    def unused(self) -> tuple[bool, ...]:
+        return self.network.local.unused
+
     def client(self, name: str, given: Any) -> Any:
         return data.checked(name, given)
 
@@ -112,9 +116,13 @@ class TorchLoss(Objective):
     def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
         def both(replica: Replica, piece: Any) -> list[torch.Tensor]:
             loss = replica.loss(piece)
-            return [loss, *replica.gradients(loss)]
+            gradients = replica.gradients(loss)
+            unused.append(self.unused)
+            return [loss, *gradients]
 
+        unused: list[tuple[bool, ...]] = []
         loss, *gradient = self._mean(x, batch, both)
+        self.network.local.unused = tuple(map(all, zip(*unused, strict=True)))
         return loss, Vector(gradient, x.structure)
 
     def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
@@ -130,10 +138,10 @@ class TorchLoss(Objective):
         def products(replica: Replica, piece: Any) -> Iterator[torch.Tensor]:
             # The fused attention kernels have no second derivative.
             with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-                gradient = Vector(replica.gradients(replica.loss(piece), create_graph=True), x.structure)
+                gradient = Vector(replica.derivatives(replica.loss(piece), create_graph=True), x.structure)
             for direction in directions:
                 along = direction.map(lambda leaf: self.network.tensor(np.asarray(leaf)))
-                yield from replica.gradients(gradient.dot(along), retain_graph=True)
+                yield from replica.derivatives(gradient.dot(along), retain_graph=True)
 
         try:
             leaves, count = self._mean(x, batch, products), len(x.leaves)

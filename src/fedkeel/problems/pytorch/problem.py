@@ -53,6 +53,7 @@ class TorchProblem(Problem):
 
         self.buffers, network = seen.buffers, self.network
         network.stateful, network.other_generators = seen.stateful, seen.other_generators or lazy
+        network.unused = seen.unused
         self.objective = self.in_torch = TorchLoss(
             network,
             random=seen.draws or lazy,

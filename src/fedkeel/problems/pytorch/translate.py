@@ -141,6 +141,10 @@ class TranslatedLoss(JaxLoss):
 
     function: Translated
 
+    @property
+    def unused(self) -> tuple[bool, ...]:
+        return self.function.network.unused
+
     def engine(self, problem: Any) -> str:
         return "compiled"
 
@@ -153,6 +157,10 @@ class TranslatedStep(StatefulLoss):
     """A module in training, with its dropout and running statistics, for a compiled local loop."""
 
     function: Translated
+
+    @property
+    def unused(self) -> tuple[bool, ...]:
+        return self.function.network.unused
 
     def _both(self, x: Vector, batch: Any) -> tuple[Any, Any]:
         return self.function.replayed(TRAINING, x.tree, batch, self.buffers, self.key)

@@ -1,0 +1,63 @@
+"""The local optimisers that users name, as chains of stages. Their steps are those of `torch.optim`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedkeel.methods.descent import Clip, HeavyBall, Offset, Proximal, Stage, WeightDecay
+from fedkeel.values import check_choice
+from fedkeel.vector import Scalar, Vector
+
+LOCAL_OPTIMIZERS = ("sgd", "adam", "adamw")
+BETA1, BETA2, EPSILON, ADAMW_DECAY = 0.9, 0.999, 1e-8, 0.01  # PyTorch's defaults
+
+Moment = tuple[Vector, Vector]
+"""A running mean that began at zero, and for each leaf the weight 1 − βᵗ that it has gathered."""
+
+
+@dataclass(frozen=True)
+class Adam(Stage):
+    """m̂/(√v̂ + ε) of Kingma and Ba (2015, Algorithm 1)."""
+
+    beta1: Scalar
+    skips_unused = True
+
+    def init(self, x: Vector) -> tuple[Moment, Moment]:
+        first, second = ((x.zeros(), x.map(lambda leaf: np.zeros((), leaf.dtype))) for _ in range(2))
+        return first, second
+
+    def update(
+        self, direction: Vector, state: tuple[Moment, Moment], y: Vector
+    ) -> tuple[Vector, tuple[Moment, Moment]]:
+        m, v = _including(state[0], direction, self.beta1), _including(state[1], direction * direction, BETA2)
+        return m[0] / m[1] / ((v[0] / v[1]).sqrt() + EPSILON), (m, v)
+
+
+def _including(moment: Moment, value: Vector, beta: Scalar) -> Moment:
+    return beta * moment[0] + (1 - beta) * value, beta * moment[1] + (1 - beta)
+
+
+def stages(
+    anchor: Vector,
+    *,
+    local_optimizer: str = "sgd",
+    offset: Vector | None = None,
+    clip: Scalar | None = None,
+    weight_decay: Scalar | None = None,
+    prox: Scalar | None = None,
+    momentum: Scalar | None = None,
+) -> tuple[Stage, ...]:
+    """The chain for the keywords of `Site.descend`."""
+    check_choice("local_optimizer", local_optimizer, LOCAL_OPTIMIZERS)
+
+    def given(kind: type[Stage], setting: Scalar | Vector | None, *more: Vector) -> list[Stage]:
+        return [] if setting is None else [kind(setting, *more)]
+
+    # Clipping follows the correction, so that the pooled minimiser stays a fixed point.
+    corrected, pull = given(Offset, offset) + given(Clip, clip), given(Proximal, prox, anchor)
+    if local_optimizer == "sgd":
+        return (*corrected, *given(WeightDecay, weight_decay), *pull, *given(HeavyBall, momentum))
+    adam = Adam(BETA1 if momentum is None else momentum)
+    if local_optimizer == "adam":
+        return (*corrected, *given(WeightDecay, weight_decay), *pull, adam)
+    return (*corrected, *pull, adam, WeightDecay(ADAMW_DECAY if weight_decay is None else weight_decay))
