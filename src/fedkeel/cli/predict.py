@@ -1,6 +1,5 @@
 """`fedkeel predict`."""
 
-import io
 import sys
 from pathlib import Path
 
@@ -49,11 +48,6 @@ def predict(
         encoding=encoding,
         header_line=header_line,
     )
-    if out is None:
-        stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", newline="")  # whatever the locale
-        write_csv(table, stdout)
-        stdout.detach()
-    else:
-        write_csv(table, out)
+    write_csv(table, out or sys.stdout.buffer)
     if lacking := int(table["prediction"].isna().sum()):
         print(f"{lacking:,} of {len(table):,} rows lack an input and have no prediction.", file=sys.stderr)

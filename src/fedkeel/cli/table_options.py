@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from fedkeel.errors import InputError
+
 if TYPE_CHECKING:
     from fedkeel.engines.federation import Federation
     from fedkeel.tables.study import Study
@@ -22,6 +24,8 @@ class TableOptions:
     """The column that names each row's site, where a file holds several."""
     where: Annotated[tuple[str, ...], ROWS] = ()
     """Use only the rows that meet a condition, such as "split == 'train'"."""
+    where_file: Annotated[Path | None, ROWS] = None
+    """A UTF-8 file that holds one more condition, for a list too long for the command line."""
     missing: Annotated[tuple[str, ...], ROWS, Parameter(allow_leading_hyphen=True)] = ()
     """Values that stand for missing: chol=0,999, or a bare -99 for every column."""
     rename: Annotated[tuple[str, ...], ROWS] = ()
@@ -56,7 +60,12 @@ class TableOptions:
     def keywords(self) -> dict[str, Any]:
         """The flags that were given, as keywords of `fk.fit`."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+        given = {field.name: value for field, value in values if value != field.default}
+        if path := given.pop("where_file", None):
+            if not (condition := path.read_text("utf-8-sig").strip()):
+                raise InputError(f"--where-file {path} is empty, and would keep every row")
+            given["where"] = (*self.where, condition)
+        return given
 
     def study(self, formula: str = "", **more: Any) -> "Study":
         from fedkeel.tables.study import Study

@@ -1,20 +1,20 @@
 """Results for other programs: JSON, and CSV that a spreadsheet opens without running any of it."""
 
-import bz2
 import csv
-import gzip
-import lzma
+import io
 import math
 from os import PathLike
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
 
+from fedkeel import storage
+from fedkeel.tables.files.packed import COMPRESSIONS
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _EMPTY = np.array("", object)
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def plain(value: Any) -> Any:
@@ -27,17 +27,26 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | TextIO, index: bool = False) -> None:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+def write_csv(frame: pd.DataFrame, target: str | PathLike[str] | BinaryIO, index: bool = False) -> None:
+    """Write a file whole or not at all. Text that would pass for a formula gets a leading apostrophe."""
     if isinstance(target, str | PathLike):
         path = Path(target).expanduser()
-        with _OPENERS.get(path.suffix, open)(path, "wt", encoding="utf-8", newline="") as file:
-            return write_csv(frame, file, index)
+        with storage.replacing(path) as file:
+            if path.suffix not in COMPRESSIONS:
+                return write_csv(frame, file, index)
+            packed = io.BytesIO()  # has no name, which gzip would record
+            with COMPRESSIONS[path.suffix](packed, "wb") as stream:
+                write_csv(frame, stream, index)
+            file.write(packed.getvalue())
+        return None
     frame = frame.reset_index() if index else frame
     # pandas' to_csv uses this writer too, and takes twice as long on text.
-    writer = csv.writer(target, lineterminator="\n")
+    text = io.StringIO(newline="")
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_as_text, frame.columns))
     writer.writerows(zip(*(_cells(column) for _, column in frame.items()), strict=True))
+    target.write(text.getvalue().encode())
+    target.flush()
 
 
 def _cells(column: pd.Series) -> np.ndarray:

@@ -39,7 +39,7 @@ def check_losses(flows: Sequence[Flow], study: Study) -> None:
     used, missing = sum(flow.used for flow in flows), sum(flow.missing for flow in flows)
     if not used and not missing:
         cause = (
-            f'--where "{study.where}" keeps no row'
+            f"{study.where_in_short} keeps no row"
             if any(f.filtered for f in flows)
             else "no site has any rows"
         )
@@ -54,12 +54,14 @@ def check_losses(flows: Sequence[Flow], study: Study) -> None:
         raise InputError(
             f"missing values would drop {missing:,} of {used + missing:,} rows ({_causes(flows)})"
             f"{', including ' + lost if emptied else ''}, which makes this another study. "
-            f"Take those columns out of the formula, or go on with --accept {ROW_LOSS}"
+            f"If the model can do without those columns, take them out; "
+            f"if the complete rows are the study that you want, add --accept {ROW_LOSS}"
         )
     if emptied:
         raise InputError(
             f"missing values would drop {lost} ({_causes(emptied)}), which makes this another study. "
-            f"Take the column out of the formula, or go on without those rows: --accept {ROW_LOSS}"
+            f"If the model can do without the column, take it out; "
+            f"if the study can do without those rows, add --accept {ROW_LOSS}"
         )
 
 

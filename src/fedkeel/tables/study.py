@@ -48,6 +48,7 @@ class Study(Record):
     common_with: tuple[str, ...] = ()
     case_sensitive: tuple[str, ...] = ()
     reading: Reading = field(default_factory=Reading)
+    format_1: bool = False  # cells mean what they meant when a model of that format was fitted
 
     @classmethod
     def of(
@@ -107,6 +108,12 @@ class Study(Record):
         """Whether the analyst has accepted a column as it is, one value in it, or the loss of rows."""
         accepted = set(map(name_key, self.accept))
         return name_key(name) in accepted or name_key(f"{name}={value}") in accepted
+
+    @property
+    def where_in_short(self) -> str:
+        """The filter as a message quotes it. It may list thousands of patients."""
+        where = self.where or ""
+        return f'--where "{where[:200]}{"…" * (len(where) > 200)}"'
 
     def keeps_case(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.case_sensitive)

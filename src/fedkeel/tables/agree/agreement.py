@@ -86,6 +86,7 @@ def agree(federation: "Federation", study: Study) -> Design:
     for name in surveys[0].lacks:
         if all(name in survey.lacks for survey in taking_part):
             raise InputError(f"no site has a column {name}, which the formula, --missing or --recode names")
+    _check_stand_ins(surveys)
     check_losses(flows, study)
     formula = _formula(study, nodes_with_rows(surveys))
     types = {
@@ -105,15 +106,29 @@ def agree(federation: "Federation", study: Study) -> Design:
     return _standardise(design, ask_nodes(federation, AskMoments(design.json).client, ColumnMoments))
 
 
+def _check_stand_ins(surveys: Sequence[Survey]) -> None:
+    """Two names that one table gives to different columns are not spellings of each other at another."""
+    others = {name for survey in surveys for name in survey.namesakes}
+    for survey in surveys:
+        for name, own in survey.stand_ins.items():
+            if own in others:
+                raise InputError(
+                    f"{survey.node} has no column {name}. Its {own} is another column at other sites"
+                )
+
+
 def _formula(study: Study, surveys: Sequence[Survey]) -> Formula:
     """The formula with its `.` spelled out, in the first node's order."""
     first = surveys[0]
+    distinct = {name for survey in surveys for name in survey.namesakes}
     for other in surveys[1:]:
         for has, lacks in ((first, other), (other, first)) if set(first.dot) != set(other.dot) else ():
-            if extra := [name for name in has.dot if not matching(name, lacks.dot)]:
+            absent = (name for name in has.dot if name not in lacks.dot)
+            if extra := [name for name in absent if name in distinct or not matching(name, lacks.dot)]:
                 raise InputError(
                     f"the . in the formula stands for {listing(extra)} at {has.node}, but {lacks.node} "
-                    f"has no such column. Use --rename, or leave it out with - {extra[0]}"
+                    f"has no such column. If it has another name there, use --rename; "
+                    f"if the model can do without it, write - {extra[0]}"
                 )
     return parse_formula(study.formula, first.dot)
 

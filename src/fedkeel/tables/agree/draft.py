@@ -133,7 +133,7 @@ def _without_effect(study: Study, surveys: Sequence[Survey]) -> list[str]:
     rules = dict.fromkeys(rule for survey in surveys for rule in survey.applied)
     notes = [f"{rule} matches no row" for rule in rules if not any(s.applied.get(rule) for s in surveys)]
     if study.where and not any(flow.filtered for survey in surveys for flow in survey.flows):
-        notes.append(f'--where "{study.where}" holds in every row')
+        notes.append(f"{study.where_in_short} holds in every row")
     return notes
 
 
@@ -164,6 +164,6 @@ def _check_classes(sites: Sequence[str], surveys: Sequence[Survey], outcome: Out
     if lacking:
         raise InputError(
             "with site intercepts each site needs rows of every class, but "
-            f"{listing(list(lacking.values()))}. Merge classes with --recode, use --exclude-site "
-            f"{next(iter(lacking))}, or drop --site-intercepts and add the term site with a penalty, --l2"
+            f"{listing(list(lacking.values()))}. Drop --site-intercepts and add the term site with a "
+            f"penalty, --l2; or, if the study can do without it, use --exclude-site {next(iter(lacking))}"
         )

@@ -11,14 +11,16 @@ from fedkeel.errors import InputError
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import NOTABLE_SITE, listing
 from fedkeel.tables.formula.terms import Factor
-from fedkeel.tables.site.columns import in_order, key_of
 from fedkeel.tables.site.evaluate import are_typos
+from fedkeel.tables.site.keys import declared_order, in_order, key_of, plain_label, told_apart
 from fedkeel.tables.site.survey import FEW_LEVELS, IDENTIFIER, MAX_LEVELS, Facts
 from fedkeel.tables.study import Study
 
 ByNode = Mapping[str, Facts]
 
 _PUNCTUATION = re.compile(r"""[_'‘’ʼ"“”„()?*]|[.,](?!\d)|[;:!。]+$|(?<=[^\W\d])[-‐–—−/](?=\w)""")
+# Classes that are joined, as in I/II or A-B, are not the class III or AB.
+_CLASS = re.compile(r"(?<![\w'’])([ivx]+|[^\W\d]) ?[-‐–—−/_] ?([ivx]+[a-c]?|\w)\b", re.IGNORECASE)
 
 
 class IdentifierError(InputError):
@@ -44,7 +46,7 @@ def disputed_type(name: str, facts: ByNode) -> bool | None:
         raise InputError(
             f"column {name} holds numbers{f' ({listing(in_order(list(codes)))})' if codes else ''} at "
             f"{listing(numeric)} but text ({listing(words)}) "
-            f"at {listing(list(worded))}. Give both the same values with --recode {name}:OLD=NEW"
+            f"at {listing(list(worded))}. If they mean the same, say so with --recode {name}:OLD=NEW"
         )
     return True
 
@@ -52,17 +54,29 @@ def disputed_type(name: str, facts: ByNode) -> bool | None:
 def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> tuple[str, ...]:
     """The levels of a category in the pooled table's order, each spelled as most nodes spell it."""
     exact, name = study.keeps_case(factor.column or ""), factor.column or factor.name
+    apart = {number for part in facts.values() for number in part.apart}
+    if factor.column == "site":
+        apart |= told_apart(label for part in facts.values() for label in part.levels or ())
+
+    def key(label: str) -> str:
+        return key_of(label, exact, apart)
+
     votes: dict[str, Counter[str]] = {}
     for part in facts.values():
         for label in part.levels or ():
-            votes.setdefault(key_of(label, exact), Counter())[label] += 1
+            votes.setdefault(key(label), Counter())[plain_label(label, apart)] += 1
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
     notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
     notes += [
-        f"In {factor.name}, {listing(alike)} differ only in punctuation, and were read as different levels; "
-        "--recode can merge them"
+        f"In {factor.name}, {listing(alike)} differ only in punctuation, and were read as different levels"
         for alike in look_alike(spelled.values())
+    ]
+    codes = ([label for label in spelled.values() if key_of(label) == number] for number in sorted(apart)[:5])
+    notes += [
+        f"In {factor.name}, {listing(sorted(alike))} spell one number, and were read as different levels"
+        for alike in codes
+        if len(alike) > 1
     ]
     rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
@@ -72,19 +86,16 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     if (many or numbered_apart) and not study.accepts(name):
         raise IdentifierError(f"{name} has {len(spelled):,} different values in {rows:,} rows. {IDENTIFIER}")
     if factor.levels:
-        stated = {key_of(level, exact) for level in factor.levels}
+        stated = set(map(key, factor.levels))
         if extra := [label for key, label in spelled.items() if key not in stated]:
-            raise InputError(
-                f"{factor.name} does not list {listing(extra)}. List every level, or use --where"
-            )
+            raise InputError(f"{factor.name} does not list {listing(extra)}. List every level")
         return factor.levels
-    if all(part.ordered for part in facts.values()):
-        orders = [[key_of(label, exact) for label in part.levels or ()] for part in facts.values()]
-        full = max(orders, key=len)
-        if len(full) == len(spelled) and all(order == sorted(order, key=full.index) for order in orders):
-            return tuple(spelled[key] for key in full)
+    if all(part.places for part in facts.values()):
+        declared = [{key(label): place for label, place in (p.places or {}).items()} for p in facts.values()]
+        keys = list(map(key, in_order(list(spelled.values()))))
+        return tuple(spelled[found] for found in declared_order(keys, declared))
     numbers = [to_number(label) for label in spelled.values()]
-    if all(map(math.isfinite, numbers)) and not all(number.is_integer() for number in numbers):
+    if not apart and all(map(math.isfinite, numbers)) and not all(number.is_integer() for number in numbers):
         return tuple(map(repr, sorted(numbers)))  # 0.5 and 1.0, as formulaic names a column of decimals
     if varied and any(2 * votes[key][label] <= len(facts) for key, label in spelled.items()):
         # Capitals sort first, so a spelling that won by chance would choose the reference or the event.
@@ -95,7 +106,7 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
 def look_alike(labels: Iterable[str]) -> list[list[str]]:
     """A few sets of labels that differ only in punctuation, as non-smoker and non smoker do. A+ is not A-."""
     groups: dict[str, list[str]] = {}
-    for label in labels:
+    for label in itertools.filterfalse(_CLASS.search, labels):
         groups.setdefault(_PUNCTUATION.sub("", key_of(label)), []).append(label)
     return [sorted(group) for group in groups.values() if len(set(map(key_of, group))) > 1][:5]
 
@@ -105,6 +116,8 @@ def find_level(level: str, levels: tuple[str, ...], what: str) -> str:
     found = [label for label in levels if label == level] or [x for x in levels if key_of(x) == key_of(level)]
     if not found:
         raise InputError(f"{what}: no row has the level {level}; the levels are {listing(levels, 12)}")
+    if len(found) > 1:
+        raise InputError(f"{what}: {level} could be {listing(found)}; spell it exactly, in quotes")
     return found[0]
 
 

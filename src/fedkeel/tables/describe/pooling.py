@@ -1,6 +1,8 @@
 """The nodes' tallies as one baseline table."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,10 +13,10 @@ from fedkeel.tables.agree.spikes import Spikes, check_spikes
 from fedkeel.tables.describe.baseline import Baseline, Line
 from fedkeel.tables.describe.suppression import HIDDEN, add, suppress
 from fedkeel.tables.describe.tally import MAX_CODES, MAX_LEVELS, NO_VALUE, AskTally, Tally, Variable
-from fedkeel.tables.files.cells import matching, to_number
+from fedkeel.tables.files.cells import matching, name_key, to_number
 from fedkeel.tables.flow import check_losses, listing
 from fedkeel.tables.formula.moments import Moments
-from fedkeel.tables.site.columns import in_order, key_of
+from fedkeel.tables.site.keys import declared_order, in_order, key_of, plain_label, told_apart
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study, names_of
 from fedkeel.values import check_count
@@ -72,19 +74,32 @@ class Pool:
         self.tallies, self.study, self.least = tallies, study, least
         self.notes: list[str] = []
         exact = study.keeps_case(by or "")
-        labels = _spellings((group for tally in tallies for group in tally.groups), exact)
+        groups = [group for tally in tallies for group in tally.groups]
+        apart = {key for own in ([t.groups for t in tallies] if by else [groups]) for key in told_apart(own)}
+        labels = _spellings(groups, exact, apart) if by else groups
         self.groups = (
             in_order([g for g in labels if g != NO_VALUE]) + [NO_VALUE] * (NO_VALUE in labels)
             if by
             else labels
         )
-        own = [{key_of(group, exact): index for index, group in enumerate(tally.groups)} for tally in tallies]
-        self.places = [[*(index.get(key_of(group, exact)) for group in self.groups), -1] for index in own]
+        own = [
+            {key_of(group, exact, apart): index for index, group in enumerate(tally.groups)}
+            for tally in tallies
+        ]
+        self.places = [
+            [*(index.get(key_of(group, exact, apart)) for group in self.groups), -1] for index in own
+        ]
         self.sizes = self._add([tally.sizes for tally in tallies])
         self.shown = suppress(self.sizes[None], least)[0]
+        # Names that one table gives to different columns are not spellings of each other at another.
+        keys = (Counter(map(name_key, tally.variables)) for tally in tallies)
+        self.namesakes = {key for counts in keys for key, count in counts.items() if count > 1}
         self.names = list(tallies[0].variables)
         for tally in tallies[1:]:
-            self.names += [name for name in tally.variables if not matching(name, self.names)]
+            self.names += [name for name in tally.variables if not self._matching(name, self.names)]
+
+    def _matching(self, name: str, names: Collection[str]) -> list[str]:
+        return [name] * (name in names) if name_key(name) in self.namesakes else matching(name, names)
 
     def _spread(
         self, items: Sequence[Sequence[Any]], nothing: Any, unknown: Any
@@ -101,7 +116,7 @@ class Pool:
         return np.array([add(list(parts)) for parts in self._spread(counts, 0, HIDDEN)])
 
     def lines(self, name: str) -> list[Line]:
-        found = [matching(name, tally.variables) for tally in self.tallies]
+        found = [self._matching(name, tally.variables) for tally in self.tallies]
         # A node without the column has no value of it in any row.
         parts = [
             t.variables[own[0]] if own else Variable(t.sizes)
@@ -109,9 +124,9 @@ class Pool:
         ]
         if lacking := [tally.node for tally, own in zip(self.tallies, found, strict=True) if not own]:
             self.notes.append(f"{name} is not a column at {listing(lacking)}, and counts as missing there.")
-        labels = _spellings(
-            (level for part in parts for level in part.levels or ()), self.study.keeps_case(name)
-        )
+        exact, apart = self.study.keeps_case(name), {key for part in parts for key in part.apart}
+        key = functools.partial(key_of, exact=exact, apart=apart)
+        labels = in_order(_spellings((level for part in parts for level in part.levels or ()), exact, apart))
         numeric = not np.isnan(list(map(to_number, labels))).any()
         measured = any(part.moments for part in parts)
         fault = next((part.fault for part in parts if part.fault), "")
@@ -124,23 +139,30 @@ class Pool:
             return []
         missing = self._add([part.missing for part in parts])
         known = np.where((self.shown < 0) | (missing < 0), HIDDEN, self.sizes - missing)
-        if measured or (numeric and len(labels) > MAX_CODES and not any(part.ordered for part in parts)):
+        if measured or (numeric and len(labels) > MAX_CODES and not any(part.places for part in parts)):
             lines = [self._mean(name, parts)]
         else:
-            lines = self._levels(
-                name, labels if all(part.ordered for part in parts) else in_order(labels), parts, known
-            )
+            if all(part.places for part in parts if part.levels):
+                declared = [{key(level): at for level, at in (p.places or {}).items()} for p in parts]
+                spelled = {key(label): label for label in labels}
+                labels = [spelled[found] for found in declared_order(list(spelled), declared)]
+            lines = self._levels(name, labels, parts, known, key)
         if missing.any():
             lines.append(Line(name, "missing", "missing", np.where(self.shown < 0, HIDDEN, missing).tolist()))
         return lines
 
-    def _levels(self, name: str, labels: list[str], parts: list[Variable], known: np.ndarray) -> list[Line]:
-        exact = self.study.keeps_case(name)
-        keyed = [{key_of(level, exact): counts for level, counts in (p.levels or {}).items()} for p in parts]
+    def _levels(
+        self,
+        name: str,
+        labels: list[str],
+        parts: list[Variable],
+        known: np.ndarray,
+        key: Callable[[str], str],
+    ) -> list[Line]:
+        keyed = [{key(level): counts for level, counts in (p.levels or {}).items()} for p in parts]
         absent = [(HIDDEN if part.unnamed else 0,) * len(part.missing) for part in parts]
         rows = [
-            [own.get(key_of(label, exact), none) for own, none in zip(keyed, absent, strict=True)]
-            for label in labels
+            [own.get(key(label), none) for own, none in zip(keyed, absent, strict=True)] for label in labels
         ]
         if any(part.unnamed for part in parts):
             labels, rows = [*labels, "(rare levels)"], [*rows, absent]
@@ -177,11 +199,11 @@ class Pool:
             self.notes.append(f"{str(spike)[0].upper()}{str(spike)[1:]}.")
 
 
-def _spellings(labels: Iterable[str], exact: bool) -> list[str]:
+def _spellings(labels: Iterable[str], exact: bool, apart: Collection[str]) -> list[str]:
     """The first spelling of each different level."""
     first: dict[str, str] = {}
     for label in labels:
-        first.setdefault(key_of(label, exact), label)
+        first.setdefault(key_of(label, exact, apart), plain_label(label, apart))
     return list(first.values())
 
 
@@ -189,16 +211,14 @@ def _moments(part: Variable) -> Sequence[Moments | None]:
     """A node's moments by group, even where it had so few different numbers that it counted them."""
     if part.moments:
         return part.moments
-    levels = {to_number(level): counts for level, counts in (part.levels or {}).items()}
     groups = [
-        {value: counts[group] for value, counts in levels.items()} for group in range(len(part.missing))
+        [(to_number(level), counts[group]) for level, counts in (part.levels or {}).items()]
+        for group in range(len(part.missing))
     ]
     return [
         None
-        if part.unnamed or min(counts.values(), default=0) < 0
-        else Moments.pool(
-            [Moments(0, 0.0, (0.0,)), *(Moments(n, value, (0.0,)) for value, n in counts.items())]
-        )
+        if part.unnamed or any(n < 0 for _, n in counts)
+        else Moments.pool([Moments(0, 0.0, (0.0,)), *(Moments(n, value, (0.0,)) for value, n in counts)])
         for counts in groups
     ]
 

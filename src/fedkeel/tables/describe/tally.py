@@ -17,6 +17,7 @@ from fedkeel.tables.record import Record
 from fedkeel.tables.site.columns import Levels, Numbers
 from fedkeel.tables.site.disclosure import Disclosure, hospital_cells, set_apart_by_choice
 from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.keys import key_of
 from fedkeel.tables.site.singling_out import unlike_the_rest
 from fedkeel.tables.site.source import Node, Source
 from fedkeel.tables.site.table import Table
@@ -36,7 +37,8 @@ class Variable:
     levels: dict[str, tuple[int, ...]] | None = None
     moments: tuple[Moments | None, ...] | None = None
     unnamed: bool = False  # some level is too rare here for its name to be sent
-    ordered: bool = False
+    places: dict[str, float] | None = None  # of the named levels, in an order that the table declares
+    apart: tuple[str, ...] = ()  # the numbers whose spellings are different levels here
     spikes: Spikes | None = None
     fault: str = ""  # why it cannot be summarised
 
@@ -76,7 +78,7 @@ class Grouping:
         # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
         least = max(least, node.min_cell) * guarded
         self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
-        groups = self.rows.value(syntax.quoted(by or SITE)).as_levels()
+        groups = self.rows.category(syntax.quoted(by or SITE))
         labels, self.codes = np.unique(groups.codes, return_inverse=True)
         self.groups = [NO_VALUE if code < 0 else tidy(groups.labels[code]) for code in labels]
         if by and len(labels) > MAX_GROUPS:
@@ -127,7 +129,7 @@ class Grouping:
                 sites, sizes = self.table.site_codes[known.positions], self.table.per_site(known.positions)
                 spikes = None if self.guarded else Spikes.of(values, sites, sizes)
                 return Variable(missing, moments=self._moments(values, absent), spikes=spikes)
-        levels = column.as_levels()
+        levels = self.rows.category(code)
         count = np.count_nonzero(levels.counts())
         if count > MAX_LEVELS or count == len(known) > 8:
             raise self.table.sheet.fault(f"column {name} has too many different texts to list")
@@ -139,7 +141,14 @@ class Grouping:
         shown = suppress(counts, self.least, closed=self.shown < 0)
         named = np.flatnonzero(counts[:, -1] >= self.least)
         levels = {tidy(column.labels[present[row]]): self._sent(shown[row]) for row in named}
-        return Variable(missing, levels, unnamed=len(named) < len(present), ordered=column.declared)
+        places = column.declared_places()
+        return Variable(
+            missing,
+            levels,
+            unnamed=len(named) < len(present),
+            places=places and {level: places[level] for level in levels},
+            apart=tuple(sorted(column.apart.intersection(map(key_of, levels)))),
+        )
 
     def _moments(self, values: np.ndarray, absent: np.ndarray) -> tuple[Moments | None, ...]:
         counts = self._count(-absent.astype(np.intp), 1)

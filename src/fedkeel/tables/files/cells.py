@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 # `None` is not here: it is an ordinary level, as in "pupils reacting: None".
 MISSING_MARKS = frozenset(
@@ -13,6 +14,7 @@ MISSING_MARKS = frozenset(
 # Missing among numbers, but a level among texts, where "-" is the opposite of "+" and Na is sodium.
 MISSING_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", "..", "na", "n/a", "nan", "null"})
 TRUTH = {"false": 0.0, "true": 1.0}
+PROOFS = 5_000  # cells that settle a decimal mark; a later one that disagrees is refused
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
 _PLAIN = str.maketrans("−－．，", "--.,")
@@ -56,10 +58,12 @@ def is_ambiguous(text: str) -> bool:
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark that most of these cells prove, if any does."""
-    lead = 0
-    for cell in cells:
-        if "." in cell or "," in cell:
-            lead += math.isnan(to_number(cell, ",")) - math.isnan(to_number(cell, "."))
+    proofs = (
+        math.isnan(to_number(cell, ",")) - math.isnan(to_number(cell, "."))
+        for cell in cells
+        if "." in cell or "," in cell
+    )
+    lead = sum(islice(filter(None, proofs), PROOFS))
     return None if lead == 0 else "." if lead > 0 else ","
 
 
@@ -70,8 +74,12 @@ def level_key(label: str) -> str:
 
 @functools.lru_cache(maxsize=65_536)
 def name_key(name: str) -> str:
-    """What is left of a column's name when case and word separators are ignored."""
-    return re.sub(r"[_.]", "", level_key(tidy(name)))
+    """What is left of a column's name when case and the separators between words are ignored.
+
+    Some separators carry meaning: `Q1_1` is not `Q11`, and REDCap's `sym____1` is choice −1, not `sym___1`.
+    """
+    text = re.sub(r"[ .]+", "_", unicodedata.normalize("NFKC", tidy(name)).casefold().strip(" ."))
+    return re.sub(r"(?<=[^_\d])_(?=[^_])|(?<=\d)_(?=[^_\d])", "", text)
 
 
 def matching(name: str, names: Collection[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """CSV, TSV and their relatives."""
 
+import codecs
 import csv
 import io
 import re
@@ -8,64 +9,84 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
+from bs4.dammit import UnicodeDammit
 
-from fedkeel.tables.files.cells import MISSING_MARKS, decimal_mark, is_ambiguous, tidy
-from fedkeel.tables.files.layout import HEAD, Layout, find_layout, trim
+from fedkeel.tables.files.cells import MISSING_MARKS
+from fedkeel.tables.files.layout import COMMENT_MARKS, Layout, find_layout, head_of, trim
 from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
 # The comma comes late because it also serves as a decimal mark inside the others.
 SEPARATORS = "\t;|, "
 USUALLY_SHORT = 3  # so many short lines may be a program's way of writing empty cells
+FEW_VALUES = 100
+SAMPLE = 200  # lines that are tried with each separator
 
 
 def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool) -> Sheet:
     """Read delimited text. With `verbatim`, every cell stays the text that the file holds."""
-    text = _decode(content, label, reading.encoding)
-    lines = list(islice(io.StringIO(text[:4_000_000], newline=None), HEAD + (reading.header_line or 0)))
-    separator = reading.separator or _separator(lines)
-    head = [[tidy(cell) for cell in row] for row in _split(lines, separator)]
+    content = _decode(content, label, reading.encoding).encode()
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
+    separator = reading.separator or _separator(content)
+    head = head_of(_split(_lines(content), separator), reading)
     layout = _with_row_names(find_layout(head, reading, label), head)
-    body = head[layout.start :]
-    cells = {cell for row in body for cell in row[:500]}
-    decimal = reading.decimal or decimal_mark(cells)
-    # Where semicolons are usual, 1.234 may be a thousand: leave it as text, to be refused if it is used.
-    doubtful = decimal is None and separator == ";" and any(map(is_ambiguous, cells))
-    if not (decimal or doubtful) and {cell[-4] for cell in cells if is_ambiguous(cell)} == {"."}:
-        decimal = "."  # as pandas reads it, so that cells kept as text mean the same
-    try:
+    width = max(map(len, [layout.names, *head[layout.start :]]))
+    # Semicolons separate cells where the comma is the decimal mark. A column with the other mark stays text.
+    usual = "," if separator == ";" else "."
+
+    def read(**options: Any) -> pd.DataFrame:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are parsed when used
             frame = pd.read_csv(
-                io.BytesIO(text.encode()),
+                io.BytesIO(content),
                 sep=separator,
                 header=None,
-                names=range(max(map(len, [layout.names, *body]))),
+                names=range(width),
                 skiprows=layout.start,
                 skip_blank_lines=False,  # so that the index counts lines
                 skipinitialspace=True,
                 keep_default_na=False,
                 na_values=[""] if verbatim else list(MISSING_MARKS),
-                dtype=object if verbatim else None,
-                decimal="," if doubtful else decimal or ".",
+                decimal=reading.decimal or usual,
+                **options,
             )
+        frame.index += layout.start + 1
+        return frame
+
+    texts: dict[int, pd.Series] = {}
+
+    def read_text(position: int) -> pd.Series:
+        column = [column for column, name in enumerate(layout.names) if name][position]
+        if column not in texts:
+            # One more pass serves every column that may hold codes, however many of them are asked for.
+            few = np.flatnonzero(first_rows.nunique() <= FEW_VALUES)
+            columns = sorted({column, *few.tolist()} - texts.keys())
+            try:
+                frame = read(dtype=object, usecols=columns)
+            except pd.errors.ParserError:  # pandas cannot pick columns where a run of lines all end early
+                frame = read(dtype=dict.fromkeys(columns, object))
+            texts.update({column: frame[column] for column in columns})
+        return texts[column]
+
+    try:
+        frame = read(dtype=object if verbatim else None)
     except pd.errors.ParserError as error:
         raise _malformed(label, str(error)) from None
-    frame.index += layout.start + 1
-    sheet = trim(Sheet(frame, label, "line", decimal), layout)
-    return _check_short_lines(sheet, text, separator, layout)
+    first_rows = frame.iloc[: 10 * FEW_VALUES].copy()
+    sheet = trim(Sheet(frame, label, "line", reading.decimal, usual, read_text=read_text), layout)
+    return _check_short_lines(sheet, content, separator, layout)
 
 
-def _check_short_lines(sheet: Sheet, text: str, separator: str, layout: Layout) -> Sheet:
+def _check_short_lines(sheet: Sheet, content: bytes, separator: str, layout: Layout) -> Sheet:
     """A line that has lost a cell has the rest in the wrong columns, and pandas pads it without a word."""
     lacking = np.flatnonzero(sheet.frame.iloc[:, -1].isna())
     if not len(lacking):
         return sheet
     width = max(column + 1 for column, name in enumerate(layout.names) if name)
-    lengths = np.fromiter(map(len, _split(io.StringIO(text, newline=None), separator)), int)
+    lengths = np.fromiter(map(len, _split(_lines(content), separator)), int)
     lengths = lengths[sheet.frame.index[lacking] - 1]
     short = np.flatnonzero(lengths < width)
     if not len(short):
@@ -82,24 +103,36 @@ def _check_short_lines(sheet: Sheet, text: str, separator: str, layout: Layout) 
 
 
 def _decode(content: bytes, label: str, encoding: str | None) -> str:
-    encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-    # The threshold is lifted because a table of codes looks like noise beside prose.
-    text = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=100).best()
-    if text is None:
+    """A byte-order mark decides; otherwise valid UTF-8 is UTF-8, and anything else is in `encoding`."""
+    if not content.removeprefix(codecs.BOM_UTF8):
+        return ""
+    other = codecs.lookup(encoding or "cp1252").name
+    # Text in an encoding that is no superset of ASCII, as UTF-16 is, can pass for UTF-8.
+    tried = ["utf-8", other] if "~".encode(other) == b"~" and "2022" not in other else [other]
+    text = UnicodeDammit(content, user_encodings=tried)
+    used = codecs.lookup(text.original_encoding or "ascii").name
+    if text.contains_replacement_characters or not (used in tried or text.detector.sniffed_encoding):
         expected = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise SiteError(
             f"{label} is not text in {expected}. Give its --encoding, or the extension of its format"
         )
-    return str(text).replace("\0", "")  # fixed-width exports pad with NUL
+    return (text.unicode_markup or "").replace("\0", "")  # fixed-width exports pad with NUL
+
+
+def _lines(content: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=None)
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _separator(lines: list[str]) -> str:
+def _separator(content: bytes) -> str:
     """The separator that gives the most lines the same number of cells."""
-    lines = [line for line in lines if line.strip()]
+    said = (line for line in _lines(content) if line.strip() and not line.startswith(COMMENT_MARKS))
+    lines = list(islice(said, SAMPLE))
+    if len(lines) < 2:  # every row begins with a code such as #17
+        lines = list(islice(filter(str.strip, _lines(content)), SAMPLE))
 
     def agreement(separator: str) -> float:
         widths = Counter(len(row) for row in _split(lines, separator))

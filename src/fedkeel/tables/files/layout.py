@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from fedkeel.tables.files.cells import MISSING_MARKS, name_key, tidy, to_number
 from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
 HEAD = 200  # rows that are looked at to find the layout
+HEAD_CELLS = 200_000  # of a very wide table, fewer rows are
+COMMENT_MARKS = ("#", "//")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|insgesamt|totaal|totale)\b", re.IGNORECASE)
 
 
@@ -20,6 +22,37 @@ class Layout(NamedTuple):
     names: list[str]  # one per column of the grid, empty where it has none
     start: int  # index of the first row of data
     notes: tuple[str, ...] = ()
+
+
+def head_of(rows: Iterable[Sequence[object]], reading: Reading) -> list[list[str]]:
+    """Enough of a grid's first rows to find its layout, as tidy text."""
+    head: list[list[str]] = []
+    seen = cells = 0
+    for row in rows:
+        head.append([tidy(cell) for cell in row])
+        preamble = not seen and len(head) < 50 * HEAD and (_is_comment(head[-1]) or not any(head[-1]))
+        if not preamble and len(head) > (reading.header_line or 0):
+            seen, cells = seen + 1, cells + len(row)
+        if seen >= HEAD or (seen >= 10 and cells > HEAD_CELLS):
+            break
+    return head
+
+
+def _is_comment(row: Sequence[str]) -> bool:
+    return bool(row) and row[0].startswith(COMMENT_MARKS)
+
+
+def _without_comments(head: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    """Empty the comment lines above the table. The last stays if no other line can be the header."""
+    said = [index for index, row in enumerate(head) if any(row)]
+    rest = [index for index in said if not _is_comment(head[index])]
+    comments = [index for index in said if rest and index < rest[0]]
+    if not comments or len(rest) < len(said[len(comments) :]) / 2:
+        return head
+    first_data = _first_row_of_numbers(head, rest)
+    headless = first_data == rest[0] or (first_data is None and len(comments) == 1)
+    start = comments[-1] if headless else rest[0]
+    return [[]] * start + list(head[start:])
 
 
 def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> Layout:
@@ -31,6 +64,7 @@ def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> 
             raise SiteError(f"{label}: --header-line {reading.header_line} is not a line with names on it")
         return Layout(list(head[reading.header_line - 1]), reading.header_line)
 
+    head = _without_comments(head)
     filled = [sum(map(bool, row)) for row in head]
     wide = [index for index, count in enumerate(filled) if count > max(filled) / 2]
     first_data = _first_row_of_numbers(head, wide)
@@ -41,9 +75,15 @@ def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> 
         given = set(map(name_key, reading.columns))
         header = header if given & set(map(name_key, head[header])) else None
     if header is not None:
-        if first_data is not None and _is_units(head[header + 1], head[first_data]):
-            return Layout(list(head[header]), header + 2, ("A line of units below the header was left out",))
-        return Layout(list(head[header]), header + 1)
+        start = header + 1
+        for index in range(start, first_data or 0):
+            if any(head[index]):
+                if not _describes(head[index], [row for row in head[first_data:] if any(row)]):
+                    break
+                start = index + 1
+        lines = sum(map(any, head[header + 1 : start]))
+        note = f"{lines} line(s) of units or description below the header were left out"
+        return Layout(list(head[header]), start, (note,) if lines else ())
 
     start = next(index for index, count in enumerate(filled) if count > 1 or index == wide[0])
     width = max(column + 1 for index in wide for column, cell in enumerate(head[index]) if cell)
@@ -66,12 +106,21 @@ def _is_number(cell: str) -> bool:
     return not (math.isnan(to_number(cell, ".")) and math.isnan(to_number(cell, ",")))
 
 
-def _is_units(row: Sequence[str], data: Sequence[str]) -> bool:
-    """Whether the row has no number, and has words mostly where a row of data has numbers."""
-    said = [(cell, below) for cell, below in zip(row, data, strict=False) if cell not in MISSING_MARKS]
-    if any(re.match(r"[-+.,]?\d", cell) for cell, _ in said) or sum(map(_is_number, data)) < 2:
-        return False
-    return sum(_is_number(below) for _, below in said) > len(said) / 2
+def _describes(row: Sequence[str], data: Sequence[Sequence[str]]) -> bool:
+    """Whether the row has only words that its columns never hold, where they have numbers or few levels."""
+    out_of_place = said = 0
+    for column, cell in enumerate(row):
+        if cell in MISSING_MARKS:
+            continue
+        below = [line[column] for line in data if column < len(line) and line[column] not in MISSING_MARKS]
+        is_value = re.match(r"[-+.,<>≤≥= ]*\d", cell) and not re.search(r"[^\W\d]{3}|\^", cell)
+        if is_value or cell in below:
+            return False
+        numbers = sum(map(_is_number, below)) > len(below) / 2
+        out_of_place += numbers or len(set(below)) <= len(below) / 4 > 0
+        said += 1
+    # One word among numbers may be a patient's answer, unless the row holds nothing else.
+    return out_of_place >= min(2, said)
 
 
 def _first_row_of_numbers(head: Sequence[Sequence[str]], wide: list[int]) -> int | None:
@@ -100,7 +149,8 @@ def trim(sheet: Sheet, layout: Layout) -> Sheet:
         counts[position] = bool(tidy(frame.iat[position, present[position].argmax()]))
     keep = counts > 0
     rows = np.flatnonzero(keep)
-    end = len(rows) - _footnotes(frame, counts, rows)
+    end = len(rows) - (_strays(counts[rows], frame.index[rows]) if sum(map(bool, names)) > 1 else 0)
+    end -= _footnotes(frame, counts, rows[:end])
     if end > 2 and _is_total(frame.iloc[rows[end - 1]], frame, rows[: end - 1]):
         end -= 1
     if end < len(rows):
@@ -121,6 +171,16 @@ def trim(sheet: Sheet, layout: Layout) -> Sheet:
         frame = frame.iloc[np.flatnonzero(keep), named]
     frame.columns = pd.Index([names[column] for column in named])
     return replace(sheet, frame=frame, notes=tuple(notes))
+
+
+def _strays(counts: np.ndarray, lines: pd.Index) -> int:
+    """How many of the last rows are lone cells that empty rows part from the table."""
+    full = np.flatnonzero(counts > 1)
+    if len(full) < 2:
+        return 0
+    gaps = np.diff(lines)
+    parted = np.flatnonzero(gaps[full[-1] :] > np.median(gaps[: full[-1]]))
+    return len(gaps) - full[-1] - parted[0] if len(parted) else 0
 
 
 def _footnotes(frame: pd.DataFrame, counts: np.ndarray, rows: np.ndarray) -> int:

@@ -1,10 +1,14 @@
 """A table as it was read, which can say where each of its cells came from."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pandas as pd
 
 from fedkeel.errors import InputError
+from fedkeel.tables.files.cells import PROOFS, decimal_mark, is_ambiguous
 from fedkeel.values import check_count
 
 
@@ -46,6 +50,13 @@ class Reading:
         check_count("--header-line", self.header_line, optional=True)
 
 
+class Labelled(NamedTuple):
+    """A column of Stata, SPSS or SAS whose codes have labels."""
+
+    codes: pd.Series
+    labels: dict[float | str, str]  # in the order of the codes
+
+
 @dataclass(frozen=True, eq=False)
 class Sheet:
     """The rows of one file or DataFrame."""
@@ -53,8 +64,32 @@ class Sheet:
     frame: pd.DataFrame
     label: str
     unit: str = "row"  # what the frame's index counts
-    decimal: str | None = None  # None where the file gives no sign of its decimal mark
+    decimal: str | None = None  # the mark that the user stated
+    usual_decimal: str | None = None  # the mark that goes with the file's separator
+    typed: bool = False  # the format stores numbers as numbers, so a text column proves no mark
     notes: tuple[str, ...] = ()
+    labelled: Mapping[str, Labelled] = field(default_factory=dict)
+    read_text: Callable[[int], pd.Series] | None = None  # reads one column of a text file again, as text
+
+    def written(self, position: int) -> pd.Series:
+        """A column's cells as the file spells them: `071`, where the frame has the number 71."""
+        cells = self.frame.iloc[:, position]
+        if self.read_text is None or pd.api.types.infer_dtype(cells) == "string":
+            return cells
+        return self.read_text(position).loc[cells.index]
+
+    def decimal_of(self, texts: Sequence[str]) -> str | None:
+        """The decimal mark of one column with these texts, or None if `1,234` in it could be either."""
+        if self.typed:
+            return self.decimal or "."
+        if self.decimal and any(map(is_ambiguous, texts)):
+            return self.decimal
+        if any(re.fullmatch(r"\d\d?(,\d\d?){2,}", text) for text in texts[:PROOFS]):
+            return "."  # beside the ticked boxes 1,2,4, the cell 1,2 is no number
+        if proved := decimal_mark(texts):
+            return proved
+        marks = {text[-4] for text in texts if is_ambiguous(text)}
+        return self.usual_decimal if marks == {self.usual_decimal} else None
 
     def place(self, position: int) -> str:
         """Where a user finds the row at this position, such as `hungary.csv, line 41`."""

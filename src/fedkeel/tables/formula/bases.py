@@ -72,7 +72,7 @@ class Basis:
             ):
                 raise ValueError("the knots must lie between the bounds")
             if self.options.get("extrapolation") == "na":
-                raise ValueError("leave out the rows beyond the bounds with --where")
+                raise ValueError("widen the bounds, or use extrapolation='extend'")
             self.suffixes = list(map(str, self._spline(points)))
         except (ValueError, TypeError) as error:
             raise RequestError(f"{self.code}: {error}") from None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.tables.files import RequestError
+from fedkeel.tables.formula.spellings import OURS, OwnForms, in_python
 
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     **{name: (getattr(np, name), 1) for name in ("log", "log2", "log10", "log1p", "exp", "exp2", "expm1")},
@@ -38,46 +39,43 @@ COMPARISONS: dict[type, Callable[..., Any]] = {
 SCALINGS = {"scale": ("center", "scale", "ddof"), "center": (), "standardize": ("center", "rescale", "ddof")}
 PRESENCE = ("isna", "notna")
 TRUTH_NAMES = ("TRUE", "FALSE")  # as R writes them
-MAX_LENGTH = 20_000
+MAX_LENGTH = 5_000_000  # characters, which hold 100,000 identifiers as long as a UUID
 
 QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)""")
-_SPELLINGS = {"&": " and ", "|": " or ", "^": "**", "~": " not ", "!": " not "}
 
 
-@functools.lru_cache(maxsize=32_768)
 def tree(code: str) -> ast.expr:
     """Parse an expression. As in pandas and R, `&` and `|` bind less tightly than a comparison."""
-    pieces = QUOTED.split(code)
-    for index, piece in enumerate(pieces):
-        if piece.startswith("`") and index % 2:
-            pieces[index] = f" {quoted(piece[1:-1])} "
-        elif not index % 2:
-            pieces[index] = re.sub(r"&&?|\|\|?|\^|~|!(?!=)", lambda found: _SPELLINGS[found[0][0]], piece)
+    if len(code) > MAX_LENGTH:
+        raise RequestError(f"{code[:60]}… has {len(code):,} characters, and the limit is {MAX_LENGTH:,}")
+    return (_short_tree if len(code) < 10_000 else _long_tree)(code)
+
+
+def _tree(code: str) -> ast.expr:
     try:
-        node = ast.parse(f"({''.join(pieces)[: MAX_LENGTH + 1]}\n)", mode="eval").body
-        node = _PandasMethods().visit(node)
+        node = OwnForms().visit(ast.parse(f"({respelled(code, in_python)}\n)", mode="eval").body)
         ast.unparse(node)  # fails here, and not later, on an expression that is nested too deeply
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (RecursionError, MemoryError):
+        raise RequestError(f"{code[:200]} is too long a chain. List values with x in [...]") from None
+    except (SyntaxError, ValueError):
         hint = (
-            "Compare with ==, put text in 'quotes', and put a name such as class or body mass in `backticks`"
+            "Compare with ==, put text and codes such as 071 in 'quotes', "
+            "and put a name such as class or body mass in `backticks`"
         )
         raise RequestError(f"{code[:200]} is not an expression. {hint}") from None
     return node
 
 
-class _PandasMethods(ast.NodeTransformer):
-    """Read `x.isin([…])`, `x.between(a, b)`, `x.isna()` and `x.notna()` as the language's own forms."""
+# A long-lived site would otherwise hold every list of patients that it was ever sent.
+_short_tree, _long_tree = functools.lru_cache(32_768)(_tree), functools.lru_cache(2)(_tree)
 
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        self.generic_visit(node)
-        match node:
-            case ast.Call(ast.Attribute(column, "isin"), [listed], []):
-                return ast.Compare(column, [ast.In()], [listed])
-            case ast.Call(ast.Attribute(column, "between"), [low, high], []):
-                return ast.Compare(low, [ast.LtE(), ast.LtE()], [column, high])
-            case ast.Call(ast.Attribute(column, "isna" | "isnull" | "notna" | "notnull" as method), [], []):
-                return ast.Call(ast.Name(method.replace("null", "na"), ast.Load()), [column], [])
-        return node
+
+def respelled(code: str, respell: Callable[[str], str] = str) -> str:
+    """The code with `Q(…)` for each name in backticks, and `respell` applied to all that is not quoted."""
+    pieces = QUOTED.split(code)
+    pieces[::2] = map(respell, pieces[::2])
+    pieces[1::2] = (f" {quoted(piece[1:-1])} " if piece[0] == "`" else piece for piece in pieces[1::2])
+    return "".join(pieces)
 
 
 def quoted(column: str) -> str:
@@ -160,6 +158,8 @@ def parts(node: ast.expr) -> list[ast.expr]:
             ):
                 raise RequestError(f"the options in {ast.unparse(node)} must be numbers, True or False")
             return node.args[:1]
+    if function in OURS:
+        raise RequestError(f"{ast.unparse(node)[:200]} cannot be used here. Write {OURS[function]}")
     raise RequestError(
         f"{ast.unparse(node)[:200]} is not allowed here: a formula or filter cannot run code. "
         "It may use columns, arithmetic, comparisons, and, or, not, in [...], and the functions "

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -160,19 +159,31 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
 def _marked(text: str) -> str:
     """The formula with a mark on each name in backticks that formulaic would lose.
 
-    Inside a call it drops the backticks of `class` or `True`, and confuses `a b` with the start of `a b c`.
+    Inside a call it drops the backticks of `class`, and puts those of `a` round every a in the call.
     """
 
     def mark(found: re.Match[str]) -> str:
-        name = found[0][1:-1]
-        plain = name.isidentifier() and not keyword.iskeyword(name) and name not in syntax.TRUTH_NAMES
-        return f"`{name}{_MARK}`" if found[0][0] == "`" and not plain else found[0]
+        return f"`{found[0][1:-1]}{_MARK}`" if found[0][0] == "`" else found[0]
 
+    text = re.sub(r"\b(splines|survival)::(?=\w+\()", "", text)  # R's packages
     for token in reversed(list(tokenize(text))):
         if token.kind is token.Kind.PYTHON:
-            start = text.index(token.token, token.source_start)
-            text = text[:start] + syntax.QUOTED.sub(mark, token.token) + text[start + len(token.token) :]
+            start, code = text.index(token.token, token.source_start), _reformattable(token.token)
+            text = text[:start] + syntax.QUOTED.sub(mark, code) + text[start + len(token.token) :]
     return text.replace("`1`", f"`{_ONE}`")
+
+
+def _reformattable(code: str) -> str:
+    """The code in a form that keeps its meaning when formulaic reformats it as Python.
+
+    To Python the brackets of `(a + b)^2` are needless, and `as.factor(x)` is no expression.
+    """
+    meant = ast.unparse(syntax.tree(code))
+    try:
+        reformatted = ast.unparse(ast.parse(syntax.respelled(code).strip(), mode="eval"))
+    except SyntaxError:
+        return meant
+    return code if ast.unparse(syntax.tree(reformatted)) == meant else meant
 
 
 def _check_size(text: str, dot: int) -> None:
@@ -233,7 +244,10 @@ def _category_options(call: ast.Call, name: str) -> Iterator[tuple[str, object]]
         if option in ("levels", "reference"):
             yield option, syntax.literal(node)
         elif option != "contrasts" or coding not in ("Treatment", "contr.treatment"):
-            raise RequestError(f"{name}: levels are coded against a reference, as in C(x, Treatment('a'))")
+            raise RequestError(
+                f"{name}: levels are coded against a reference, "
+                "as in C(x, Treatment('a')) or C(x, levels=[…])"
+            )
         elif isinstance(node, ast.Call):
             for value in [*node.args, *(word.value for word in node.keywords)]:
                 yield "reference", syntax.literal(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from os import PathLike
 from pathlib import Path
@@ -19,7 +20,7 @@ from fedkeel.tables.results.as_data import frames
 from fedkeel.tables.results.result import Fit
 from fedkeel.tables.study import FAMILIES
 
-FORMAT, VERSION, FILE = "fedkeel model", 1, "model.json"
+FORMAT, VERSION, FILE = "fedkeel model", 2, "model.json"
 TABLES = (
     *("coefficients", "history", "flow", "by_site", "heterogeneity"),
     *("hazards_test", "curves", "validation_by_site", "calibration"),
@@ -50,11 +51,16 @@ def save(fit: Fit, folder: str | PathLike[str]) -> None:
         "tables": [name for name, table in tables.items() if table is not None],
         "design": fit.design.to_dict(),
     }
-    storage.write(folder / FILE, json.dumps(plain(content), ensure_ascii=False, indent=1).encode())
+    # No file is replaced until all are written, so a full disk leaves the earlier fit whole.
+    with contextlib.ExitStack() as drafts:
+        model = drafts.enter_context(storage.replacing(folder / FILE))
+        model.write(json.dumps(plain(content), ensure_ascii=False, indent=1).encode())
+        model.flush()
+        for name, table in tables.items():
+            if table is not None:
+                write_csv(table, drafts.enter_context(storage.replacing(folder / f"{name}.csv")))
     for name, table in tables.items():
-        if table is not None:
-            write_csv(table, folder / f"{name}.csv")
-        elif name in earlier:  # it would pass for this fit's
+        if table is None and name in earlier:  # it would pass for this fit's
             (folder / f"{name}.csv").unlink(missing_ok=True)
 
 
@@ -87,12 +93,14 @@ def load(folder: str | PathLike[str]) -> Fit:
     if not path.is_file():
         raise InputError(f"there is no saved model at {path}; make one with fedkeel fit --out")
     content = _read(path)
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise InputError(
-            f"{path} has format version {content.get('version')}, and this fedkeel reads version {VERSION}; "
-            "upgrade fedkeel, or fit again"
+            f"{path} has format version {content.get('version')}, and this fedkeel reads up to "
+            f"version {VERSION}; upgrade fedkeel, or fit again"
         )
     try:
+        if content["version"] == 1:
+            content["design"]["study"]["format_1"] = True
         return _fit(content)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({type(error).__name__}: {error}); fit again") from None

@@ -1,7 +1,8 @@
 """One column's cells as numbers or as levels, after the analyst's missing codes and recodings."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,14 +14,16 @@ from fedkeel.tables.files.cells import (
     MISSING_AMONG_NUMBERS,
     MISSING_MARKS,
     TRUTH,
-    level_key,
     number_label,
     tidy,
     to_number,
 )
+from fedkeel.tables.site.keys import in_order as in_order
+from fedkeel.tables.site.keys import key_of, plain_label, told_apart
 
-# Ends a label that is not a number with its own file's decimal mark. `tidy` takes it off again.
+# Ends a label that is not a number with its own column's decimal mark. `tidy` takes it off again.
 DOUBTFUL = "\u200b"
+_PADDED = re.compile(r"0\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +50,12 @@ class Levels:
     declared: bool = False  # the table itself calls this a category, and orders its levels
     exact: bool = False  # case and spacing tell levels apart
     merged: list[list[str]] = field(default_factory=list)  # spellings that were read as one level
+    apart: frozenset[str] = frozenset()  # the numbers whose spellings are different levels
+    places: list[float] | None = None  # each label's place in the declared order, if not its position
+    coded: "Column | None" = None  # what the file holds behind the labels
 
     def take(self, rows: Any) -> "Levels":
-        return replace(self, codes=self.codes[rows])
+        return replace(self, codes=self.codes[rows], coded=self.coded and self.coded.take(rows))
 
     def missing(self) -> np.ndarray:
         return self.codes < 0
@@ -68,40 +74,69 @@ class Levels:
     def per_row(self, per_label: Any, missing: Any = math.nan) -> np.ndarray:
         return np.append(per_label, missing)[self.codes]
 
-    def is_level(self, level: str) -> np.ndarray:
-        """Which labels mean this level."""
-        key = key_of(level, self.exact)
-        return np.array([key_of(label, self.exact) == key for label in self.labels], bool)
+    def declared_places(self) -> dict[str, float] | None:
+        """The place of each level that some row has, if the table declares an order."""
+        places, present = self.places or range(len(self.labels)), np.flatnonzero(self.counts())
+        return {tidy(self.labels[index]): places[index] for index in present} if self.declared else None
+
+    def among(self, levels: Iterable[str]) -> np.ndarray:
+        """Which labels mean one of these levels."""
+        spelled: dict[str, set[str]] = {}
+        for level in levels:
+            # A column with decimal commas has points in its labels.
+            pointed = level.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", level) else level
+            for text in (level, pointed) if math.isnan(to_number(level)) else (level,):
+                spelled.setdefault(key_of(text, self.exact, self.apart), set()).add(text)
+
+        def is_meant(label: str) -> bool:
+            texts = spelled.get(key_of(label, self.exact, self.apart), set())
+            # A spreadsheet drops leading zeros, but nothing turns 071 into 0071.
+            return label in texts or any(not (_PADDED.match(text) and _PADDED.match(label)) for text in texts)
+
+        return np.array(list(map(is_meant, self.labels)), bool)
 
 
 Column = Numbers | Levels
+Rules = Sequence[tuple[str, str | None, Any]]  # the old value, the new one or None, and the rows in scope
+DecimalOf = Callable[[Sequence[str]], str | None]
 
 
-def key_of(label: str, exact: bool = False) -> str:
-    """What identifies a level at every site: `3.0` is `3`, `TRUE` is `1`, and ` Male` is `male`.
-
-    Saved models match their levels, rules and sites by this key, so it cannot change within their format.
-    """
-    number = TRUTH.get(label.lower(), to_number(label))
-    if math.isnan(number) or (label.isdigit() and len(label) > 15):  # a long code would lose digits
-        return label if exact else level_key(label)
-    return number_label(number)
-
-
-def parse(cells: pd.Series, decimal: str | None, exact: bool) -> Column:
+def parse(cells: pd.Series, decimal_of: DecimalOf, exact: bool) -> Column:
     """A column as its table holds it. Levels that all spell numbers are left for `settle`."""
     if cells.dtype.kind in "biuf":
+        cells = _as_typed(cells)
         values = cells.to_numpy() if cells.dtype == np.float64 else cells.to_numpy(float, na_value=np.nan)
         return Numbers(values, truth=cells.dtype.kind == "b")
+    return parse_levels(cells, decimal_of, exact, numbers=True)
+
+
+def parse_levels(cells: pd.Series, decimal_of: DecimalOf, exact: bool, numbers: bool = False) -> Column:
+    """A column as levels in its own spelling, unless `numbers` allows it to be plain numbers."""
     declared = isinstance(cells.dtype, pd.CategoricalDtype)
     if cells.dtype == object and pd.api.types.infer_dtype(cells) == "mixed":  # lists cannot be factorised
         cells = cells.map(lambda cell: cell if pd.api.types.is_hashable(cell) else str(cell))
     codes, values = (
         (cells.cat.codes.to_numpy(np.intp), cells.cat.categories) if declared else pd.factorize(cells)
     )
-    if not declared and (numbers := _plain_numbers(values, decimal)) is not None:
-        return Numbers(np.append(numbers, math.nan)[codes])
-    return Levels(codes, [_label(value, decimal) for value in values], declared, exact)
+    decimal = decimal_of([value.strip() for value in values if isinstance(value, str)])
+    if numbers and not declared and (plain := _plain_numbers(values, decimal)) is not None:
+        return Numbers(np.append(plain, math.nan)[codes])
+    labels = [_label(value, decimal) for value in _as_typed(pd.Series(values))]
+    # Programs write a whole number with or without .0, so that alone tells no codes apart.
+    apart = told_apart(labels)
+    if apart and not told_apart(label.removesuffix(".0") for label in labels):
+        apart = frozenset()
+    return Levels(codes, labels, declared, exact, apart=apart)
+
+
+def _as_typed(cells: pd.Series) -> pd.Series:
+    """Numbers of single precision as the shortest decimals that give them: 6.1, and not 6.0999999."""
+    if cells.dtype.kind != "f" or cells.dtype.itemsize >= 8:
+        return cells
+    values = cells.to_numpy(f"f{cells.dtype.itemsize}", na_value=np.nan)
+    distinct, codes = np.unique(values, return_inverse=True)
+    whole = distinct == np.rint(distinct)  # an identifier past 2²⁴ keeps the digits that were stored
+    return pd.Series(np.where(whole, distinct, distinct.astype(str).astype(float))[codes])
 
 
 def _plain_numbers(texts: pd.Index, decimal: str | None) -> np.ndarray | None:
@@ -124,12 +159,15 @@ def _label(value: Any, decimal: str | None) -> str:
     if math.isnan(number):
         # Labels are later read with a decimal point, so one that failed here must not pass there.
         return text if math.isnan(to_number(text)) else text + DOUBTFUL
-    return text if text.isdigit() and len(text) > 15 else number_label(number)
+    pointed = text.replace(",", ".")
+    return (
+        pointed
+        if to_number(pointed) == number and re.fullmatch(r"-?[\d.eE]+", pointed)
+        else plain_label(repr(number))
+    )
 
 
-def apply_rules(
-    column: Column, rules: Sequence[tuple[str, str | None, Any]]
-) -> tuple[Column, list[np.ndarray]]:
+def apply_rules(column: Column, rules: Rules) -> tuple[Column, list[np.ndarray]]:
     """Apply (old, new, rows) rules at once, so that 1=2 and 2=1 swap. Also gives the rows each changed."""
     if isinstance(column, Numbers) and all(
         new is None or not math.isnan(to_number(new)) for _, new, _ in rules
@@ -140,12 +178,23 @@ def apply_rules(
             values[hit] = math.nan if new is None else to_number(new)
         return Numbers(values, column.truth and all(new is None for _, new, _ in rules)), changed
     levels = column.as_levels()
-    changed = [levels.per_row(levels.is_level(old), False) & rows for old, _, rows in rules]
+    by_value = replace(levels, apart=frozenset())
+    changed = [
+        levels.per_row((by_value if is_missing_number(old, new) else levels).among([old]), False) & rows
+        for old, new, rows in rules
+    ]
     codes, labels = levels.codes.copy(), list(levels.labels)
     for (_, new, _), hit in zip(rules, changed, strict=True):
         codes[hit] = -1 if new is None else len(labels)
         labels += [] if new is None else [new]
-    return Levels(codes, labels, levels.declared and len(labels) == len(levels.labels), levels.exact), changed
+    if len(labels) > len(levels.labels):
+        levels = replace(levels, declared=False, places=None)
+    return replace(levels, codes=codes, labels=labels), changed
+
+
+def is_missing_number(old: str, new: str | None) -> bool:
+    """Whether a rule declares a missing code such as 999, which holds however that number is spelled."""
+    return new is None and bool(re.fullmatch(r"0|-?[1-9]\d{0,14}", old))
 
 
 def settle(column: Column) -> Column:
@@ -161,19 +210,23 @@ def settle(column: Column) -> Column:
             return Numbers(column.per_row(column.numbers))
         if words <= TRUTH.keys() and np.isin(column.numbers[spelled], (0, 1)).all():
             return Numbers(column.per_row([to_number(key_of(label)) for label in column.labels]), truth=True)
+    return merge_spellings(column)
+
+
+def merge_spellings(column: Levels) -> Levels:
+    """One level for all the spellings that mean it, and none for a missing mark."""
+    counts = column.counts()
+    present = np.array([label not in MISSING_MARKS for label in column.labels], bool) & (counts > 0)
     groups: dict[str, list[int]] = {}
     for index in np.flatnonzero(present).tolist():
-        groups.setdefault(key_of(column.labels[index], column.exact), []).append(index)
+        groups.setdefault(key_of(column.labels[index], column.exact, column.apart), []).append(index)
     target = np.full(len(column.labels), -1)
     for code, members in enumerate(groups.values()):
         target[members] = code
     labels = [column.labels[max(members, key=counts.__getitem__)] for members in groups.values()]
-    spellings = (sorted({column.labels[index] for index in members}) for members in groups.values())
+    spellings = (
+        sorted({plain_label(column.labels[index]) for index in members}) for members in groups.values()
+    )
     merged = [group for group in spellings if len(group) > 1]
-    return Levels(column.per_row(target, -1), labels, column.declared, column.exact, merged)
-
-
-def in_order(labels: Sequence[str]) -> list[str]:
-    """Levels as pandas would sort them: by value if all are numbers, and otherwise by their characters."""
-    has_text = any(math.isnan(to_number(label)) for label in labels)
-    return sorted(labels) if has_text else sorted(labels, key=to_number)
+    places = [column.places[members[0]] if column.places else members[0] for members in groups.values()]
+    return replace(column, codes=column.per_row(target, -1), labels=labels, merged=merged, places=places)

@@ -5,14 +5,14 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedkeel.tables.files import SiteError
-from fedkeel.tables.files.cells import is_ambiguous, tidy, to_number
+from fedkeel.tables.files.cells import is_ambiguous, tidy
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import rescale
 from fedkeel.tables.formula.moments import Moments
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
 
 SITE = "__site__"  # each row's site, whatever the table's own columns are called
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
+_CURES = {
+    r"[<>≤≥＜＞]|\d+\+$|(below|above|under|over|less than|more than|trace)\b"
+    r"|([bul]?lo[dq]|bdl|n\.?d|(not |un)detect\w+)\b": (
+        "It is a real value beyond a limit, so keep its row: choose a number for it with --recode"
+    ),
+    r"\d{1,4}([-/.])(\d\d?|[a-z]{3,9})\1\d{1,4}|\d\d?:\d\d|\d\d? ?[a-z]{3,9} ?\d{4}": (
+        "It is a date or a time: add a column that holds it as a number, such as the days since entry"
+    ),
+    r"[-+~$€£( ]*\d": "Correct it, or --recode it to the bare number, in the same unit as the other cells",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +50,13 @@ class Rows:
         with np.errstate(all="ignore"):
             return self.of(syntax.tree(code))
 
+    def category(self, code: str) -> Levels:
+        """The expression as levels, which keep the spelling of a column's codes."""
+        name = syntax.column_of(syntax.tree(code))
+        return (
+            self.value(code).as_levels() if name is None else self.table.category(name).take(self._selection)
+        )
+
     def numbers(self, code: str) -> np.ndarray:
         """The expression as finite numbers, on rows where no input is missing."""
         with np.errstate(all="ignore"):
@@ -48,7 +65,9 @@ class Rows:
             fault = (
                 "is not a finite number" if syntax.column_of(syntax.tree(code)) else f"makes {code} undefined"
             )
-            cure = "Declare it with --missing, or leave such rows out with --where"
+            cure = (
+                "Correct it if it is wrong; otherwise use an expression that is defined for every real value"
+            )
             self.require(np.isfinite(values), code, f"{fault}. {cure}")
         return values
 
@@ -96,7 +115,7 @@ class Rows:
             case ast.UnaryOp(operator, operand):
                 return Numbers(self._numbers(operand) * (-1 if isinstance(operator, ast.USub) else 1))
             case ast.BoolOp(operator, values):
-                return _join([self._truth(value) for value in values], decisive=isinstance(operator, ast.Or))
+                return _join(map(self._truth, values), decisive=isinstance(operator, ast.Or))
             case ast.Compare(left, [ast.In() | ast.NotIn() as operator], [listed]):
                 found = self._among(left, syntax.literal(listed))
                 return Numbers(found if isinstance(operator, ast.In) else 1 - found, truth=True)
@@ -119,31 +138,40 @@ class Rows:
 
     def _numbers(self, node: ast.expr) -> np.ndarray:
         column = self.of(node)
+        if isinstance(column, Levels) and isinstance(column.coded, Numbers):
+            column = column.coded
         if isinstance(column, Numbers):
             return column.values
         values = column.per_row(column.numbers)
         wrong = np.isnan(values) & ~column.missing()
         if wrong.any():
             label = column.labels[column.codes[wrong.argmax()]]
-            fault = "is not a number. Correct it, declare it --missing, or make it a category with C(…)"
-            if label.endswith(DOUBTFUL) and is_ambiguous(tidy(label)):
-                fault = "could have a decimal mark or a thousands mark. Give the decimal mark with --decimal"
-            raise self.refusal(int(wrong.argmax()), ast.unparse(node), fault)
+            raise self.refusal(int(wrong.argmax()), ast.unparse(node), _no_number(label))
         return values
 
     def _truth(self, node: ast.expr) -> np.ndarray:
         return np.sign(np.abs(self._numbers(node)))
 
     def _among(self, node: ast.expr, wanted: Any) -> np.ndarray:
+        """A number is compared by value, and a text or a very long code by its spelling."""
         column = self.of(node)
-        if isinstance(column, Numbers):
-            found = np.isin(column.values, [to_number(key_of(tidy(level))) for level in wanted])
-            return np.where(column.missing(), np.nan, found)
-        if not any(isinstance(level, str) for level in wanted) and self.mostly_numbers(column):
-            self._numbers(node)  # a typo must not pass for "not equal"
-        return column.per_row(
-            sum((column.is_level(tidy(level)) for level in wanted), np.zeros(len(column.labels))) > 0
-        )
+        numbers = [level for level in wanted if isinstance(level, int | float) and abs(level) < 1e15]
+        texts = [tidy(level) for level in wanted if not isinstance(level, int | float) or abs(level) >= 1e15]
+        valued = column.coded if isinstance(column, Levels) and column.coded else column
+        if isinstance(valued, Numbers):
+            found = np.isin(valued.values, numbers)
+        else:
+            if not texts and self.mostly_numbers(valued):
+                self._numbers(node)  # a typo must not pass for "not equal"
+            found = valued.per_row(replace(valued, apart=frozenset()).among(map(tidy, numbers)), False)
+        if texts:
+            is_column = syntax.column_of(node) is not None
+            levels = self.category(ast.unparse(node)) if is_column else column.as_levels()
+            found |= levels.per_row(levels.among(texts), False)
+            if levels.coded:  # a text that is no label may be a code
+                codes, labels = levels.coded.as_levels(), set(map(key_of, levels.labels))
+                found |= codes.per_row(codes.among(t for t in texts if key_of(t) not in labels), False)
+        return np.where(column.missing(), np.nan, found)
 
     @staticmethod
     def mostly_numbers(column: Levels) -> bool:
@@ -161,7 +189,7 @@ class Rows:
             dates = all(_DATE.fullmatch(label) for label in a.labels + b.labels)
             if dates or isinstance(operator, ast.Eq | ast.NotEq):
                 # Dates written year first sort as their text does.
-                keys = [key_of(label, a.exact or b.exact) for label in a.labels + b.labels]
+                keys = [key_of(label, a.exact or b.exact, a.apart | b.apart) for label in a.labels + b.labels]
                 ranks = np.unique(keys, return_inverse=True)[1].astype(float)
                 x, y = a.per_row(ranks[: len(a.labels)]), b.per_row(ranks[len(a.labels) :])
                 return np.where(np.isnan(x + y), np.nan, compare(x, y))
@@ -181,13 +209,28 @@ class Rows:
         return replace(self, pooled=pooled)
 
 
+def _no_number(label: str) -> str:
+    """Why a cell is no number, with a cure that loses no real value."""
+    if label.endswith(DOUBTFUL):
+        if is_ambiguous(tidy(label)):
+            return "could have a decimal mark or a thousands mark. Give the decimal mark with --decimal"
+        return "is not a number with the decimal mark of the other cells. Correct it, or --recode it"
+    cure = next((cure for form, cure in _CURES.items() if re.match(form, label, re.IGNORECASE)), None)
+    return "is not a number. " + (
+        cure
+        or "Correct it or --recode it. Only if it means that there is no value, declare it --missing; "
+        "if the column holds levels, write C(…)"
+    )
+
+
 def are_typos(texts: int, numbers: int, distinct_numbers: int) -> bool:
     """Whether the text cells of a column are slips among its numbers, and not levels such as 1/2, 3 and 4."""
     return numbers > 0 and (texts <= min(2, numbers) or texts < numbers / 4 or distinct_numbers > 12)
 
 
-def _join(truths: list[np.ndarray], decisive: bool) -> Numbers:
+def _join(truths: Iterable[np.ndarray], decisive: bool) -> Numbers:
     """`or` where one true decides, `and` where one false does; otherwise unknown if any part is unknown."""
-    stacked = np.stack(truths)
-    otherwise = np.where(np.isnan(stacked).any(axis=0), np.nan, not decisive)
-    return Numbers(np.where((stacked == decisive).any(axis=0), decisive, otherwise), truth=True)
+    decided = unknown = np.zeros(1, bool)
+    for truth in truths:
+        decided, unknown = decided | (truth == decisive), unknown | np.isnan(truth)
+    return Numbers(np.where(decided, decisive, np.where(unknown, np.nan, not decisive)), truth=True)

@@ -11,8 +11,8 @@ from scipy import sparse
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.terms import Factor
-from fedkeel.tables.site.columns import key_of
 from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.keys import key_of, told_apart
 
 if TYPE_CHECKING:
     from fedkeel.tables.design import Design
@@ -27,13 +27,18 @@ class Entries(NamedTuple):
     values: np.ndarray
 
 
-def level_codes(rows: Rows, code: str, levels: Sequence[str]) -> np.ndarray:
-    """Each row's place among the agreed levels. A level that is not among them is refused."""
-    found = rows.value(code).as_levels()
-    exact = found.exact or len(set(map(key_of, levels))) < len(levels)
-    place = {key_of(level, exact): index for index, level in enumerate(levels)}
+def level_codes(rows: Rows, code: str, levels: Sequence[str], *, spelled: bool = False) -> np.ndarray:
+    """Each row's place among the agreed levels. A level that is not among them is refused.
+
+    With `spelled`, codes that these rows tell apart stay apart even if the levels hold only one of them.
+    """
+    apart = told_apart(levels)
+    found = rows.category(code) if apart or spelled else rows.value(code).as_levels()
+    apart |= found.apart if spelled else frozenset()
+    exact = found.exact or len({key_of(level, apart=apart) for level in levels}) < len(levels)
+    place = {key_of(level, exact, apart): index for index, level in enumerate(levels)}
     codes = found.per_row(
-        np.array([place.get(key_of(label, exact), -1) for label in found.labels], np.intp), -1
+        np.array([place.get(key_of(label, exact, apart), -1) for label in found.labels], np.intp), -1
     )
     if (codes < 0).any():
         rows.require(
@@ -61,7 +66,7 @@ def entries(design: "Design", rows: Rows) -> Iterator[Entries]:
         for index, reduced in zip(block.factors, block.reduced, strict=True):
             factor = design.factors[index]
             if factor.category:
-                codes = level_codes(rows, factor.code, factor.levels)
+                codes = level_codes(rows, factor.code, factor.levels, spelled=True)
                 reference = factor.levels.index(str(factor.reference)) if reduced else len(factor.levels)
                 present = (codes != reference) & (True if present is None else present)
                 column = column + stride * (codes - (codes > reference))

@@ -13,9 +13,9 @@ from fedkeel.errors import InputError
 from fedkeel.tables.files import Reading, Sheet, read_table
 from fedkeel.tables.files.formats import Data, check_table, table_name
 from fedkeel.tables.flow import listing
-from fedkeel.tables.site.columns import key_of
 from fedkeel.tables.site.disclosure import Disclosure
-from fedkeel.tables.site.table import Table
+from fedkeel.tables.site.keys import key_of
+from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study, reading_of
 
 if TYPE_CHECKING:
@@ -125,9 +125,9 @@ def open_sites(data: Any, site: str | None = None, study: Study | None = None) -
 
     study = study or Study()
     federation = data if isinstance(data, Federation) else LocalFederation(_open_tables(data, site, study))
-    known = set(map(key_of, [*federation.names, *federation.excluded]))
+    known = [*federation.names, *federation.excluded]
     for name in (*study.exclude_sites, *(rule.site for rule in study.rules if rule.site)):
-        if key_of(name) not in known:
+        if not sites_among(known, [name]).any():
             raise InputError(f"there is no site {name}; the sites are {listing(federation.names, 12)}")
     return federation
 

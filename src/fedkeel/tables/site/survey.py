@@ -15,6 +15,7 @@ from fedkeel.tables.formula.terms import Factor, mentioned
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers
 from fedkeel.tables.site.evaluate import Rows, are_typos
+from fedkeel.tables.site.keys import key_of, plain_label
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import EVERY_COLUMN
 
@@ -46,8 +47,9 @@ class Facts:
     texts: int = 0
     measured: bool = False  # it has too many different numbers to be a category
     levels: dict[str, int] | None = None
-    ordered: bool = False  # `levels` is in an order that the table declares
+    places: dict[str, float] | None = None  # each level's place in an order that the table declares
     coding: Coding | None = None
+    apart: tuple[str, ...] = ()  # the numbers whose spellings are different levels here
 
     @property
     def rows(self) -> int:
@@ -75,6 +77,10 @@ class Survey(Record):
     uniform: tuple[str, ...] = ()  # the sites whose own intercept would be infinite, unless it is a mean
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each site's, under site intercepts
     applied: dict[str, bool] = field(default_factory=dict)  # whether each rule changed any row
+    stand_ins: dict[str, str] = field(
+        default_factory=dict
+    )  # the table's own name for a column, if it differs
+    namesakes: tuple[str, ...] = ()  # other columns, whose names differ as little from one that is used
 
 
 def take_survey(table: Table, decided: dict[str, bool], refuse_identifiers: bool) -> Survey:
@@ -118,6 +124,7 @@ def take_survey(table: Table, decided: dict[str, bool], refuse_identifiers: bool
     facts = {factor.name: facts_of(factor) for factor in (*formula.factors, *formula.strata)}
     for code in (*formula.offsets, *filter(None, [formula.time])):
         look_for_spikes(code)
+    used = (*table.needed, *syntax.columns_in(study.where or "0"))
     return Survey(
         *about,
         unplaced,
@@ -134,6 +141,8 @@ def take_survey(table: Table, decided: dict[str, bool], refuse_identifiers: bool
         _uniform(rows, formula.outcome.code) if study.site_intercepts else (),
         _classes(rows, formula.outcome.code) if study.site_intercepts and outcome.levels else {},
         applied,
+        {name: own for name in used if (own := str(table.spelling(name))) != name},
+        tuple(other for name in used for other in table.namesakes(name) if other != table.spelling(name)),
     )
 
 
@@ -148,7 +157,7 @@ def _survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: lis
         return Facts(numbers=len(rows), coding=_number_coding(rows, checked))
     if isinstance(column, Numbers):
         rows.numbers(factor.code)
-    levels = column.as_levels()
+    levels = rows.category(factor.code)
     counts = levels.counts()
     present = np.flatnonzero(counts)
     spelled = ~np.isnan(levels.numbers) & (counts > 0)
@@ -169,7 +178,8 @@ def _survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: lis
     notes += [f"In {factor.name}, {' and '.join(group)} were read as one level" for group in merged[:5]]
     found = {tidy(levels.labels[index]): int(counts[index]) for index in present}
     coding = _coding(rows, levels) if len(present) <= 4 else None
-    return Facts(numbers, texts, levels=found, ordered=levels.declared, coding=coding)
+    apart = tuple(sorted(levels.apart.intersection(map(key_of, found))))
+    return Facts(numbers, texts, levels=found, places=levels.declared_places(), coding=coding, apart=apart)
 
 
 def _are_quantities(labels: list[str]) -> bool:
@@ -212,7 +222,7 @@ def _levels_by_site(rows: Rows, column: Column) -> tuple[Levels, list[np.ndarray
 def _coding(rows: Rows, levels: Levels) -> Coding:
     held = dict(zip(rows.table.sites, _levels_by_site(rows, levels)[1], strict=True))
     sizes = dict(zip(rows.table.sites, rows.table.per_site(rows.positions), strict=True))
-    labels = list(map(tidy, levels.labels))
+    labels = [plain_label(tidy(label), levels.apart) for label in levels.labels]
     # A small site has only two values by chance, the more readily if they are no usual codes.
     least = 3 if (np.isnan(levels.numbers) | np.isin(levels.numbers, USUAL_CODES)).all() else 6
     pairs = {

@@ -1,17 +1,31 @@
 """One table under one study: its columns by the study's names, and the rows that the study keeps."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fedkeel.tables.files import RequestError, Sheet, SiteError
-from fedkeel.tables.files.cells import name_key
+from fedkeel.tables.files.cells import decimal_mark, name_key, tidy, to_number
+from fedkeel.tables.files.layout import HEAD
 from fedkeel.tables.flow import Flow
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import Formula, parse_formula
-from fedkeel.tables.site.columns import Column, Levels, apply_rules, in_order, key_of, parse, settle
+from fedkeel.tables.site.columns import (
+    Column,
+    Levels,
+    Numbers,
+    apply_rules,
+    is_missing_number,
+    merge_spellings,
+    parse,
+    parse_levels,
+    settle,
+)
 from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.keys import in_order, key_of, plain_label, told_apart
+from fedkeel.tables.site.labelled import has_words, prepare_labelled
 from fedkeel.tables.study import EVERY_COLUMN, Rule, Study
 
 
@@ -39,6 +53,7 @@ class Table:
             self.names[position] = new
         self._index = _index(self.names)
         self._columns: dict[str, Column] = {}
+        self._categories: dict[str, Levels] = {}
         self.changed: dict[Rule, np.ndarray] = {}  # the rows that each rule has changed
         self.site_codes, self.sites = np.zeros(len(sheet.frame), np.intp), [name]
         if site_column is not None:
@@ -46,10 +61,11 @@ class Table:
 
     def _divide(self, position: int) -> None:
         self.site_column = self.names[position]
-        levels = settle(parse(self.sheet.frame.iloc[:, position], self.sheet.decimal, False)).as_levels()
-        self.sites = in_order(levels.labels)
+        levels = _as_category(self._parse(position, False, spelled=True))
+        names = [_site_name(label, levels.apart) for label in levels.labels]
+        self.sites = in_order(names)
         rank = {site: index for index, site in enumerate(self.sites)}
-        self.site_codes = levels.per_row(np.array([rank[label] for label in levels.labels], np.intp), -1)
+        self.site_codes = levels.per_row(np.array([rank[name] for name in names], np.intp), -1)
 
     def _find(self, name: str) -> list[int]:
         near = self._index.get(name_key(name), [])
@@ -62,6 +78,10 @@ class Table:
         """This table's own name for a column."""
         found = self._find(name or "")
         return self.names[found[0]] if found else name
+
+    def namesakes(self, name: str) -> list[str]:
+        """This table's names that differ from `name` only in case and separators, itself included."""
+        return [self.names[position] for position in self._index.get(name_key(name), [])]
 
     def _position(self, name: str) -> int:
         found = self._find(name)
@@ -83,23 +103,62 @@ class Table:
             self._columns[name] = self._prepare(name)
         return self._columns[name]
 
-    def _prepare(self, name: str) -> Column:
+    def category(self, name: str) -> Levels:
+        """The column as levels. Unlike its numbers, they keep apart the codes `071` and `0071`."""
+        if name not in self._categories:
+            column = self.column(name)
+            if isinstance(column, Numbers) and not column.truth:
+                column = self._prepare(name, spelled=True)
+            self._categories[name] = column.as_levels()
+        return self._categories[name]
+
+    def _prepare(self, name: str, spelled: bool = False) -> Column:
         if name == SITE or (name == "site" and not self.has(name)):
-            return Levels(self.site_codes, self.sites, declared=True)
-        position = self._position(name)
-        column = parse(self.sheet.frame.iloc[:, position], self.sheet.decimal, self.study.keeps_case(name))
+            return Levels(self.site_codes, self.sites, declared=True, apart=told_apart(self.sites))
+        position, exact = self._position(name), self.study.keeps_case(name)
         rules = [r for r in self.study.rules if r.column == EVERY_COLUMN or position in self._find(r.column)]
-        if rules:
-            scoped = [(rule.old, rule.new, rule.site is None or self.at_sites([rule.site])) for rule in rules]
-            column, changed = apply_rules(column, scoped)
-            for rule, rows in zip(rules, changed, strict=True):
-                self.changed[rule] = rows | self.changed.get(rule, False)
-        return settle(column)
+        scoped = [(rule.old, rule.new, rule.site is None or self.at_sites([rule.site])) for rule in rules]
+        labelled = self.sheet.labelled.get(self.sheet.frame.columns[position])
+        if labelled and has_words(labelled) and not self.study.format_1:
+            column, changed = prepare_labelled(labelled, scoped, exact)
+        else:
+            column, changed = self._parse(position, exact, spelled), []
+            # A rule for one spelling of a number needs the spellings.
+            olds = [to_number(rule.old) for rule in rules if not is_missing_number(rule.old, rule.new)]
+            if isinstance(column, Numbers) and not column.truth and np.isin(olds, column.values).any():
+                column = self._parse(position, exact, spelled=True)
+            if rules:
+                column, changed = apply_rules(column, scoped)
+            column = _as_category(column) if spelled else settle(column)
+        for rule, rows in zip(rules, changed, strict=True):
+            self.changed[rule] = rows | self.changed.get(rule, False)
+        return column
+
+    def _parse(self, position: int, exact: bool, spelled: bool) -> Column:
+        cells = self.sheet.frame.iloc[:, position]
+        if self.study.format_1:  # one decimal mark, numbers as they were stored, and no spellings
+            column = parse(
+                cells.astype(float) if cells.dtype.kind == "f" else cells, self._file_decimal, exact
+            )
+            if isinstance(column, Numbers):
+                return column
+            return replace(column, labels=list(map(plain_label, column.labels)), apart=frozenset())
+        if spelled and cells.dtype.kind != "b":
+            return parse_levels(self.sheet.written(position), self.sheet.decimal_of, exact)
+        is_number = cells.dtype.kind in "biuf"
+        return parse(cells if is_number else self.sheet.written(position), self.sheet.decimal_of, exact)
+
+    def _file_decimal(self, texts: Sequence[str]) -> str | None:
+        sheet = self.sheet
+        cells = {
+            tidy(cell) for cell in sheet.frame.iloc[:HEAD, :500].to_numpy().flat if isinstance(cell, str)
+        }
+        return sheet.decimal or (None if sheet.typed else decimal_mark(cells)) or sheet.decimal_of(texts)
 
     def at_sites(self, names: Iterable[str]) -> np.ndarray:
         """Which rows belong to one of these sites."""
-        keys = set(map(key_of, names))
-        return np.array([key_of(site) in keys for site in self.sites] + [False])[self.site_codes]
+        names = map(plain_label, names) if self.study.format_1 else names
+        return np.append(sites_among(self.sites, names), False)[self.site_codes]
 
     @functools.cached_property
     def available(self) -> tuple[str, ...]:
@@ -137,7 +196,7 @@ class Table:
             raise RequestError("--where cannot use scale or center, which depend on the rows that it chooses")
         test = self.eligible.value(self.study.where)
         if isinstance(test, Levels) or not np.isin(test.values[~test.missing()], (0, 1)).all():
-            raise RequestError(f'--where "{self.study.where}" is not a condition, such as "age >= 18"')
+            raise RequestError(f'{self.study.where_in_short} is not a condition, such as "age >= 18"')
         return Rows(self, self.eligible.positions[test.values == 1])
 
     @functools.cached_property
@@ -177,6 +236,25 @@ class Table:
             )
             for i, site in enumerate(self.sites)
         )
+
+
+def _as_category(column: Column) -> Levels:
+    """The column's levels, less those that only mark a missing number."""
+    levels, settled = column.as_levels(), settle(column)
+    if isinstance(settled, Levels) or settled.truth:
+        return settled.as_levels()
+    return merge_spellings(replace(levels, codes=np.where(settled.missing(), -1, levels.codes)))
+
+
+def sites_among(sites: Sequence[str], names: Iterable[str]) -> np.ndarray:
+    """Which of the sites go by one of these names."""
+    apart = told_apart(sites) | {key_of(site) for site in sites if to_number(site) % 1 > 0}
+    return Levels(np.arange(len(sites)), list(sites), apart=apart).among(names)
+
+
+def _site_name(label: str, apart: frozenset[str]) -> str:
+    """Site `01` is site `1`, but ward `1.10` is not ward `1.1`, even in another file."""
+    return plain_label(label, apart) if to_number(label).is_integer() else label
 
 
 def _index(names: list[str]) -> dict[str, list[int]]:
