@@ -36,6 +36,11 @@ def test_the_guard_sees_each_request_once_for_the_whole_node():
     assert survey.singled_out["bmi > 20"] == 120 - len(kept)
 
 
+def test_the_guard_counts_the_rows_of_each_spelling_of_a_code():
+    survey, _ = disclosed("y ~ C(dx)", patients().assign(dx=["0071"] + ["071"] * 119))
+    assert survey.cells["C(dx)"] == (1, 119)
+
+
 @pytest.mark.parametrize(
     ("terms", "options"),
     [

@@ -68,6 +68,7 @@ def test_what_surrounds_a_table_is_left_out(form, tmp_path):
         "#,age\n" + "".join(f"{i},{40 + i}\n" for i in range(9)),
         "#id,age\n" + "".join(f"#{i},{40 + i}\n" for i in range(9)),
         "# made in March\n#id,age\n" + "".join(f"{i},{40 + i}\n" for i in range(9)),
+        "# id age\n" + "".join(f"{i} {40 + i}\n" for i in range(9)),
         "#id,age\n" + "a,old\n" * 9,
         "id,age\np0,refused\n" + "".join(f"p{i},{40 + i}\n" for i in range(1, 9)),
         "crp,age\n<5,>89\n" + "".join(f"{i},{40 + i}\n" for i in range(1, 9)),
@@ -185,6 +186,13 @@ def test_a_full_disk_keeps_the_earlier_file(name, fill_disk, tmp_path):
     fill_disk(lambda: write_csv(patients(500), name))
     assert_table(name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_full_disk_keeps_the_earlier_fit(fill_disk, tmp_path):
+    fk.fit("age ~ bmi", TABLE).save("model")
+    earlier, fit = {path: path.read_bytes() for path in tmp_path.glob("model/*")}, fk.fit("age ~ arm", TABLE)
+    fill_disk(lambda: fit.save("model"))
+    assert {path: path.read_bytes() for path in tmp_path.glob("model/*")} == earlier
 
 
 def test_libsvm_shards_agree_or_are_refused(tmp_path):

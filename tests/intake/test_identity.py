@@ -98,6 +98,9 @@ def test_codes_that_one_file_tells_apart_stay_apart(name, codes):
     assert rows(path, site="x", exclude_sites=codes[1]) == 12
     assert len(least_squares("y ~ C(x)", path, recode={"x": {codes[0]: codes[1]}})) == 2
     assert fk.describe(path, by="x").groups == tuple(codes)
+    described = fk.describe(path, variables="x")
+    assert list(described.table.loc["x"].index) == codes
+    assert "spell one number" in described.text()
 
 
 def test_codes_stay_apart_at_sites_that_have_only_one_and_in_predictions():
@@ -204,6 +207,7 @@ def test_a_declared_order_holds_where_no_site_has_every_level(held):
     for data in (files, frames, parquet):
         assert agreed("y ~ x", data, family="gaussian")[1].factors[0].levels == ("never", "former", "current")
         assert list(fk.describe(data, variables="x").table.loc["x"].index) == ["never", "former", "current"]
+        assert fk.describe(data, by="x").groups == ("never", "former", "current")
 
 
 @given(st.permutations("abcdef"), st.lists(st.sets(st.sampled_from("abcdef"), min_size=1), min_size=1))

@@ -8,6 +8,7 @@ import pytest
 from intake.pooling import agreed, patients, stacked
 
 import fedkeel as fk
+from fedkeel.cli.table_options import TableOptions
 
 TABLE = patients(60).assign(a=np.arange(60) % 5, e=np.arange(60) % 7)
 
@@ -17,6 +18,12 @@ def test_a_filter_may_list_a_hundred_thousand_patients(prefix):
     ids = [f"{prefix}{number}" if prefix else number for number in range(100_020)]
     table = pd.DataFrame({"id": ids[-3000:], "y": np.arange(3000.0)})
     assert agreed("y ~ 1", table, where=f"id not in {ids[:100_000]}")[1].rows == 20
+
+
+def test_the_command_line_takes_a_filter_from_a_file(tmp_path):
+    (path := tmp_path / "opted out.txt").write_text("a not in [0,\n1]\n")
+    options = TableOptions(where=("a < 4",), where_file=path).keywords()
+    assert agreed("y ~ 1", TABLE, **options)[1].rows == 24
 
 
 def test_a_long_chain_is_applied_whole_and_a_longer_filter_is_refused():

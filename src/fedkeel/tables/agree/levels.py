@@ -4,16 +4,17 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fedkeel.errors import InputError
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import NOTABLE_SITE, listing
 from fedkeel.tables.formula.terms import Factor
+from fedkeel.tables.site.columns import MAX_LEVELS
 from fedkeel.tables.site.evaluate import are_typos
 from fedkeel.tables.site.keys import declared_order, in_order, key_of, plain_label, told_apart
-from fedkeel.tables.site.survey import FEW_LEVELS, IDENTIFIER, MAX_LEVELS, Facts
+from fedkeel.tables.site.survey import FEW_LEVELS, IDENTIFIER, Facts
 from fedkeel.tables.study import Study
 
 ByNode = Mapping[str, Facts]
@@ -68,16 +69,7 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
     notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
-    notes += [
-        f"In {factor.name}, {listing(alike)} differ only in punctuation, and were read as different levels"
-        for alike in look_alike(spelled.values())
-    ]
-    codes = ([label for label in spelled.values() if key_of(label) == number] for number in sorted(apart)[:5])
-    notes += [
-        f"In {factor.name}, {listing(sorted(alike))} spell one number, and were read as different levels"
-        for alike in codes
-        if len(alike) > 1
-    ]
+    notes += kept_apart(factor.name, list(spelled.values()))
     rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
         raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")
@@ -101,6 +93,16 @@ def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str])
         # Capitals sort first, so a spelling that won by chance would choose the reference or the event.
         return tuple(spelled[key] for key in in_order(list(spelled)))
     return tuple(in_order(list(spelled.values())))
+
+
+def kept_apart(name: str, labels: Sequence[str]) -> list[str]:
+    """Notes on levels that are so alike that they may be slips."""
+    codes = ([label for label in labels if key_of(label) == key] for key in sorted(told_apart(labels))[:5])
+    return [
+        f"In {name}, {listing(sorted(alike))} {how}, and were read as different levels"
+        for how, found in (("differ only in punctuation", look_alike(labels)), ("spell one number", codes))
+        for alike in found
+    ]
 
 
 def look_alike(labels: Iterable[str]) -> list[list[str]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.agreement import ask_nodes
+from fedkeel.tables.agree.levels import kept_apart
 from fedkeel.tables.agree.spikes import Spikes, check_spikes
 from fedkeel.tables.describe.baseline import Baseline, Line
 from fedkeel.tables.describe.suppression import HIDDEN, add, suppress
@@ -77,11 +78,14 @@ class Pool:
         groups = [group for tally in tallies for group in tally.groups]
         apart = {key for own in ([t.groups for t in tallies] if by else [groups]) for key in told_apart(own)}
         labels = _spellings(groups, exact, apart) if by else groups
-        self.groups = (
-            in_order([g for g in labels if g != NO_VALUE]) + [NO_VALUE] * (NO_VALUE in labels)
-            if by
-            else labels
-        )
+        self.groups = labels
+        if by:
+            named = in_order([group for group in labels if group != NO_VALUE])
+            key = functools.partial(key_of, exact=exact, apart=apart)
+            self.groups = _as_declared(named, [t.places for t in tallies], key) + [NO_VALUE] * (
+                NO_VALUE in labels
+            )
+            self.notes += [f"{note}." for note in kept_apart(by, named)]
         own = [
             {key_of(group, exact, apart): index for index, group in enumerate(tally.groups)}
             for tally in tallies
@@ -139,13 +143,12 @@ class Pool:
             return []
         missing = self._add([part.missing for part in parts])
         known = np.where((self.shown < 0) | (missing < 0), HIDDEN, self.sizes - missing)
-        if measured or (numeric and len(labels) > MAX_CODES and not any(part.places for part in parts)):
+        are_codes = apart or any(part.places for part in parts)
+        if measured or (numeric and len(labels) > MAX_CODES and not are_codes):
             lines = [self._mean(name, parts)]
         else:
-            if all(part.places for part in parts if part.levels):
-                declared = [{key(level): at for level, at in (p.places or {}).items()} for p in parts]
-                spelled = {key(label): label for label in labels}
-                labels = [spelled[found] for found in declared_order(list(spelled), declared)]
+            labels = _as_declared(labels, [part.places for part in parts if part.levels], key)
+            self.notes += [f"{note}." for note in kept_apart(name, labels)]
             lines = self._levels(name, labels, parts, known, key)
         if missing.any():
             lines.append(Line(name, "missing", "missing", np.where(self.shown < 0, HIDDEN, missing).tolist()))
@@ -197,6 +200,17 @@ class Pool:
             check_spikes(name, spikes, self.study, counted=False)
         except InputError as spike:
             self.notes.append(f"{str(spike)[0].upper()}{str(spike)[1:]}.")
+
+
+def _as_declared(
+    labels: list[str], places: Sequence[dict[str, float] | None], key: Callable[[str], str]
+) -> list[str]:
+    """The labels in the order that the tables declare, if they all declare one."""
+    if None in places:
+        return labels
+    spelled = {key(label): label for label in labels}
+    declared = [{key(level): place for level, place in own.items()} for own in places if own]
+    return [spelled[found] for found in declared_order(list(spelled), declared)]
 
 
 def _spellings(labels: Iterable[str], exact: bool, apart: Collection[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from fedkeel.exchange.task import Task
 from fedkeel.tables.agree.agreement import NodeRecord
@@ -51,6 +52,7 @@ class Tally(Record):
     sizes: tuple[int, ...] = (0,)
     unnamed: bool = False  # some group is too small here for its name to be sent
     variables: dict[str, Variable] = field(default_factory=dict)
+    places: dict[str, float] | None = None  # of the groups, in an order that the table declares
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Grouping:
         least = max(least, node.min_cell) * guarded
         self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
         groups = self.rows.category(syntax.quoted(by or SITE))
+        self.places = groups.declared_places() if by else None
         labels, self.codes = np.unique(groups.codes, return_inverse=True)
         self.groups = [NO_VALUE if code < 0 else tidy(groups.labels[code]) for code in labels]
         if by and len(labels) > MAX_GROUPS:
@@ -113,7 +116,8 @@ class Grouping:
                 variables[name] = Variable(fault=error.public if self.guarded else str(error))
         groups = tuple(self.groups[index] for index in self.sent[:-1])
         unnamed = len(groups) < len(self.groups)
-        return Tally(table.name, table.flows(), groups, self._sent(self.shown), unnamed, variables)
+        places = self.places and {group: place for group, place in self.places.items() if group in groups}
+        return Tally(table.name, table.flows(), groups, self._sent(self.shown), unnamed, variables, places)
 
     def _variable(self, name: str) -> Variable:
         code = syntax.quoted(name)
@@ -125,7 +129,9 @@ class Grouping:
             return Variable(missing)
         if isinstance(column, Numbers) or (not column.declared and Rows.mostly_numbers(column)):
             values = known.numbers(code)
-            if not np.isin(values, range(-1, 10)).all() or len(np.unique(values)) > MAX_CODES:
+            distinct = pd.unique(values)
+            are_small = len(distinct) <= MAX_CODES and np.isin(distinct, range(-1, 10)).all()
+            if not are_small and not (len(distinct) < MAX_LEVELS / 2 and known.category(code).apart):
                 sites, sizes = self.table.site_codes[known.positions], self.table.per_site(known.positions)
                 spikes = None if self.guarded else Spikes.of(values, sites, sizes)
                 return Variable(missing, moments=self._moments(values, absent), spikes=spikes)

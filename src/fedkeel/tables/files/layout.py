@@ -52,7 +52,9 @@ def _without_comments(head: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
     first_data = _first_row_of_numbers(head, rest)
     headless = first_data == rest[0] or (first_data is None and len(comments) == 1)
     start = comments[-1] if headless else rest[0]
-    return [[]] * start + list(head[start:])
+    # numpy writes a space between the mark and the names.
+    marked = head[start][0] in COMMENT_MARKS and len(head[start]) > len(head[rest[0]])
+    return [*[[]] * start, head[start][marked:], *head[start + 1 :]]
 
 
 def find_layout(head: Sequence[Sequence[str]], reading: Reading, label: str) -> Layout:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 import pandas as pd
-from python_calamine import CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from fedkeel.tables.files.cells import matching
 from fedkeel.tables.files.layout import find_layout, head_of, trim
@@ -31,7 +31,7 @@ def read_workbook(file: Unpacked, label: str, reading: Reading) -> Sheet:
     if len(book.sheet_names) > 1:
         label = f"{label}, sheet {name}"
     is_ods = "mimetype" in parts
-    grid = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
+    grid = _grid(book, name, label, merges=not is_ods)
     margin = [""] * (grid.start or (0, 0))[1]
     # Only rows with something in them are held, since a stray cell may lie a million rows down.
     rows = {
@@ -52,6 +52,16 @@ def read_workbook(file: Unpacked, label: str, reading: Reading) -> Sheet:
     return trim(Sheet(frame, label, "row", reading.decimal), layout)
 
 
+def _grid(book: CalamineWorkbook, name: str, label: str, merges: bool = False) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=merges)
+    except CalamineError as error:
+        if "Cell limit" not in str(error):
+            raise
+        fault = "spans more cells than the limit of 100 million. If Ctrl+End leads to a stray cell, delete it"
+        raise SiteError(f"{label}: sheet {name} {fault}", f"the sheet {fault}") from None
+
+
 def _spread(rows: dict[int, list], merge: Merge) -> None:
     """Give a merged cell's value to all its cells. A title, a note or a name keeps to its first column."""
     (top, left), (bottom, right) = merge
@@ -61,8 +71,10 @@ def _spread(rows: dict[int, list], merge: Merge) -> None:
     among_numbers = any(isinstance(cell, float | int) for cell in first)
     width = len(first[left : right + 1]) if among_numbers else 1
     for index in range(top, bottom + 1):
-        if index in rows:
-            rows[index][left : left + width] = [first[left]] * width
+        if row := rows.get(index):
+            if row[left] not in ("", first[left]):  # pandas overstates the span in an OpenDocument file
+                break
+            row[left : left + width] = [first[left]] * width
 
 
 def _ods_merges(content: bytes, sheet: str) -> Iterator[Merge]:
@@ -73,7 +85,7 @@ def _ods_merges(content: bytes, sheet: str) -> Iterator[Merge]:
         return
 
     def count(element: ElementTree.Element, what: str) -> int:
-        return int(element.get(f"{_ODS}number-{what}", 1))
+        return max(int(element.get(f"{_ODS}number-{what}", 1)), 1)  # pandas writes a span of 0
 
     tables = ElementTree.fromstring(xml).iter(f"{_ODS}table")
     top = 0
@@ -99,9 +111,7 @@ def _choose(book: CalamineWorkbook, label: str, wanted: str | None) -> str:
             f"the workbook has no sheet {wanted}",
         )
     visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    grids = (
-        (name, book.get_sheet_by_name(name, load_merged_cells=False)) for name in visible if len(visible) > 1
-    )
+    grids = ((name, _grid(book, name, label)) for name in visible if len(visible) > 1)
     tables = [name for name, grid in grids if grid.height > 1 and grid.width > 1]
     if len(tables) > 1:
         fault = "has several sheets with tables. Choose one with --sheet"

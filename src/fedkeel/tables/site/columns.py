@@ -21,6 +21,7 @@ from fedkeel.tables.files.cells import (
 from fedkeel.tables.site.keys import in_order as in_order
 from fedkeel.tables.site.keys import key_of, plain_label, told_apart
 
+MAX_LEVELS = 10_000
 # Ends a label that is not a number with its own column's decimal mark. `tidy` takes it off again.
 DOUBTFUL = "\u200b"
 _PADDED = re.compile(r"0\d")

@@ -60,7 +60,7 @@ def disclose(
             factor: _groups(rows, factor, factor.column in categories) for term in terms for factor in term
         }
         if study.family == "multinomial":
-            groups[formula.outcome] = rows.value(formula.outcome.code).as_levels().codes
+            groups[formula.outcome] = rows.category(formula.outcome.code).codes
         cells |= _cells(terms, groups, counted)
         counts += singling_out.by_expressions(rows, codes)
         if not counted.all():
@@ -140,7 +140,7 @@ def _groups(rows: Rows, factor: Factor, category: bool) -> np.ndarray | None:
     if factor.basis or (syntax.scaled_in(factor.code) and not rows.pooled):
         return None
     if category or factor.category or (numbers := singling_out.as_numbers(rows, factor.code)) is None:
-        return rows.value(factor.code).as_levels().codes
+        return rows.category(factor.code).codes
     values, codes = np.unique(numbers, return_inverse=True)
     return codes if len(values) <= 2 else None
 

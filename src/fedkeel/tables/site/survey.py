@@ -13,17 +13,17 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.terms import Factor, mentioned
 from fedkeel.tables.record import Record
-from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers
+from fedkeel.tables.site.columns import DOUBTFUL, MAX_LEVELS, Column, Levels, Numbers
 from fedkeel.tables.site.evaluate import Rows, are_typos
 from fedkeel.tables.site.keys import key_of, plain_label
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import EVERY_COLUMN
 
-MAX_LEVELS = 10_000
 FEW_LEVELS = 20
 USUAL_CODES = (-1, 0, 1, 2)
 IDENTIFIER = (
-    "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME)"
+    "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME). "
+    "If it is a quantity or a date, give it as a number"
 )
 _OUTCOME_IS_CATEGORY: dict[str | None, bool] = {"multinomial": True, "gaussian": False, "poisson": False}
 _QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
@@ -170,7 +170,7 @@ def _survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: lis
                 rows.numbers(factor.code)
             coding = None if texts else _number_coding(rows, Numbers(rows.numbers(factor.code)))
             return Facts(numbers, texts, measured=bool(spelled.sum() > 12), coding=coding)
-        if _are_quantities([levels.labels[index] for index in present]):
+        if _are_quantities([levels.labels[index] for index in present], len(rows)):
             rows.numbers(factor.code)
     _check_count(rows, factor, levels, len(present))
     labels = {levels.labels[index] for index in present}
@@ -182,11 +182,15 @@ def _survey_factor(rows: Rows, factor: Factor, category: bool | None, notes: lis
     return Facts(numbers, texts, levels=found, places=levels.declared_places(), coding=coding, apart=apart)
 
 
-def _are_quantities(labels: list[str]) -> bool:
+def _are_quantities(labels: list[str], rows: int) -> bool:
     """Whether the labels are dates, percentages or amounts with units, and not bands or numbered names."""
     found = [label for label in labels if _QUANTITY.fullmatch(label) and not _BAND.fullmatch(label)]
     units = {re.sub(r"[\W\d]", "", label) for label in found}
-    return len(labels) > 12 and len(found) > 0.9 * len(labels) and len(units) < len(found)
+    return (
+        (len(labels) > 12 or len(labels) == rows > 8)
+        and len(found) > 0.9 * len(labels)
+        and len(units) < len(found)
+    )
 
 
 def _check_count(rows: Rows, factor: Factor, levels: Levels, count: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from fedkeel.tables.files import RequestError, Sheet, SiteError
 from fedkeel.tables.files.cells import decimal_mark, name_key, tidy, to_number
@@ -13,6 +14,7 @@ from fedkeel.tables.flow import Flow
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import Formula, parse_formula
 from fedkeel.tables.site.columns import (
+    MAX_LEVELS,
     Column,
     Levels,
     Numbers,
@@ -125,7 +127,7 @@ class Table:
             column, changed = self._parse(position, exact, spelled), []
             # A rule for one spelling of a number needs the spellings.
             olds = [to_number(rule.old) for rule in rules if not is_missing_number(rule.old, rule.new)]
-            if isinstance(column, Numbers) and not column.truth and np.isin(olds, column.values).any():
+            if olds and _may_be_codes(column, olds):
                 column = self._parse(position, exact, spelled=True)
             if rules:
                 column, changed = apply_rules(column, scoped)
@@ -236,6 +238,14 @@ class Table:
             )
             for i, site in enumerate(self.sites)
         )
+
+
+def _may_be_codes(column: Column, olds: Sequence[float]) -> bool:
+    """Whether the column has one of these numbers, and few enough others to be a category."""
+    if not isinstance(column, Numbers) or column.truth:
+        return False
+    distinct = pd.unique(column.values)
+    return len(distinct) <= MAX_LEVELS and bool(np.isin(olds, distinct).any())
 
 
 def _as_category(column: Column) -> Levels:
