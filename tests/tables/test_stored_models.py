@@ -26,12 +26,12 @@ def test_a_model_of_format_1_opens_whole():
     np.testing.assert_allclose(stored.predict(ROWS), pooled.predict(ROWS), atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["text.csv", "labelled.dta"])
+@pytest.mark.parametrize("name", ["text.csv", "labelled.dta", "garbled.csv"])
 def test_a_model_of_format_1_reads_cells_as_it_did_when_it_was_fitted(name, tmp_path):
     folder = Path(__file__).parent / "stored" / "format-1-cells"
     stored = fk.load((folder / name).with_suffix(".json"))
     stored.save(tmp_path)
     for model in (stored, fk.load(tmp_path)):
         np.testing.assert_allclose(
-            model.predict(folder / name), pd.read_csv(folder / "predictions.csv")[name]
+            model.predict(folder / name), pd.read_csv(folder / "predictions.csv")[name].dropna()
         )

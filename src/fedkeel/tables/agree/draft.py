@@ -164,6 +164,7 @@ def _check_classes(sites: Sequence[str], surveys: Sequence[Survey], outcome: Out
     if lacking:
         raise InputError(
             "with site intercepts each site needs rows of every class, but "
-            f"{listing(list(lacking.values()))}. Drop --site-intercepts and add the term site with a "
-            f"penalty, --l2; or, if the study can do without it, use --exclude-site {next(iter(lacking))}"
+            f"{listing(list(lacking.values()))}. Merge classes with --recode only if the study treats them "
+            "as one. Otherwise drop --site-intercepts and add the term site with a penalty, --l2; or, if the "
+            f"study can do without that site, use --exclude-site {next(iter(lacking))}"
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.terms import Factor
@@ -37,6 +38,11 @@ def level_codes(rows: Rows, code: str, levels: Sequence[str], *, spelled: bool =
     apart |= found.apart if spelled else frozenset()
     exact = found.exact or len({key_of(level, apart=apart) for level in levels}) < len(levels)
     place = {key_of(level, exact, apart): index for index, level in enumerate(levels)}
+    if rows.table.study.format_1:  # such a model may have levels whose UTF-8 was taken for Windows-1252
+        garbled = (
+            (label, key_of(tidy(label.encode().decode("cp1252", "replace")), exact)) for label in found.labels
+        )
+        place = {key_of(label, exact): place[key] for label, key in garbled if key in place} | place
     codes = found.per_row(
         np.array([place.get(key_of(label, exact, apart), -1) for label in found.labels], np.intp), -1
     )
