@@ -17,8 +17,8 @@ from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.structure import MAX_COLUMNS, column_names, lay_out
 from fedkeel.tables.formula.terms import Factor, Formula
-from fedkeel.tables.site.columns import in_order, key_of
 from fedkeel.tables.site.evaluate import SITE
+from fedkeel.tables.site.keys import in_order, key_of
 from fedkeel.tables.site.survey import Facts, Survey
 from fedkeel.tables.study import Study
 

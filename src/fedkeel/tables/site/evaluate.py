@@ -16,7 +16,8 @@ from fedkeel.tables.files.cells import is_ambiguous, tidy
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import rescale
 from fedkeel.tables.formula.moments import Moments
-from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers, key_of
+from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers
+from fedkeel.tables.site.keys import key_of
 
 if TYPE_CHECKING:
     from fedkeel.tables.site.table import Table
