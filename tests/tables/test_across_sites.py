@@ -13,7 +13,7 @@ from tables import oracles
 from tables.oracles import patients
 
 import fedkeel as fk
-from fedkeel.tables.analyses.scores import concordance
+from fedkeel.tables.families.concordance import concordance
 
 
 @pytest.mark.parametrize("family", [*oracles.FAMILIES, "cox"])

@@ -10,8 +10,8 @@ from scipy import sparse
 import fedkeel as fk
 from fedkeel.problems.cox import Cox, SurvivalRows
 from fedkeel.problems.gram import gram
-from fedkeel.problems.linear import Rows
-from fedkeel.problems.multinomial import Multinomial
+from fedkeel.problems.linear import LinearRows
+from fedkeel.problems.multinomial import CROSS_ENTROPY, Softmax
 
 
 @given(st.integers(0, 999), st.integers(1, 30), st.booleans(), st.booleans())
@@ -20,7 +20,11 @@ def test_gradients_and_hessians_are_the_derivatives_of_the_loss(seed, count, sur
     design, weight = random.normal(size=(count, 2)), random.uniform(0.5, 2, count)
     design = sparse.csr_matrix(design) if is_sparse else design
     time, event, strata = (random.integers(0, top, count) for top in (5, 2, 3))
-    objective, rows, size = Multinomial("multinomial", 0.1, is_sparse), Rows(design, strata, None, weight), 4
+    objective, rows, size = (
+        Softmax(CROSS_ENTROPY, 0.1, is_sparse),
+        LinearRows(design, strata, None, weight),
+        4,
+    )
     if survival:
         objective, rows, size = (
             Cox(0.1),

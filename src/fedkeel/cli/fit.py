@@ -56,7 +56,7 @@ class AnalysisOptions:
 def fit(
     *files: Path,
     formula: str,
-    family: Literal["gaussian", "binomial", "poisson", "multinomial", "cox"] | None = None,
+    family: str | None = None,
     out: Path | None = None,
     json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     options: AnalysisOptions = AnalysisOptions(),
@@ -72,7 +72,8 @@ def fit(
     Args:
         files: One table per site, or one table with --site.
         formula: Such as "disease ~ age + C(cp)" or "Surv(time, event) ~ age + strata(sex)".
-        family: By default binomial for two values, cox for Surv(…), and gaussian for other numbers.
+        family: Such as poisson. By default binomial for two values, multinomial for more texts, cox for
+            Surv(…), and gaussian for other numbers.
         out: A folder for the saved model, its tables as CSV, and report.html.
         json: Print one JSON object in place of the tables.
     """

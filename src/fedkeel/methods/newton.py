@@ -3,7 +3,8 @@
 x ← x − t H⁻¹∇f(x) on the pooled gradient and Hessian. t is the first of 1, 1/4, … that lowers f enough.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -43,14 +44,18 @@ class Newton(Method):
         tolerance: a step that moves no coordinate by more than this is the last. It is taken without
             an exchange to check it, and leaves an error of about its square. By default the method
             goes on until rounding stops it.
+        no_minimum: `no_minimum(x, step)` is asked after each step, and ends the run if it can show that
+            the loss falls for ever. It is no setting: it stays at the server, and out of checkpoints.
     """
 
     tolerance: float = 0
+    no_minimum: InitVar[Callable[[np.ndarray, np.ndarray], bool] | None] = None
 
     adaptive: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None) -> None:
+        vars(self)["no_minimum"] = no_minimum
         check_number("tolerance", self.tolerance, zero=True)
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
@@ -67,15 +72,21 @@ class Newton(Method):
         return State(model, clients.exchange(self.client, model), model.square())
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
+        after, observed = self._step(clients, state)
+        if not observed.get("converged") and (test := vars(self).get("no_minimum")):
+            observed["converged"] = test(state.model.flat(), (after.model - state.model).flat())
+        return after, {"loss_before": state.at_model.loss, "loss": after.at_model.loss, **observed}
+
+    def _step(self, clients: Clients, state: State) -> tuple[State, Observed]:
         x, (loss, gradient, hessian), first_square = state
-        observed = {"loss_before": loss}
+        observed: Observed = {}
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
         direction = -x.like(solve(hessian, gradient.flat()))
         slope, length = gradient.dot(direction), np.abs(direction.flat()).max()
         if direction.square() <= rounding**1.5 * (x.square() + rounding**2 * first_square):
             return state, observed | {"converged": True}
         if length <= self.tolerance:
-            return state._replace(model=x + direction), observed | {"converged": True}
+            return state._replace(model=x + direction), {"loss": loss + slope / 2, "converged": True}
 
         for cuts in range(MOST_CUTS):
             observed["step_cuts"] = cuts
@@ -84,10 +95,13 @@ class Newton(Method):
             trial = x + direction / 4**cuts
             if (reply := finite_reply(clients, self.client, trial)) is None:
                 continue
-            if -slope <= rounding * abs(loss):  # the loss can no longer tell the two apart; the gradient can
-                if not reply.gradient.square() < gradient.square():
+            if -slope <= rounding * abs(loss):
+                # The loss can no longer tell the two apart. The Newton decrement can, however far a few
+                # rows outweigh the rest.
+                if not (flat := reply.gradient.flat()) @ solve(reply.hessian, flat) < -slope:
                     break
-                last = direction.square() <= rounding**0.5 * x.square()  # its error is about its square
+                # With no tolerance, the last step is one whose square is lost in rounding.
+                last = not self.tolerance and direction.square() <= rounding**0.5 * x.square()
                 return State(trial, reply, first_square), observed | {"converged": last}
             if reply.loss - loss <= SUFFICIENT_DECREASE * slope / 4**cuts:
                 return State(trial, reply, first_square), observed

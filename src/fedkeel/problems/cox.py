@@ -44,7 +44,7 @@ class SurvivalRows:
         return design.multiply(factors[:, None]) if sparse.issparse(design) else design * factors[:, None]
 
 
-class Curvature(NamedTuple):
+class RiskMoments(NamedTuple):
     """What the information matrix is made of."""
 
     efron: Efron
@@ -96,9 +96,9 @@ class Partial:
     def gradient(self) -> np.ndarray:
         return (self.expected(self.efron.hazard()) - self.events) @ self.rows.design
 
-    def curvature(self) -> Curvature:
+    def moments(self) -> RiskMoments:
         means = self.efron.means(self.sets.sums(self.rows.scaled(self.risk)))
-        return Curvature(self.efron, means, lambda hazard: gram(self.rows.design, self.expected(hazard)))
+        return RiskMoments(self.efron, means, lambda hazard: gram(self.rows.design, self.expected(hazard)))
 
     def information_product(self, direction: np.ndarray) -> np.ndarray:
         along = self.rows.design @ direction
@@ -137,11 +137,11 @@ class Cox(Objective):
         return Vector.of(product / len(batch.time) + self.l2 * direction.tree)
 
     def hessian(self, x: Vector, batch: SurvivalRows, weights: None) -> Any:
-        return Partial(batch, x.tree).curvature().information() / len(batch.time) + self.l2 * np.eye(x.size)
+        return Partial(batch, x.tree).moments().information() / len(batch.time) + self.l2 * np.eye(x.size)
 
     def score_products(self, x: Vector, batch: SurvivalRows) -> np.ndarray:
         """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
         partial = Partial(batch, x.tree)
-        terms = ScoreTerms.of(partial.efron, partial.curvature().means)
+        terms = ScoreTerms.of(partial.efron, partial.moments().means)
         scores = terms.residuals(batch, partial.sets, partial.risk)
         return scores.T @ scores

@@ -7,45 +7,34 @@ from typing import Any
 import numpy as np
 
 from fedkeel.problems.gram import gram
-from fedkeel.problems.linear import Linear, Rows
+from fedkeel.problems.linear import Linear, LinearRows
+from fedkeel.problems.row_losses import RowLoss
 from fedkeel.vector import Vector, namespace
 
 
 @dataclass(frozen=True)
-class Multinomial(Linear):
+class Softmax(Linear):
     """The outcome is a class number. The model is flat: class 1's coefficients, then class 2's, and so on.
 
     Per-row values have a line for each class but the reference, and the rows along their last axis.
     """
 
-    def _predictor(self, x: Vector, rows: Rows) -> Any:
+    def _predictor(self, x: Vector, rows: LinearRows) -> Any:
         return (rows.design @ x.tree.reshape(-1, rows.design.shape[1]).T).T
 
-    def _losses(self, predictor: Any, rows: Rows) -> Any:
-        return _log_total(predictor) - (predictor * indicators(rows.outcome, len(predictor))).sum(axis=0)
-
-    def _residuals(self, predictor: Any, rows: Rows) -> Any:
-        return probabilities(predictor) - indicators(rows.outcome, len(predictor))
-
-    def outputs(self, x: Vector, batch: Rows) -> tuple[Any, Any]:
-        return all_probabilities(self._predictor(x, batch)), batch.outcome
-
-    def hessian_product(self, x: Vector, direction: Vector, batch: Rows, weights: Any) -> Vector:
+    def hessian_product(self, x: Vector, direction: Vector, batch: LinearRows, weights: Any) -> Vector:
         chances, along = probabilities(self._predictor(x, batch)), self._predictor(direction, batch)
         return self._collect(chances * (along - (chances * along).sum(axis=0)), direction, batch, weights)
 
-    def hessian(self, x: Vector, batch: Rows, weights: Any) -> Any:
-        chances = probabilities(self._predictor(x, batch))
-        shares = self._weighted(chances, batch, weights)
-        matrix = _blocks(batch.design, len(chances), lambda k, j: shares[k] * ((k == j) - chances[j]))
+    def hessian(self, x: Vector, batch: LinearRows, weights: Any) -> Any:
+        bend = self._curvatures(x, batch)
+        count = x.size // batch.design.shape[1]
+        matrix = _blocks(batch.design, count, lambda k, j: self._weighted(bend(k, j), batch, weights))
         return self._ridged(matrix, weights)
 
-    def score_products(self, x: Vector, batch: Rows) -> np.ndarray:
+    def score_products(self, x: Vector, batch: LinearRows) -> np.ndarray:
         residuals = self._row_scores(x, batch)
         return _blocks(batch.design, len(residuals), lambda k, j: residuals[k] * residuals[j])
-
-    def curvature_bounds(self, data: Rows) -> None:
-        return None
 
 
 def probabilities(scores: Any) -> Any:
@@ -75,3 +64,19 @@ def _blocks(design: Any, count: int, weights: Callable[[int, int], Any]) -> Any:
     classes = range(count)
     lower = {(k, j): gram(design, weights(k, j)) for k in classes for j in range(k + 1)}
     return namespace(lower[0, 0]).block([[lower[max(k, j), min(k, j)] for j in classes] for k in classes])
+
+
+def _bend(scores: Any, y: Any) -> Callable[[int, int], Any]:
+    chances = probabilities(scores)
+    return lambda k, j: chances[k] * ((k == j) - chances[j])
+
+
+CROSS_ENTROPY = RowLoss(
+    name="multinomial",
+    allows=lambda y: (y >= 0) & (y % 1 == 0),
+    outcomes="a class number: 0, 1, 2 and so on",
+    mean=all_probabilities,
+    loss=lambda scores, y: _log_total(scores) - (scores * indicators(y, len(scores))).sum(axis=0),
+    slope=lambda scores, y: probabilities(scores) - indicators(y, len(scores)),
+    curvature=_bend,
+)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix
 
+from fedkeel.tables.families import family_of
+from fedkeel.tables.families.base import Arrays, Family
 from fedkeel.tables.files import read_table
 from fedkeel.tables.files.formats import Data, table_name
 from fedkeel.tables.flow import Flow
@@ -31,20 +34,6 @@ class Outcome:
     name: str  # for survival, the status
     levels: tuple[str, ...] = ()
     event: str | None = None
-
-
-class Arrays(NamedTuple):
-    """One site's rows. They are shared with the site's cache, so leave them as they are."""
-
-    X: Any  # standardised, dense or CSR
-    y: np.ndarray  # the number, 1 for the event, or the level's index
-    offset: np.ndarray | None
-    weights: np.ndarray | None
-    strata: np.ndarray | None  # indices into `Design.strata`
-    time: np.ndarray | None
-
-    def take(self, rows: slice) -> "Arrays":
-        return self._replace(**{name: v[rows] for name, v in self._asdict().items() if v is not None})
 
 
 class NewRows(NamedTuple):
@@ -76,6 +65,17 @@ class Design(Record):
     sparse: bool
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.study.family, self.outcome.kind)
+
+    def coefficient_names(self, columns: Sequence[str]) -> list[str]:
+        return self.family.names(self.outcome.levels, columns)
+
+    def parameter_names(self, columns: Sequence[str]) -> list[str]:
+        """Of a model with these columns: their coefficients, then the family's own parameters."""
+        return [*self.coefficient_names(columns), *self.family.ancillary(self.outcome.levels)]
 
     @property
     def intercept(self) -> bool:
@@ -146,10 +146,10 @@ class Design(Record):
 
     def _outcome(self, rows: Rows) -> np.ndarray:
         outcome, code = self.outcome, self.outcome_code
-        if self.study.family == "poisson":
-            return _at_least_zero(rows, code, "count")
-        if outcome.kind == "number":
-            return rows.numbers(code)
+        if not outcome.levels:
+            values = rows.numbers(code)
+            rows.require(self.family.row_loss.allows(values), code, self.family.out_of_range)
+            return values
         codes = level_codes(rows, code, outcome.levels)
         return (
             codes if outcome.kind == "levels" else codes == outcome.levels.index(str(outcome.event))

@@ -13,7 +13,10 @@ import pandas as pd
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
+from fedkeel.methods.auto import Auto
 from fedkeel.methods.base import Method
+from fedkeel.methods.lbfgs import LBFGS
+from fedkeel.methods.newton import Newton
 from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
 from fedkeel.tables.analyses.curves import curves_for
 from fedkeel.tables.analyses.hazards import hazards_test
@@ -28,7 +31,7 @@ from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study
 
 RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
-METHODS_BY_NAME = {"newton": "Newton", "auto": "Auto", "lbfgs": "LBFGS"}
+METHODS_BY_NAME = {"newton": Newton, "auto": Auto, "lbfgs": LBFGS}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,9 +121,7 @@ def _method(method: Method | str | None) -> Method | None:
             f"method is one of {', '.join(METHODS_BY_NAME)}, or a value with its settings, such as "
             f"fk.Scaffold(step=1, local_steps=10); not {method!r}"
         )
-    import fedkeel
-
-    return getattr(fedkeel, METHODS_BY_NAME[method.lower()])()
+    return METHODS_BY_NAME[method.lower()]()
 
 
 def fit_study(
@@ -137,11 +138,11 @@ def fit_study(
     ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
     if not model.shared_baseline:  # whose runs reach the sites through the federation
         for each in runs:
-            ledger = ledger.plus(each.run.ledger)
+            ledger = ledger.plus(each.ledger)
     collinear = [model.design.columns[j] for j in model.recipe.dropped]
     excluded = list(dict.fromkeys([*study.exclude_sites, *getattr(federation, "excluded", ())]))
     description = wording.description(model, analysis.errors, collinear, excluded)
-    if "validation" in found and (folds := found["validation"].folds) < inference.sites_with_rows(model):
+    if "validation" in found and (folds := found["validation"].folds) < model.totals.sites:
         description.append(f"The sites are many, so validation left them out in {folds} groups, not singly.")
     unbounded = _unbounded(model, solution)
     with np.errstate(all="ignore"):  # the last model of a run that blew up
@@ -168,7 +169,7 @@ def fit_study(
 
 def _check(model: Model, analysis: Analysis) -> None:
     inference.check_errors(model, analysis.errors)
-    if model.family != "cox" and (analysis.test_hazards or analysis.curves is not None):
+    if not model.design.family.has_baseline and (analysis.test_hazards or analysis.curves is not None):
         raise InputError("survival curves and the test of hazards need a model written Surv(time, event) ~ …")
     if analysis.curves_by and analysis.curves is None:
         raise InputError("survival curves need their times, such as --curves 90,180,365")
@@ -184,11 +185,11 @@ def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
         "df": inference.degrees_of_freedom(model, analysis.errors),
-        "statistics": inference.statistics(model, solution.end.appraisal),
+        "statistics": inference.statistics(model, solution.end.terms),
     }
     if analysis.against:
         found["comparison"] = likelihood_ratio(model, solution, analysis.against, runs)
-    possible = covariance is not None and inference.sites_with_rows(model) > 1
+    possible = covariance is not None and model.totals.sites > 1
     if analysis.by_site or (analysis.by_site is None and possible):
         found["by_site"] = own_estimates(model)
         found["heterogeneity"] = heterogeneity(found["by_site"])

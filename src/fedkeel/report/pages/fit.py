@@ -16,7 +16,7 @@ from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
 from fedkeel.report.plots.style import MOST_NAMED
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
 from fedkeel.tables.results.as_data import frames
-from fedkeel.tables.results.summary import TITLES, p_value
+from fedkeel.tables.results.summary import p_value
 
 if TYPE_CHECKING:
     from fedkeel.tables.results.result import Fit
@@ -30,7 +30,7 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
     reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
-    page = Page(TITLES[fit.family].partition(" (")[0], fit.formula, verdict, "good" if fit.reached else "bad")
+    page = Page(fit.design.family.title, fit.formula, verdict, "good" if fit.reached else "bad")
     measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
     counts = {"Sites": len(fit.sites), "Rows used": fit.rows, "Rows left out": fit.rows_dropped}
     page.facts({**counts, **(measures if fit.reached else {}), "Method": fit.method, **bill(fit.ledger)})

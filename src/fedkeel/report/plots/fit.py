@@ -11,7 +11,6 @@ from fedkeel.errors import InputError
 from fedkeel.report.plots import style
 from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, labels, panels, styled
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
-from fedkeel.tables.fitting.model import parameter_names
 from fedkeel.tables.fitting.recipe import intercepts
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ SCORE_TITLES = {
 def effects(fit: Fit) -> pd.DataFrame:
     """The fit's table without intercepts, whose scale is another."""
     columns = [name for name, own in zip(fit.design.columns, intercepts(fit.design), strict=True) if own]
-    return fit.table().drop(parameter_names(fit.design, fit.family, columns), errors="ignore")
+    return fit.table().drop(fit.design.parameter_names(columns), errors="ignore")
 
 
 def as_drawn(fit: Fit, coefficients: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections import Counter
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.levels import ByNode, codings_in_words, find_level, pooled_levels, value_pairs
 from fedkeel.tables.design import Outcome
+from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.terms import Formula
@@ -18,11 +19,11 @@ _CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "sur
 
 def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str]) -> Outcome:
     factor, family = formula.outcome, study.family
-    name = factor.name
-    if (family == "cox") != bool(formula.time) and family is not None:
+    name, kinds = factor.name, FAMILIES[family].kinds if family else ()
+    if ("survival" in kinds) != bool(formula.time) and family is not None:
         raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
     categorical = any(part.levels for part in facts.values())
-    if family in ("gaussian", "poisson"):
+    if "number" in kinds:
         if categorical:
             raise InputError(f"--family {family} needs a number as its outcome, and {name} is a category")
         return Outcome("number", name)
@@ -36,7 +37,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
     if factor.reference is not None:
         first = find_level(factor.reference, values, name)
         values = (first, *(value for value in values if value != first))
-    if family == "multinomial" and len(values) > 1:
+    if "levels" in kinds and len(values) > 1:
         return Outcome("levels", name, values)
     if formula.time and len(values) == 1:
         return Outcome("survival", name, values, _only_status(values[0], name, study))
@@ -47,7 +48,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         other = values[0] if event == values[1] else values[1]
         return Outcome("survival" if formula.time else "binary", name, (other, event), event)
 
-    two_valued = bool(formula.time) or family == "binomial"
+    two_valued = bool(formula.time) or "binary" in kinds
     if len(value_pairs(facts)) > 1 or (
         value_pairs(facts) and len(values) > 2 and (two_valued or not categorical)
     ):

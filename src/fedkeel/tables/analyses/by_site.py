@@ -17,10 +17,11 @@ from fedkeel.exchange.task import Task
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.likelihood import Likelihood
-from fedkeel.tables.fitting.model import Model, build_model, parameter_names
+from fedkeel.tables.fitting.model import Model, build_model
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.fitting.solve import solve
 from fedkeel.tables.site.disclosure import disclose
+from fedkeel.tables.site.source import Source
 
 ROWS_PER_PARAMETER = 3
 """With fewer, a site's estimates would come close to giving away its rows."""
@@ -38,15 +39,13 @@ class OwnEstimates(NamedTuple):
 class FitAlone(Task):
     recipe: TableRecipe
 
-    def client(self, source: Any) -> OwnEstimates:
+    def client(self, source: Source) -> OwnEstimates:
         alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
         rows = self.recipe.rows(source)
         if rows.design.shape[0] < ROWS_PER_PARAMETER * self.recipe.size:
             return OwnEstimates("too few rows")
-        if self.recipe.family == "cox" and not rows.event.any():
-            return OwnEstimates("no events")
-        if self.recipe.family != "cox" and np.ptp(rows.outcome) == 0:
-            return OwnEstimates("only one outcome value")
+        if cause := self.recipe.design.family.uninformative(self.recipe.design.arrays(source).y):
+            return OwnEstimates(cause)
         if _has_small_cell(self.recipe.design, source):
             return OwnEstimates("too few rows in a cell")
         try:
@@ -56,7 +55,7 @@ class FitAlone(Task):
         return OwnEstimates(_estimates(model))
 
 
-def _has_small_cell(design: Design, source: Any) -> bool:
+def _has_small_cell(design: Design, source: Source) -> bool:
     """The guard has judged the whole node, but a hospital's estimate for a rare level shows its patient."""
     node = source.node
     if node.min_cell <= 1 or len(node.table(design.study).sites) == 1:
@@ -77,7 +76,7 @@ def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
     curved = slice(solution.unbounded.shape[1], None)
     inverse = directions[:, curved] / shares[curved] @ directions[:, curved].T / model.totals.rows
     covariance = inference.on_user_scale(
-        model, solution, inverse * inference.dispersion(model, solution.end.appraisal)
+        model, solution, inverse * inference.dispersion(model, solution.end.terms)
     )
     pairs = zip(model.to_user_scale(solution.params), np.sqrt(np.abs(np.diag(covariance))), strict=True)
     estimates: dict[str, Any] = {
@@ -87,15 +86,13 @@ def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
         unbounded = itertools.compress(model.names, rank.involved(solution.unbounded))
         estimates |= dict.fromkeys(unbounded, "no finite estimate")
     entangled = [model.design.columns[j] for j in model.entangled]
-    return estimates | dict.fromkeys(
-        parameter_names(model.design, model.family, entangled), "constant or collinear here"
-    )
+    return estimates | dict.fromkeys(model.design.coefficient_names(entangled), "constant or collinear here")
 
 
 def own_estimates(model: Model) -> pd.DataFrame:
     """A line for each term and site, intercepts aside; where a site has no estimate, `note` says why."""
     design, dropped = model.design, set(model.recipe.dropped)
-    if design.intercept or model.family == "cox":
+    if design.intercept or design.family.has_baseline:
         dropped |= set(np.flatnonzero(site_columns(design)).tolist())
     likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
     replies = likelihood.federation.ask(FitAlone(likelihood.recipe).client).estimates
@@ -107,7 +104,7 @@ def own_estimates(model: Model) -> pd.DataFrame:
 
     lines = [
         line(term, flow, reply)
-        for term in parameter_names(design, model.family, columns)
+        for term in design.coefficient_names(columns)
         for flow, reply in zip(design.sites, replies, strict=True)
         if flow.used
     ]

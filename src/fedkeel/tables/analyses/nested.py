@@ -45,7 +45,7 @@ class JointGram(Task):
     def client(self, source: Any) -> Total:
         first, second = self.recipe.rows(source).design, self.other.rows(source).design
         ones = np.ones(first.shape[0])
-        baseline = ones[:, None] * (self.recipe.family == "cox")  # which absorbs any constant
+        baseline = ones[:, None] * self.recipe.design.family.has_baseline  # which absorbs any constant
         stack = sparse.hstack if sparse.issparse(first) or sparse.issparse(second) else np.hstack
         return Total(gram(stack([baseline, first, second]), ones))
 
@@ -67,10 +67,10 @@ def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[
         runs.append(solved := solve(other, progress=False))
         if solved.status != "converged":
             raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
-        size, rival = other.recipe.size, inference.statistics(other, solved.end.appraisal)
+        size, rival = other.recipe.size, inference.statistics(other, solved.end.terms)
     else:  # a Cox model with no terms is this one at zero
-        size, rival = 0, inference.statistics(model, model.likelihood.appraise(np.zeros(model.recipe.size)))
-    gain = inference.statistics(model, solution.end.appraisal)["log-likelihood"] - rival["log-likelihood"]
+        size, rival = 0, inference.statistics(model, model.likelihood.terms(np.zeros(model.recipe.size)))
+    gain = inference.statistics(model, solution.end.terms)["log-likelihood"] - rival["log-likelihood"]
     statistic, df = 2 * abs(gain), abs(model.recipe.size - size)
     own = model.design.study.formula
     smaller, larger = (against, own) if size < model.recipe.size else (own, against)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,13 @@ import pandas as pd
 from fedkeel.errors import InputError, Unanswered
 from fedkeel.exchange.reduce import EACH, TOTAL
 from fedkeel.exchange.task import Task
-from fedkeel.tables.analyses import scores
-from fedkeel.tables.fitting.inference import sites_with_rows
+from fedkeel.tables.families.base import Scores
 from fedkeel.tables.fitting.model import Model, build_model
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.results.prediction import predict
+from fedkeel.tables.site.source import Source
 
 FEWEST_ROWS = 10
 """A smaller site counts towards the overall scores, but its own are not given."""
@@ -40,10 +40,9 @@ class Validation:
     """The refits: one for each site, unless there are so many that groups were left out."""
 
 
-class Scores(NamedTuple):
-    own: Annotated[dict[str, np.ndarray] | None, EACH]
-    total: Annotated[dict[str, np.ndarray], TOTAL]
-    """For each metric, a numerator and a denominator."""
+class SiteScores(NamedTuple):
+    own: Annotated[Scores | None, EACH]
+    total: Annotated[Scores, TOTAL]
     bins: Annotated[np.ndarray, TOTAL]
     """For each tenth of risk: rows, and sums of weights, predictions and outcomes."""
 
@@ -52,20 +51,20 @@ class Scores(NamedTuple):
 class Score(Task):
     recipe: TableRecipe
 
-    def client(self, source: Any, fits: dict[str, np.ndarray]) -> Scores:
-        design, family = self.recipe.design, self.recipe.family
+    def client(self, source: Source, fits: dict[str, np.ndarray]) -> SiteScores:
+        design, family = self.recipe.design, self.recipe.design.family
         rows, bins = design.arrays(source), np.zeros((4, BINS))
         if source.name not in fits:
-            return Scores(None, dict.fromkeys(scores.METRICS[family], np.zeros(2)), bins)
+            return SiteScores(None, dict.fromkeys(family.metrics, np.zeros(2)), bins)
         weight = np.ones(len(rows.y)) if rows.weights is None else rows.weights
-        predicted = predict(design, family, fits[source.name], rows)
-        sums = scores.sums(family, predicted, rows, weight)
-        if family == "binomial":
+        predicted = predict(design, fits[source.name], rows)
+        sums = family.scores(predicted, rows, weight)
+        if "auc" in sums:
             tenth = _tenths(predicted, source.node.min_cell)
             bins += [
                 np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
             ]
-        return Scores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
+        return SiteScores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
 
 
 def _tenths(risk: np.ndarray, least: int) -> np.ndarray:
@@ -77,7 +76,7 @@ def _tenths(risk: np.ndarray, least: int) -> np.ndarray:
 
 
 def check_validation(model: Model) -> None:
-    if sites_with_rows(model) < 2:
+    if model.totals.sites < 2:
         raise InputError("leaving one site out needs at least two sites")
     if model.design.site_term:
         raise InputError(
@@ -97,14 +96,14 @@ def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> 
     fits = {site: refit for site, refit in refits.items() if not isinstance(refit, str)}
     reply = model.likelihood.federation.ask(Score(model.recipe).client, fits)
 
-    lines, metrics = {}, scores.METRICS[model.family]
+    lines, metrics = {}, model.design.family.metrics
     for flow, own in zip(model.design.sites, reply.own, strict=True):
         if flow.used:
             note = "" if own else "too few rows" if flow.site in fits else refits[flow.site]
-            lines[flow.site] = {"rows": flow.used, **(scores.finish(own) if own else {}), "note": note}
+            lines[flow.site] = {"rows": flow.used, **(_finish(own) if own else {}), "note": note}
     by_site = pd.DataFrame.from_dict(lines, orient="index").reindex(columns=["rows", *metrics, "note"])
-    overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **scores.finish(reply.total)}
-    calibration = _calibration(reply.bins) if model.family == "binomial" else None
+    overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **_finish(reply.total)}
+    calibration = _calibration(reply.bins) if "auc" in metrics else None
     return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration, folds)
 
 
@@ -123,14 +122,18 @@ def _without(
         return "the other sites cannot fit the model"
     if fold.recipe.dropped != model.recipe.dropped:
         return "a term can be estimated only with this site"
-    if model.family != "gaussian":  # whose own start is exact
+    if not model.design.family.least_squares:  # whose own start is exact
         fold = dataclasses.replace(fold, start=pooled.params)
     runs.append(solution := solve(fold, progress=False))
     if solution.status != "converged":
         return f"no {'finite fit' if solution.status == 'separated' else 'fit'} without this site"
-    coefficients = np.zeros((model.recipe.blocks, len(model.design.columns)))
-    coefficients[:, model.recipe.kept] = fold.to_user_scale(solution.params).reshape(len(coefficients), -1)
-    return coefficients.ravel()
+    params = pd.Series(fold.to_user_scale(solution.params), model.names)
+    return params.reindex(model.design.parameter_names(model.design.columns), fill_value=0.0).to_numpy()
+
+
+def _finish(totals: Scores) -> dict[str, float]:
+    ratios = {name: float(top / bottom) if bottom else np.nan for name, (top, bottom) in totals.items()}
+    return {name: value**0.5 if name == "rmse" else value for name, value in ratios.items()}
 
 
 def _calibration(bins: np.ndarray) -> pd.DataFrame:

@@ -18,7 +18,7 @@ ERRORS = ("classical", "robust", "cluster")
 
 def check_errors(model: Model, errors: str) -> None:
     check_choice("errors", errors, ERRORS)
-    size, sites = model.recipe.size, sites_with_rows(model)
+    size, sites = model.recipe.size, model.totals.sites
     if errors != "classical":
         require_errors(model, f"{errors} standard errors")
     if errors == "cluster" and sites <= size:
@@ -37,19 +37,15 @@ def require_errors(model: Model, wanted: str) -> None:
         )
 
 
-def sites_with_rows(model: Model) -> int:
-    return sum(flow.used > 0 for flow in model.design.sites)
-
-
 def residual_df(model: Model) -> int:
     return model.totals.counted - model.recipe.size
 
 
-def dispersion(model: Model, appraisal: LikelihoodTerms) -> float:
-    """The factor from the inverse of the appraised Hessian to the classical covariance."""
-    if model.family != "gaussian":
+def dispersion(model: Model, terms: LikelihoodTerms) -> float:
+    """The factor from the inverse of the evaluated Hessian to the classical covariance."""
+    if not model.design.family.least_squares:
         return 1 / model.recipe.mean_weight
-    return 2 * appraisal.loss / residual_df(model) if residual_df(model) > 0 else np.nan
+    return 2 * terms.loss / residual_df(model) if residual_df(model) > 0 else np.nan
 
 
 def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
@@ -60,17 +56,17 @@ def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> n
 
 def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | None:
     """Of the coefficients on the user's scale. A penalised or a wide model has none."""
-    appraisal = solution.end.appraisal
-    if appraisal.hessian is None or model.recipe.l2:
+    terms = solution.end.terms
+    if terms.hessian is None or model.recipe.l2:
         return None
-    bread = rank.inverse(appraisal.hessian)
+    bread = rank.inverse(terms.hessian)
     if errors == "classical":
-        return on_user_scale(model, solution, bread * dispersion(model, appraisal))
+        return on_user_scale(model, solution, bread * dispersion(model, terms))
     if residual_df(model) <= 0:  # every residual is zero, whatever the noise
         return bread * np.nan
-    sandwich = bread @ appraisal.score_products @ bread
+    sandwich = bread @ terms.score_products @ bread
     if errors == "cluster":
-        sites = sites_with_rows(model)
+        sites = model.totals.sites
         sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_df(model)
     return on_user_scale(model, solution, sandwich)
 
@@ -78,25 +74,16 @@ def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | No
 def degrees_of_freedom(model: Model, errors: str) -> int | None:
     """The degrees of freedom of t, or None where the normal distribution serves."""
     if errors == "cluster":
-        return sites_with_rows(model) - 1
-    return residual_df(model) if model.family == "gaussian" else None
+        return model.totals.sites - 1
+    return residual_df(model) if model.design.family.least_squares else None
 
 
-def statistics(model: Model, appraisal: LikelihoodTerms) -> dict[str, float]:
+def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
     totals, recipe = model.totals, model.recipe
-    loss = appraisal.loss * recipe.mean_weight * recipe.outcome_scale**2
-    deviance = 2 * (loss - totals.saturated)
-    likelihood = totals.constant - loss
-    if model.family == "gaussian":
-        with np.errstate(divide="ignore"):  # a perfect fit
-            likelihood = totals.constant - totals.counted / 2 * (
-                np.log(2 * np.pi * deviance / totals.counted) + 1
-            )
-    measures = {"log-likelihood": likelihood, "deviance": deviance}
-    if model.family == "cox":
-        del measures["deviance"]
+    loss = terms.loss * recipe.mean_weight * recipe.outcome_scale**2
+    measures = model.design.family.statistics(loss, totals)
     if not recipe.l2:
-        measures["AIC"] = 2 * recipe.size - 2 * likelihood
+        measures["AIC"] = 2 * recipe.size - 2 * measures["log-likelihood"]
     return {name: float(value) for name, value in measures.items()}
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from fedkeel.engines.federation import Federation
 from fedkeel.exchange.reduce import TOTAL
 from fedkeel.exchange.task import Task
-from fedkeel.problems.cox import Curvature, Partial
+from fedkeel.problems.cox import Partial, RiskMoments
 from fedkeel.problems.problem import Problem
+from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.fitting.totals import AskTotals, Totals
+from fedkeel.tables.fitting.totals import AskTotals
+from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector, is_finite
 
 OVERFLOW = 1e300
@@ -52,19 +54,19 @@ class Trend(NamedTuple):
     """Weighted by time to the powers 0, 1 and 2."""
 
     @classmethod
-    def of(cls, curvature: Curvature, times: np.ndarray, event_sums: np.ndarray) -> Trend:
+    def of(cls, moments: RiskMoments, times: np.ndarray, event_sums: np.ndarray) -> Trend:
         """`event_sums` holds the weighted columns summed over the events at each of `times`."""
-        efron = curvature.efron
+        efron = moments.efron
         time = times[efron.time]
-        score = times @ event_sums - (efron.weight * time) @ curvature.means
-        return cls(score, np.stack([curvature.information(time**power) for power in range(3)]))
+        score = times @ event_sums - (efron.weight * time) @ moments.means
+        return cls(score, np.stack([moments.information(time**power) for power in range(3)]))
 
 
 @dataclass(frozen=True)
 class AskLikelihood(Task):
     recipe: TableRecipe
 
-    def client(self, source: Any, params: np.ndarray, errors: str) -> LikelihoodTerms:
+    def client(self, source: Source, params: np.ndarray, errors: str) -> LikelihoodTerms:
         rows, objective, x = (
             self.recipe.rows(source),
             self.recipe.objective(penalised=False),
@@ -74,7 +76,7 @@ class AskLikelihood(Task):
         nothing = LikelihoodTerms(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
         if not (count := rows.design.shape[0]):
             return nothing
-        with np.errstate(all="ignore"):  # a run that blew up is appraised too
+        with np.errstate(all="ignore"):  # a run that blew up is evaluated too
             loss, gradient = objective.loss_and_gradient(x, rows, None)
             score, products = count * gradient.tree, None
             if errors == "robust":
@@ -85,7 +87,7 @@ class AskLikelihood(Task):
             reply = LikelihoodTerms(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 
-    def client_losses(self, source: Any, points: np.ndarray) -> Total:
+    def client_losses(self, source: Source, points: np.ndarray) -> Total:
         rows, objective = self.recipe.rows(source), self.recipe.objective(penalised=False)
         if not (count := rows.design.shape[0]):
             return Total(np.zeros(len(points)))
@@ -93,7 +95,7 @@ class AskLikelihood(Task):
             losses = [count * objective.loss(Vector.of(params), rows, None) for params in points]
         return Total(np.fmin(losses, OVERFLOW))
 
-    def client_product(self, source: Any, params: np.ndarray, direction: np.ndarray) -> Total:
+    def client_product(self, source: Source, params: np.ndarray, direction: np.ndarray) -> Total:
         rows = self.recipe.rows(source)
         if not (count := rows.design.shape[0]):
             return Total(np.zeros(len(params)))
@@ -102,10 +104,10 @@ class AskLikelihood(Task):
             count * self.recipe.objective(penalised=False).hessian_product(*vectors, rows, None).tree
         )
 
-    def client_trend(self, source: Any, params: np.ndarray) -> Trend:
+    def client_trend(self, source: Source, params: np.ndarray) -> Trend:
         partial = Partial(rows := self.recipe.rows(source), params)
         event_sums = partial.sets.tied(rows.scaled(rows.weight))
-        return Trend.of(partial.curvature(), partial.sets.events.times, event_sums)
+        return Trend.of(partial.moments(), partial.sets.events.times, event_sums)
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,11 @@ class Likelihood:
     def totals(self) -> Totals:
         return self.federation.ask(AskTotals(self.recipe, with_gram=not self.recipe.wide).client)
 
-    def problem(self) -> Problem:
+    def problem(self, rows: int) -> Problem:
+        """The penalised mean loss of so many rows."""
         return self.federation.problem(self.recipe)
 
-    def appraise(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
+    def terms(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
         return self.federation.ask(AskLikelihood(self.recipe).client, params, errors)
 
     def losses(self, points: np.ndarray) -> np.ndarray:

@@ -13,15 +13,14 @@ from fedkeel.problems.gram import threads_for
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.design import Design
+from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting import rank
 from fedkeel.tables.fitting.likelihood import Likelihood
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
-from fedkeel.tables.fitting.totals import Totals, first_guess, outcome_scale
+from fedkeel.tables.fitting.totals import AskTotals, first_guess
 from fedkeel.tables.study import Study
 from fedkeel.values import check_number
-
-FAMILY_OF_OUTCOME = {"number": "gaussian", "binary": "binomial", "levels": "multinomial", "survival": "cox"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +44,7 @@ class Model:
 
     @property
     def family(self) -> str:
-        return self.recipe.family
+        return self.design.family.name
 
     @property
     def shared_baseline(self) -> bool:
@@ -54,19 +53,20 @@ class Model:
     @property
     def names(self) -> list[str]:
         """One for each parameter."""
-        return parameter_names(self.design, self.family, [self.design.columns[j] for j in self.recipe.kept])
+        return self.design.parameter_names([self.design.columns[j] for j in self.recipe.kept])
 
     def problem(self) -> Problem:
         """The penalised mean loss on standardised columns."""
-        return self.likelihood.problem()
+        return self.likelihood.problem(self.totals.rows)
 
     def rescale(self, params: np.ndarray) -> np.ndarray:
         """The linear part of `to_user_scale`, along the last axis."""
         design, kept = self.design, self.recipe.kept
+        params, ancillary = np.split(params, [self.recipe.blocks * len(kept)], axis=-1)
         blocks = params.reshape(*params.shape[:-1], -1, len(kept)) / np.array(design.scales)[kept]
         if design.intercept:
             blocks[..., 0] -= blocks @ np.array(design.centres)[kept]
-        return blocks.reshape(params.shape) * self.recipe.outcome_scale
+        return np.concatenate([blocks.reshape(params.shape) * self.recipe.outcome_scale, ancillary], -1)
 
     def to_user_scale(self, params: Any) -> np.ndarray:
         coefficients = self.rescale(np.asarray(params, dtype=float))
@@ -93,15 +93,13 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
     likelihood = model.likelihood.with_recipe(
         mixes=tuple((int(j), tuple(basis[:, j].tolist())) for j in changed)
     )
-    change = np.kron(np.eye(recipe.blocks), change)
+    change = recipe.for_parameters(change).toarray()
     start, reference = np.linalg.solve(change, model.start), change.T @ model.reference @ change
     return Model(likelihood, model.totals, start, reference, model.entangled)
 
 
 def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
-    if family != "multinomial":
-        return columns
-    return [f"{level}: {column}" for level in design.outcome.levels[1:] for column in columns]
+    return design.parameter_names(columns)
 
 
 def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
@@ -111,18 +109,18 @@ def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseli
 
 
 def specify_agreed(federation: Federation, design: Design, l2: float, shared_baseline: bool) -> Model:
-    family = design.study.family or FAMILY_OF_OUTCOME[design.outcome.kind]
-    if shared_baseline and family != "cox":
+    family = design.family
+    if shared_baseline and not family.has_baseline:
         raise InputError("only a Cox model, written Surv(time, event) ~ …, has a baseline to share")
-    if family == "cox" and design.site_term and not shared_baseline:
+    if family.has_baseline and design.site_term and not shared_baseline:
         raise InputError(
             "each site already has its own baseline hazard; site intercepts need a shared baseline"
         )
-    if family == "multinomial" and design.offset_codes:
-        raise InputError("a multinomial model takes no offset; remove offset(…) from the formula")
+    if design.offset_codes and not family.takes_offset:
+        raise InputError(f"a {family.name} model takes no offset; remove offset(…) from the formula")
     if not design.columns:
         raise InputError("the formula has no term to estimate; add one after the ~")
-    recipe = TableRecipe(design.json, family, float(l2))
+    recipe = TableRecipe(design.json, float(l2))
     return build_model(
         SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
     )
@@ -132,20 +130,15 @@ def build_model(likelihood: Likelihood) -> Model:
     """The model of a likelihood, less its collinear columns."""
     likelihood = likelihood.with_recipe(mean_weight=1.0, outcome_centre=0.0, outcome_scale=1.0)
     recipe, design = likelihood.recipe, likelihood.recipe.design
-    with threads_for(max(flow.used for flow in design.sites), recipe.size):
+    with threads_for(design.rows, recipe.size):
         totals = likelihood.totals()
     if not totals.weight > 0:
         raise InputError("no row has a weight above zero; there is nothing to fit")
-    if recipe.family == "cox" and not totals.outcome[0]:
-        raise InputError(
-            f"no row at any site has an event in {design.outcome.name}; a Cox model needs events"
-        )
-    if recipe.family == "poisson" and not totals.outcome[0]:
-        raise InputError(f"the outcome {design.outcome.name} is 0 in every row, so there is nothing to fit")
-    changes: dict[str, Any] = {"mean_weight": float(totals.weight / totals.rows)}
-    if recipe.family == "gaussian":
-        centre = float(totals.outcome[0] / totals.weight) if design.intercept else 0.0
-        changes |= {"outcome_centre": centre, "outcome_scale": outcome_scale(totals)}
+    if cause := design.family.nothing_to_fit(totals, design.outcome.name):
+        raise InputError(cause)
+    centre, scale = design.family.outcome_units(totals, design.intercept)
+    mean_weight = float(totals.weight / totals.rows)
+    changes = {"mean_weight": mean_weight, "outcome_centre": centre, "outcome_scale": scale}
     if totals.gram is None:
         return Model(likelihood.with_recipe(**changes), totals, np.zeros(recipe.size), None)
 
@@ -154,11 +147,11 @@ def build_model(likelihood: Likelihood) -> Model:
     order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")
     kept = rank.independent(curvature, totals.working_weight / totals.weight, order)
     if not kept.any():
-        where = " within any risk set" if recipe.family == "cox" else ""
+        where = " within any risk set" if design.family.has_baseline else ""
         raise InputError(
             f"none of {', '.join(design.columns)} varies{where}, so there is nothing to estimate"
         )
-    if recipe.family == "poisson" and not kept.all():
+    if design.family.weighs_by_outcome and not kept.all():
         _check_collinear(likelihood, kept, order)
     dropped = tuple(sorted([*recipe.dropped, *recipe.kept[~kept].tolist()]))
     likelihood = likelihood.with_recipe(dropped=dropped, **changes)
@@ -170,7 +163,8 @@ def build_model(likelihood: Likelihood) -> Model:
 
 def _check_collinear(likelihood: Likelihood, kept: np.ndarray, order: np.ndarray) -> None:
     """Weighted by the counts, a column that varies only among the small ones can pass for collinear."""
-    recipe, plain = likelihood.recipe, likelihood.with_recipe(family="gaussian").totals()
+    recipe = likelihood.recipe
+    plain = likelihood.federation.ask(AskTotals(recipe, with_gram=False).client_plain)
     assert plain.gram is not None
     if (varies := rank.independent(plain.gram / plain.weight, 1.0, order)).sum() > kept.sum():
         name = recipe.design.columns[recipe.kept[(varies & ~kept).argmax()]]

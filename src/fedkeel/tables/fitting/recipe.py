@@ -9,11 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from fedkeel.engines.federation import Recipe
-from fedkeel.problems.cox import Cox, SurvivalRows
-from fedkeel.problems.linear import Linear, Rows
-from fedkeel.problems.multinomial import Multinomial
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.design import Design
+from fedkeel.tables.site.source import Source
 
 MOST_FOR_HESSIAN = 1000
 """The parameters up to which a Hessian, then 8 MB, is a bearable message."""
@@ -23,7 +21,6 @@ MOST_FOR_HESSIAN = 1000
 class TableRecipe(Recipe):
     agreed: str
     """The design, as JSON."""
-    family: str
     l2: float = 0.0
     dropped: tuple[int, ...] = ()
     """The design's columns that the model does without."""
@@ -32,7 +29,6 @@ class TableRecipe(Recipe):
     mean_weight: float = 1.0
     outcome_centre: float = 0.0
     outcome_scale: float = 1.0
-    """A gaussian outcome is standardised too, so that steps and tolerances do not depend on its unit."""
     held_out: tuple[str, ...] = ()
     """Sites that give no rows."""
 
@@ -47,11 +43,20 @@ class TableRecipe(Recipe):
     @property
     def blocks(self) -> int:
         """The coefficients per column."""
-        return len(self.design.outcome.levels) - 1 if self.family == "multinomial" else 1
+        return self.design.family.blocks(self.design.outcome.levels)
+
+    @property
+    def ancillary(self) -> int:
+        """The parameters that follow the coefficients."""
+        return len(self.design.family.ancillary(self.design.outcome.levels))
 
     @property
     def size(self) -> int:
-        return self.blocks * (len(self.design.columns) - len(self.dropped))
+        return self.blocks * (len(self.design.columns) - len(self.dropped)) + self.ancillary
+
+    def for_parameters(self, matrix: Any) -> Any:
+        """A matrix over the kept columns as one over all parameters, which leaves the ancillary alone."""
+        return sparse.block_diag([matrix] * self.blocks + [sparse.eye(self.ancillary)], "csr")
 
     @property
     def wide(self) -> bool:
@@ -62,7 +67,8 @@ class TableRecipe(Recipe):
         """The ridge on each parameter."""
         if not self.l2:
             return np.zeros(self.size)
-        return np.tile(np.where(intercepts(self.design), 0.0, self.l2)[self.kept], self.blocks)
+        ridge = np.where(intercepts(self.design), 0.0, self.l2)[self.kept]
+        return np.pad(np.tile(ridge, self.blocks), (0, self.ancillary))
 
     @property
     def basis(self) -> sparse.csr_array:
@@ -74,16 +80,13 @@ class TableRecipe(Recipe):
 
     def unmixed(self, values: np.ndarray) -> np.ndarray:
         """The problem's parameters, along the first axis, as those of the standardised columns."""
-        return sparse.block_diag([self.basis] * self.blocks) @ values if self.mixes else values
+        return self.for_parameters(self.basis) @ values if self.mixes else values
 
     def objective(self, *, penalised: bool = True) -> Any:
         ridge = self.penalty if penalised and self.l2 else 0.0
-        if self.family == "cox":
-            return Cox(ridge)
-        kind = Multinomial if self.family == "multinomial" else Linear
-        return kind(self.family, ridge, self.design.sparse)
+        return self.design.family.objective(ridge, self.design.sparse)
 
-    def rows(self, source: Any) -> Any:
+    def rows(self, source: Source) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
         arrays = self.design.arrays(source)
         if source.name in self.held_out:
@@ -91,19 +94,10 @@ class TableRecipe(Recipe):
         design = arrays.X[:, self.kept] if self.dropped else arrays.X
         design = design @ self.basis if self.mixes else design
         weight = None if arrays.weights is None else arrays.weights / self.mean_weight
-        if self.family == "cox":
-            assert arrays.time is not None
-            count = len(arrays.y)
-            weight = np.ones(count) if weight is None else weight
-            strata = np.zeros(count, int) if arrays.strata is None else arrays.strata
-            offset = np.zeros(count) if arrays.offset is None else arrays.offset
-            return SurvivalRows(design, arrays.time, arrays.y * (weight > 0), strata, offset, weight)
-        if self.family == "gaussian":
-            outcome = arrays.y if arrays.offset is None else arrays.y - arrays.offset
-            return Rows(design, (outcome - self.outcome_centre) / self.outcome_scale, None, weight)
-        return Rows(design, arrays.y, arrays.offset, weight)
+        arrays = arrays._replace(X=design, weights=weight)
+        return self.design.family.rows(arrays, self.outcome_centre, self.outcome_scale)
 
-    def build(self, source: Any) -> Problem | None:
+    def build(self, source: Source) -> Problem | None:
         rows = self.rows(source)
         return Problem(self.objective(), [rows], np.zeros(self.size)) if rows.design.shape[0] else None
 

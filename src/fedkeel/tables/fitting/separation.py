@@ -5,11 +5,11 @@ is the definition: the loss has not risen a very long way along the direction.
 """
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fedkeel.tables.fitting import rank
+from fedkeel.tables.fitting.iterate import REACHED, Iterate
 from fedkeel.tables.fitting.likelihood import OVERFLOW
 from fedkeel.tables.fitting.model import Model
 
@@ -22,6 +22,9 @@ STEPS_AHEAD = 64
 FLAT = 1e-9
 """The share of the curvature at zero below which no row is left to curve a direction."""
 
+PLATEAU = 1e-7
+"""The share of the starting curvature below which a direction may run to infinity."""
+
 FAR = 1e9
 """On the standardised columns. Much further, rounding would move the other rows."""
 
@@ -29,28 +32,46 @@ RISE = 0.01
 """The fall in log-likelihood that rounding may cause so far away."""
 
 
+def on_plateau(end: Iterate) -> bool:
+    """Curvature also vanishes where a run has shot far past the answer, but there the slopes do not."""
+    shares, directions = end.curvature
+    return end.distance > REACHED and shares[0] < PLATEAU and np.abs(end.gradient @ directions).max() < 1e-6
+
+
 class SeparationTest:
-    """A callback for Newton's run, which ends it once its steps are shown to lead to infinity."""
+    """Follows Newton's steps until they are shown to lead to infinity."""
 
     def __init__(self, model: Model, stop: bool = True) -> None:
         self.model, self.stop = model, stop
         self.unbounded = np.zeros((model.recipe.size, 0))
         """Columns: the directions that have been found."""
-        self._before: Any = None
-        self._length, self._due = np.inf, float(FIRST_TEST)
+        self._round, self._length, self._due = 0, np.inf, float(FIRST_TEST)
 
-    def __call__(self, row: dict[str, Any], params: Any) -> dict[str, bool]:
-        before, self._before = self._before, params
+    def after_step(self, params: np.ndarray, step: np.ndarray) -> bool:
+        """Whether the run should end."""
+        before, self._length, self._round = self._length, float(np.linalg.norm(step)), self._round + 1
         # Towards a finite answer the steps shrink fast.
-        steady, self._length = row["move"] > 0.7 * self._length, row["move"]
-        wanted = before is not None and not row.get("converged") and not self.unbounded.size
-        if wanted and steady and row["round"] >= self._due:
-            self._due = row["round"] * TEST_SPACING
-            self.try_step(before, params - before)
-        # A callback may not overrule what the method has said of this round.
-        return {"converged": True} if self.stop and self.unbounded.size and "converged" not in row else {}
+        if self._length > 0.7 * before and self._round >= self._due and not self.unbounded.size:
+            self._due = self._round * TEST_SPACING
+            self._try_step(params, step)
+        return self.stop and self.unbounded.size > 0
 
-    def try_step(self, params: np.ndarray, step: np.ndarray) -> None:
+    def at_end(self, end: Iterate) -> np.ndarray:
+        """The directions, once a run is over. It may have ended between two tests, or in a checkpoint."""
+        model = self.model
+        if self.unbounded.size or end.step is None:
+            return self.unbounded
+        if end.distance > REACHED:
+            self._try_step(end.params, end.step)
+        elif model.recipe.wide and not model.recipe.l2 and not model.design.family.least_squares:
+            # With no Hessian the direction is too rough to follow far, so vanishing curvature must decide.
+            # Far along it the gradient has all but lost it, and the model has not.
+            flattest = end.divided(end.params)
+            if abs(flattest @ end.params) < PLATEAU * (flattest @ flattest):
+                self.unbounded = flattest[:, None]
+        return self.unbounded
+
+    def _try_step(self, params: np.ndarray, step: np.ndarray) -> None:
         """Test Newton's `step` from `params`, in two exchanges."""
         model, metric = self.model, self._curvature_at_zero
         if metric is None or (ahead := self._curvature(STEPS_AHEAD * step)) is None:
@@ -72,12 +93,10 @@ class SeparationTest:
 
     @cached_property
     def _curvature_at_zero(self) -> np.ndarray | None:
-        if self.model.family != "poisson":  # whose curvature at the start is weighted by the counts
+        if self.model.recipe.wide or not self.model.design.family.weighs_by_outcome:
             return self.model.reference
         return self._curvature(np.zeros(self.model.recipe.size))
 
     def _curvature(self, params: np.ndarray) -> np.ndarray | None:
-        model = self.model
-        appraisal = model.likelihood.appraise(params)
-        hessian = appraisal.penalised(params, model.totals.rows, model.recipe.penalty)[2]
-        return None if appraisal.overflows or not np.isfinite(hessian).all() else hessian
+        point = Iterate.at(self.model, params)
+        return point.hessian if point.finite else None

@@ -16,13 +16,15 @@ from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MAX, TOTAL, UNION
 from fedkeel.exchange.task import Task
-from fedkeel.problems.cox import Curvature, ScoreTerms, SurvivalRows
+from fedkeel.problems.cox import RiskMoments, ScoreTerms, SurvivalRows
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
+from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total, Trend
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.fitting.totals import AskTotals, Totals
+from fedkeel.tables.fitting.totals import AskTotals
+from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector
 
 MOST_NUMBERS = 5 * 10**7
@@ -49,7 +51,7 @@ class RiskSums(NamedTuple):
     units: Annotated[np.ndarray, MAX]
     """Those of log risk that these parameters need. The sums count only if they were asked for in them."""
 
-    def curvature(self) -> Curvature:
+    def moments(self) -> RiskMoments:
         efron, size = Efron(Ties(self.counts, self.weights), self.risk), self.columns.shape[1]
 
         def squares(hazard: Sums) -> np.ndarray:
@@ -59,13 +61,13 @@ class RiskSums(NamedTuple):
             )
             return lower + np.tril(lower, -1).T
 
-        return Curvature(efron, efron.means(self.first), squares)
+        return RiskMoments(efron, efron.means(self.first), squares)
 
-    def appraisal(self) -> LikelihoodTerms:
-        curvature = self.curvature()
-        gradient = curvature.efron.weight @ curvature.means - self.columns.sum(axis=0)
+    def terms(self) -> LikelihoodTerms:
+        moments = self.moments()
+        gradient = moments.efron.weight @ moments.means - self.columns.sum(axis=0)
         return LikelihoodTerms(
-            curvature.efron.log_risk() - self.predictor, gradient, curvature.information(), None
+            moments.efron.log_risk() - self.predictor, gradient, moments.information(), None
         )
 
 
@@ -75,12 +77,12 @@ class ShareRisk(Task):
 
     shows_rows: ClassVar[str] = "a shared baseline sends event times, and sums at each of them"
 
-    def client_times(self, source: Any) -> EventsSeen:
+    def client_times(self, source: Source) -> EventsSeen:
         strata, times = self.recipe.rows(source).risk_sets.events
         return EventsSeen(frozenset(zip(strata.tolist(), times.tolist(), strict=True)))
 
     def _at(
-        self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray
+        self, source: Source, events: EventTimes, units: np.ndarray, params: np.ndarray
     ) -> tuple[SurvivalRows, RiskSets, np.ndarray]:
         """The rows, their risk sets, and their log risks in `units`."""
         rows = self.recipe.rows(source)
@@ -90,7 +92,7 @@ class ShareRisk(Task):
         sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
         return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
 
-    def client(self, source: Any, events: EventTimes, units: np.ndarray, params: np.ndarray) -> RiskSums:
+    def client(self, source: Source, events: EventTimes, units: np.ndarray, params: np.ndarray) -> RiskSums:
         rows, sets, predictor = self._at(source, events, units, params)
         risk = rows.weight * np.exp(predictor)
         first = rows.scaled(risk)
@@ -108,7 +110,7 @@ class ShareRisk(Task):
 
     def client_scores(
         self,
-        source: Any,
+        source: Source,
         events: EventTimes,
         units: np.ndarray,
         params: np.ndarray,
@@ -149,46 +151,46 @@ class SharedLikelihood(Likelihood):
 
     def totals(self) -> Totals:
         totals = self.federation.ask(AskTotals(self.recipe, with_gram=False).client)
-        return totals._replace(gram=self.appraise(np.zeros(self.recipe.size)).hessian)
+        return totals._replace(gram=self.terms(np.zeros(self.recipe.size)).hessian)
 
     def losses(self, points: np.ndarray) -> np.ndarray:
-        return np.array([self.appraise(params).loss for params in points])
+        return np.array([self.terms(params).loss for params in points])
 
-    def problem(self) -> Problem:
+    def problem(self, rows: int) -> Problem:
         """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""
-        return Problem(Pooled(self), {"all sites": ()}, np.zeros(self.recipe.size))
+        return Problem(SharedLoss(self, rows), {"all sites": ()}, np.zeros(self.recipe.size))
 
-    def appraise(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
+    def terms(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
         sums = self._sums(params)
         if errors == "classical":
-            return sums.appraisal()
-        terms = ScoreTerms.of(*sums.curvature()[:2])
+            return sums.terms()
+        terms = ScoreTerms.of(*sums.moments()[:2])
         products = self.federation.ask(
             ShareRisk(self.recipe).client_scores, self.events, sums.units, params, terms, errors
         )
-        return sums.appraisal()._replace(score_products=products.value)
+        return sums.terms()._replace(score_products=products.value)
 
     def trend(self, params: np.ndarray) -> Trend:
         sums = self._sums(params)
-        return Trend.of(sums.curvature(), self.events.times, sums.columns)
+        return Trend.of(sums.moments(), self.events.times, sums.columns)
 
 
 @dataclass(frozen=True, eq=False)
-class Pooled(Objective):
+class SharedLoss(Objective):
     """The penalised mean loss, for which the coordinator asks the sites."""
 
     likelihood: SharedLikelihood
+    rows: int
 
     def engine(self, problem: Any) -> str:
         return "eager"
 
     def count_rows(self, name: str, data: Any) -> int:
-        recipe = self.likelihood.recipe
-        return sum(flow.used for flow in recipe.design.sites if flow.site not in recipe.held_out)
+        return self.rows
 
     def _mean(self, x: Vector) -> tuple[float, np.ndarray, np.ndarray]:
-        total, penalty = self.likelihood.appraise(x.tree), self.likelihood.recipe.penalty
-        return total.penalised(x.tree, self.count_rows("", None), penalty)
+        total, penalty = self.likelihood.terms(x.tree), self.likelihood.recipe.penalty
+        return total.penalised(x.tree, self.rows, penalty)
 
     def loss(self, x: Vector, batch: Any, weights: None) -> Any:
         return self._mean(x)[0]

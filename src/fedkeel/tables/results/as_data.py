@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from fedkeel.tables.export import plain
-
-if TYPE_CHECKING:
-    from fedkeel.tables.results.result import Fit
+from fedkeel.tables.results.estimates import Estimates
 
 
-def frames(fit: Fit) -> dict[str, pd.DataFrame | None]:
+def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
     """The tables beside the coefficients, by name, each with its labels in columns."""
 
     def labelled(frame: pd.DataFrame | None) -> pd.DataFrame | None:
@@ -31,7 +29,7 @@ def frames(fit: Fit) -> dict[str, pd.DataFrame | None]:
     }
 
 
-def record(fit: Fit) -> dict[str, Any]:
+def record(fit: Estimates) -> dict[str, Any]:
     """Without the pooled answer, `coefficients` is empty and `last_iterate` says where the method stopped."""
     table = fit.table() if fit.reached else pd.DataFrame()
 

@@ -1,24 +1,20 @@
 """A model's predictions for rows, from its coefficients on the user's scale."""
 
-from typing import Any
-
 import numpy as np
 
-from fedkeel.problems.families import FAMILIES
-from fedkeel.problems.multinomial import all_probabilities
-from fedkeel.tables.design import Design
+from fedkeel.tables.design import Design, NewRows
+from fedkeel.tables.families.base import Arrays
 
 
-def predict(design: Design, family: str, coefficients: np.ndarray, rows: Any) -> np.ndarray:
+def predict(design: Design, params: np.ndarray, rows: Arrays | NewRows) -> np.ndarray:
     """The mean outcome; for Cox the hazard relative to the design's centre; for classes, a column for each.
 
-    `coefficients` covers all the design's columns, and `rows` has the standardised `X` and the `offset`.
+    `params` covers all the design's columns.
     """
+    family = design.family
+    coefficients, ancillary = np.split(params, [family.blocks(design.outcome.levels) * len(design.columns)])
     blocks = coefficients.reshape(-1, len(design.columns))
     scores = rows.X @ (blocks * design.scales).T
-    if family != "cox":
+    if not family.has_baseline:
         scores = scores + blocks @ design.centres
-    if family == "multinomial":
-        return all_probabilities(scores.T)
-    predictor = scores[:, 0] if rows.offset is None else scores[:, 0] + rows.offset
-    return np.exp(predictor) if family == "cox" else FAMILIES[family].mean(predictor)
+    return family.predict(scores.T if rows.offset is None else scores.T + rows.offset, ancillary)

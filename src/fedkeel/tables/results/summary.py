@@ -4,23 +4,13 @@ from __future__ import annotations
 
 import math
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-from fedkeel.tables.fitting.model import parameter_names
 from fedkeel.tables.fitting.recipe import site_columns
+from fedkeel.tables.results.estimates import Estimates
 
-if TYPE_CHECKING:
-    from fedkeel.tables.results.result import Fit
-
-TITLES = {
-    "gaussian": "Linear regression (gaussian)",
-    "binomial": "Logistic regression (binomial)",
-    "poisson": "Poisson regression (poisson)",
-    "multinomial": "Multinomial logistic regression (multinomial)",
-    "cox": "Cox proportional hazards (cox)",
-}
 COUNTS = ("time", "at_risk", "events")
 MOST_SITES = 20
 """The sites that a printed table lists; the saved tables and the record have them all."""
@@ -33,9 +23,9 @@ class Text(str):
         return str(self)
 
 
-def summary(fit: Fit, with_cause: bool) -> Text:
+def summary(fit: Estimates, with_cause: bool) -> Text:
     notes = [textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in fit.description]
-    parts = [f"{TITLES[fit.family]}: {fit.formula}", _flow(fit), "\n".join(notes)]
+    parts = [f"{fit.design.family.title} ({fit.family}): {fit.formula}", _flow(fit), "\n".join(notes)]
     if fit.reached:
         measures = ", ".join(f"{name} {value:.5f}" for name, value in fit.statistics.items())
         parts += [_coefficients(fit), f"{measures[0].upper()}{measures[1:]}.", *_options(fit)]
@@ -69,7 +59,7 @@ def p_value(value: float) -> str:
     return "-" if math.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 
-def _flow(fit: Fit) -> str:
+def _flow(fit: Estimates) -> str:
     flows = list(fit.design.sites)
     sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
     head = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows used, at {sites}."
@@ -84,11 +74,11 @@ def _flow(fit: Fit) -> str:
     return f"{head}\n{_aligned(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
 
 
-def _coefficients(fit: Fit) -> str:
+def _coefficients(fit: Estimates) -> str:
     design, table, more = fit.design, fit.table(), ""
     sites = [name for name, own in zip(design.columns, site_columns(design), strict=True) if own]
     if len(sites) > MOST_SITES:
-        table = table.drop(parameter_names(design, fit.family, sites), errors="ignore")
+        table = table.drop(design.coefficient_names(sites), errors="ignore")
         more = f"\nThe {len(sites)} site intercepts are not shown; see --json or --out."
     columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
     if "std_error" in table:
@@ -117,7 +107,7 @@ def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     return _aligned([str(name).replace("_", " ") for name in frame.columns], lines, words)
 
 
-def _options(fit: Fit) -> list[str]:
+def _options(fit: Estimates) -> list[str]:
     parts = []
     if fit.comparison is not None:
         parts.append(textwrap.fill(str(fit.comparison), 110))

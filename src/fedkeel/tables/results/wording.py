@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fedkeel.tables.fitting.inference import sites_with_rows
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN
 from fedkeel.tables.fitting.solve import Solution
@@ -14,11 +13,10 @@ MOST_NAMES = 40
 def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
     run = solution.run
     method = type(run.method).__name__
-    away = f"a Newton step would move a standardised coefficient by {solution.distance:.2g}"
     if solution.status == "converged":
         return f"{method} reached the pooled answer; {exchanges} exchanges in all."
     if solution.status == "separated":
-        cause = "order the events perfectly" if model.family == "cox" else "predict the outcome perfectly"
+        cause = model.design.family.separation
         terms = listing(unbounded, MOST_NAMES)
         return (
             f"No finite estimate exists for {terms}: these terms {cause} for some rows "
@@ -32,6 +30,7 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
             else "It ended further away than it began; take a smaller --step."
         )
         return f"{method} did not reach the pooled answer. {cause}"
+    away = f"a Newton step would move a standardised coefficient by {solution.end.distance:.2g}"
     if model.recipe.wide and not model.recipe.l2:
         cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
     elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
@@ -50,15 +49,9 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
 
 def description(model: Model, errors: str, collinear: list[str], excluded: list[str]) -> list[str]:
     design, recipe = model.design, model.recipe
-    outcome, sentences = design.outcome, []
-    if model.family == "binomial":
-        sentences.append(f"The event is {outcome.name} = {outcome.event}, in {_events(model)}.")
-    if model.family == "multinomial":
-        sentences.append(f"Each level of {outcome.name} is compared with {outcome.levels[0]}.")
-    if model.family == "cox":
-        sentences.append(
-            f"The event is {outcome.name} = {outcome.event}, in {_events(model)}. Ties follow Efron."
-        )
+    about = design.family.about_outcome.format(outcome=design.outcome, events=_events(model))
+    sentences = [about] if about else []
+    if design.family.has_baseline:
         sentences.append(
             "The sites share one baseline hazard. For that each revealed its event times, and its "
             "sums over the rows at risk at each one, from which single rows can be worked out."
@@ -87,11 +80,11 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
     elif errors == "robust":
         sentences.append("Standard errors are robust (sandwich, HC0).")
     elif errors == "cluster":
-        sites = sites_with_rows(model)
+        sites = model.totals.sites
         sentences.append(f"Standard errors are clustered by site, with t on {sites - 1} degrees of freedom.")
     return sentences
 
 
 def _events(model: Model) -> str:
-    count = f"{model.totals.outcome[0]:,.10g}"
+    count = f"{model.totals.outcome_sum:,.10g}"
     return f"rows of total weight {count}" if model.design.study.weights else f"{count} rows"

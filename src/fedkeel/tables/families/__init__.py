@@ -1,0 +1,18 @@
+"""The families of models. A new one is a file with a subclass of `Family`, listed here."""
+
+from fedkeel.tables.families.base import Family
+from fedkeel.tables.families.binomial import Binomial
+from fedkeel.tables.families.cox import ProportionalHazards
+from fedkeel.tables.families.gaussian import Gaussian
+from fedkeel.tables.families.multinomial import Multinomial
+from fedkeel.tables.families.poisson import Poisson
+
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in (Gaussian(), Binomial(), Poisson(), Multinomial(), ProportionalHazards())
+}
+
+
+def family_of(name: str | None, kind: str) -> Family:
+    """The family of that name, or else the first that takes this kind of outcome."""
+    return FAMILIES[name] if name else next(family for family in FAMILIES.values() if kind in family.kinds)

@@ -1,0 +1,150 @@
+"""What a fit found, apart from the ways to show and use it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fedkeel.driver.result import Result
+from fedkeel.errors import InputError
+from fedkeel.exchange.ledger import Ledger
+from fedkeel.tables.analyses.nested import LikelihoodRatio
+from fedkeel.tables.analyses.validation import Validation
+from fedkeel.tables.design import Design
+from fedkeel.tables.fitting import inference
+
+
+class NoFit(InputError):
+    """An estimate was asked of a fit that did not reach the pooled answer."""
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Estimates:
+    """Unless `reached`, every estimate raises `NoFit` with the cause."""
+
+    design: Design
+    family: str
+    l2: float
+    status: str
+    """Either "converged", or why not: "separated", "diverged", "drifted" or "budget"."""
+    message: str
+    description: list[str]
+    """What a reader of the coefficients must know, a sentence each."""
+    method: str
+    engine: str
+    ledger: Ledger
+    """All exchanges and bytes, the design's included. Evaluations are those of the methods' runs."""
+    last_params: pd.Series
+    """Where the method stopped, which is the fit only if `reached`."""
+    errors: str = "classical"
+    covariance: pd.DataFrame | None = None
+    df: int | None = None
+    """The degrees of freedom of t, or None where the normal distribution serves."""
+    statistics: dict[str, float] = field(default_factory=dict)
+    collinear: list[str] = field(default_factory=list)
+    unbounded: list[str] = field(default_factory=list)
+    """The coefficients that have no finite estimate."""
+    excluded_sites: list[str] = field(default_factory=list)
+    run: Result | None = None
+    """The method's run, on standardised columns. A loaded model has none, nor any of what follows."""
+    by_site: pd.DataFrame | None = None
+    heterogeneity: pd.DataFrame | None = None
+    validation: Validation | None = None
+    hazards_test: pd.DataFrame | None = None
+    curves: pd.DataFrame | None = None
+    comparison: LikelihoodRatio | None = None
+
+    @property
+    def reached(self) -> bool:
+        """Whether one more Newton step would move no standardised coefficient by more than 1e-6."""
+        return self.status == "converged"
+
+    @property
+    def formula(self) -> str:
+        return self.design.study.formula
+
+    @property
+    def sites(self) -> list[str]:
+        """Those that gave rows."""
+        return [flow.site for flow in self.design.sites if flow.used]
+
+    @property
+    def rows(self) -> int:
+        return self.design.rows
+
+    @property
+    def rows_dropped(self) -> int:
+        return self.design.rows_dropped
+
+    @property
+    def exchanges(self) -> int:
+        return self.ledger.exchanges
+
+    @property
+    def history(self) -> pd.DataFrame | None:
+        if self.run is None:
+            return None
+        history = self.run.history
+        before = history.get("loss_before", history["loss"] * np.nan)  # which Newton saw at no cost
+        history = history.assign(loss=history["loss"].fillna(before.shift(-1)))
+        return history.drop(columns="loss_before", errors="ignore")
+
+    @property
+    def ratio_name(self) -> str | None:
+        return self.design.family.ratio
+
+    def _require_answer(self) -> None:
+        if not self.reached:
+            raise NoFit(f"there is no fit. {self.message}")
+
+    @property
+    def params(self) -> pd.Series:
+        self._require_answer()
+        return self.last_params.copy()
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors; empty for a penalised fit, and where the Hessian was too large to send."""
+        index = self.params.index
+        if self.covariance is None:
+            return pd.Series([], index[:0], dtype=float)
+        return pd.Series(np.sqrt(np.maximum(np.diag(self.covariance), 0)), index)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        return self._tests(0.05)["p_value"]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The columns `lower` and `upper`."""
+        return self._tests(alpha)[["lower", "upper"]]
+
+    def _tests(self, alpha: float) -> pd.DataFrame:
+        error = self.bse
+        return inference.wald(self.params[error.index], error, self.df, alpha)
+
+    def _statistic(self, name: str) -> float:
+        self._require_answer()
+        return self.statistics.get(name, np.nan)
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood, without any penalty; for Cox, the partial one."""
+        return self._statistic("log-likelihood")
+
+    @property
+    def deviance(self) -> float:
+        return self._statistic("deviance")
+
+    @property
+    def aic(self) -> float:
+        return self._statistic("AIC")
+
+    def table(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Estimates, tests and intervals by term, and their exponentials where those are ratios."""
+        table = self.params.to_frame("estimate") if self.covariance is None else self._tests(alpha)
+        if self.ratio_name:
+            for name, source in (("ratio", "estimate"), ("ratio_lower", "lower"), ("ratio_upper", "upper")):
+                if source in table:
+                    with np.errstate(over="ignore"):
+                        table[name] = np.exp(table[source])
+        return table.rename_axis("term")
