@@ -115,7 +115,7 @@ def test_a_loaded_model_has_the_same_estimates_and_predictions(formula, options,
     ("damage", "cause"),
     [
         (lambda text: text[:200], "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2', 1), "version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3', 1), "version 3"),
         (lambda text: text.replace('"Intercept":', '"other":', 1), "damaged"),
     ],
 )

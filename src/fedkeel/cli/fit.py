@@ -26,18 +26,20 @@ NOT_REACHED = 3
 class AnalysisOptions:
     l2: Annotated[float, Parameter(name="--l2")] = 0.0
     """A ridge penalty on the mean loss over standardised columns. It spares intercepts."""
-    errors: Literal["classical", "robust", "cluster"] = "classical"
-    """The standard errors; cluster means clustered by site."""
+    errors: Literal["classical", "robust", "cluster"] | None = None
+    """For all tests and curves; cluster is by site. Fractional weights make Cox's robust by default."""
     shared_baseline: bool = False
     """One Cox baseline hazard for all sites. It reveals their event times."""
     against: str | None = None
-    """A nested formula for a likelihood-ratio test, on the rows that are complete for both."""
+    """A nested formula to test against, on the rows that are complete for both."""
     by_site: bool = False
     """Add each site's own estimates and their heterogeneity. --out adds them too."""
     validate: bool = False
     """Predict each site from a fit without it, and score the predictions."""
     test_hazards: bool = False
     """Test a Cox model's proportional hazards."""
+    time_scale: Literal["km", "identity"] = "km"
+    """That of --test-hazards: one minus survival, which is the default, or time itself."""
     curves: str | None = None
     """The times at which to add Kaplan–Meier curves, such as 90,180,365."""
     curves_by: tuple[str, ...] = ()

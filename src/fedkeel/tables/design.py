@@ -26,11 +26,12 @@ from fedkeel.tables.site.matrix import level_codes, standardised
 from fedkeel.tables.site.source import Node, Source
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study, reading_of
+from fedkeel.tables.times import merge_ties
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: str  # number, binary, levels or survival
+    kind: str  # number, binary, proportion, levels or survival
     name: str  # for survival, the status
     levels: tuple[str, ...] = ()
     event: str | None = None
@@ -121,6 +122,8 @@ class Design(Record):
     def _arrays(self, node: Node) -> list[Arrays]:
         rows = self.used_rows(node, "fit")
         whole = self.responses(rows)._replace(X=self._matrix(rows))
+        if whole.time is not None:
+            whole = whole._replace(time=merge_ties(whole.time))
         if len(rows.table.sites) == 1:
             return [whole]
         ends = itertools.accumulate(rows.table.per_site(rows.positions), initial=0)

@@ -19,16 +19,17 @@ from fedkeel.methods.lbfgs import LBFGS
 from fedkeel.methods.newton import Newton
 from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
 from fedkeel.tables.analyses.curves import curves_for
-from fedkeel.tables.analyses.hazards import hazards_test
-from fedkeel.tables.analyses.nested import likelihood_ratio
+from fedkeel.tables.analyses.hazards import TIME_SCALES, hazards_test, knows_times
+from fedkeel.tables.analyses.nested import compare
 from fedkeel.tables.analyses.validation import check_validation, leave_one_site_out
-from fedkeel.tables.fitting import inference, rank
+from fedkeel.tables.fitting import assumptions, inference, rank
 from fedkeel.tables.fitting.model import Model, specify
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study
+from fedkeel.values import check_choice
 
 RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
 METHODS_BY_NAME = {"newton": Newton, "auto": Auto, "lbfgs": LBFGS}
@@ -39,13 +40,14 @@ class Analysis:
     """What to estimate from a study. `fit` describes the fields."""
 
     l2: float = 0.0
-    errors: str = "classical"
+    errors: str | None = None
     shared_baseline: bool = False
     against: str | None = None
     by_site: bool | None = False
     """None adds the sites' own estimates where the model allows them."""
     validate: bool = False
     test_hazards: bool = False
+    time_scale: str = "km"
     curves: Sequence[float] | None = None
     curves_by: str | Sequence[str] | None = None
 
@@ -62,12 +64,13 @@ def fit(
     rename: Any = None,
     weights: str | None = None,
     *,
-    errors: str = "classical",
+    errors: str | None = None,
     shared_baseline: bool = False,
     against: str | None = None,
     by_site: bool = False,
     validate: bool = False,
     test_hazards: bool = False,
+    time_scale: str = "km",
     curves: Sequence[float] | None = None,
     curves_by: str | Sequence[str] | None = None,
     **options: Any,
@@ -85,12 +88,14 @@ def fit(
         missing: codes that mean missing, such as {"chol": 0}.
         rename: column names to replace, such as {"thalch": "thalach"}.
         weights: the column of row weights.
-        errors: "classical", "robust", or "cluster" for errors clustered by site.
+        errors: "classical", "robust", or "cluster" for errors clustered by site. They apply to every test and
+            curve. The default is classical, but robust for survival with fractional weights, as in R.
         shared_baseline: one Cox baseline hazard for all sites, which reveals their event times.
         against: a smaller formula to test this one against. Both then use the rows complete for both.
         by_site: add each site's own estimates and their heterogeneity.
         validate: predict each site from a fit without it.
         test_hazards: test a Cox model's proportional hazards.
+        time_scale: that of the test of hazards: "km" for one minus survival, or "identity".
         curves: the times at which to add Kaplan–Meier curves, for the groups in the columns `curves_by`.
         options: other ways to prepare and read the tables (`recode`, `accept`, `event`, `site_intercepts`,
             `exclude_sites`, `columns`, `sheet`, …), and `rounds`, `seed`, `clients_per_round`,
@@ -107,6 +112,7 @@ def fit(
         by_site=by_site,
         validate=validate,
         test_hazards=test_hazards,
+        time_scale=time_scale,
         curves=curves,
         curves_by=curves_by,
     )
@@ -130,10 +136,11 @@ def fit_study(
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
     before = federation.ledger
     model = specify(federation, study, analysis.l2, analysis.shared_baseline)
+    errors = inference.chosen_errors(model, analysis.errors)
     _check(model, analysis)
-    solution = solve(model, method, analysis.errors, **running)
+    solution = solve(model, method, errors, **running)
     runs = [solution]
-    found = _estimates(model, solution, analysis, runs) if solution.status == "converged" else {}
+    found = _estimates(model, solution, analysis, errors, runs) if solution.status == "converged" else {}
 
     ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
     if not model.shared_baseline:  # whose runs reach the sites through the federation
@@ -141,9 +148,10 @@ def fit_study(
             ledger = ledger.plus(each.ledger)
     collinear = [model.design.columns[j] for j in model.recipe.dropped]
     excluded = list(dict.fromkeys([*study.exclude_sites, *getattr(federation, "excluded", ())]))
-    description = wording.description(model, analysis.errors, collinear, excluded)
-    if "validation" in found and (folds := found["validation"].folds) < model.totals.sites:
-        description.append(f"The sites are many, so validation left them out in {folds} groups, not singly.")
+    description = wording.description(model, errors, collinear, excluded)
+    if found:
+        description += _about_analyses(model, analysis, errors, found)
+        description += assumptions.cautions(model, solution.end.terms, errors)
     unbounded = _unbounded(model, solution)
     with np.errstate(all="ignore"):  # the last model of a run that blew up
         last_params = pd.Series(model.to_user_scale(solution.params), model.names)
@@ -158,7 +166,7 @@ def fit_study(
         engine=federation.engine or solution.run.engine,
         ledger=ledger,
         last_params=last_params,
-        errors=analysis.errors,
+        errors=errors,
         collinear=collinear,
         unbounded=unbounded,
         excluded_sites=excluded,
@@ -168,7 +176,8 @@ def fit_study(
 
 
 def _check(model: Model, analysis: Analysis) -> None:
-    inference.check_errors(model, analysis.errors)
+    assumptions.check_small_sites(model)
+    check_choice("time_scale", analysis.time_scale, TIME_SCALES)
     if not model.design.family.has_baseline and (analysis.test_hazards or analysis.curves is not None):
         raise InputError("survival curves and the test of hazards need a model written Surv(time, event) ~ …")
     if analysis.curves_by and analysis.curves is None:
@@ -179,27 +188,55 @@ def _check(model: Model, analysis: Analysis) -> None:
         check_validation(model)
 
 
-def _estimates(model: Model, solution: Solution, analysis: Analysis, runs: list[Solution]) -> dict[str, Any]:
+def _estimates(
+    model: Model, solution: Solution, analysis: Analysis, errors: str, runs: list[Solution]
+) -> dict[str, Any]:
     """The fields of a fit that has reached its answer. Any further runs join `runs`."""
-    covariance = inference.covariance(model, solution, analysis.errors)
+    covariance = inference.covariance(model, solution, errors) if inference.has_errors(model) else None
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
-        "df": inference.degrees_of_freedom(model, analysis.errors),
+        "df": inference.degrees_of_freedom(model, errors),
         "statistics": inference.statistics(model, solution.end.terms),
     }
     if analysis.against:
-        found["comparison"] = likelihood_ratio(model, solution, analysis.against, runs)
+        found["comparison"] = compare(model, solution, analysis.against, errors, runs)
     possible = covariance is not None and model.totals.sites > 1
     if analysis.by_site or (analysis.by_site is None and possible):
-        found["by_site"] = own_estimates(model)
+        found["by_site"] = own_estimates(model, errors)
         found["heterogeneity"] = heterogeneity(found["by_site"])
     if analysis.test_hazards:
-        found["hazards_test"] = hazards_test(model, solution.params)
+        found["hazards_test"] = hazards_test(model, solution.params, analysis.time_scale)
     if analysis.curves is not None:
-        found["curves"] = curves_for(model, analysis.curves, analysis.curves_by)
+        found["curves"] = curves_for(model, analysis.curves, analysis.curves_by, analysis.errors)
     if analysis.validate:
         found["validation"] = leave_one_site_out(model, solution, runs)
     return found
+
+
+def _about_analyses(model: Model, analysis: Analysis, errors: str, found: dict[str, Any]) -> list[str]:
+    sentences = []
+    if "by_site" in found and errors != "classical":
+        sentences.append("The sites' own estimates, and so their heterogeneity, have robust errors.")
+    if "hazards_test" in found:
+        curve = "the pooled" if knows_times(model) else "each site's own"
+        scale = f"one minus {curve} Kaplan-Meier survival" if analysis.time_scale == "km" else "time itself"
+        classical = " As in R it uses the classical variance, so here its p-values may be too small."
+        sentences.append(
+            f"The test of hazards is for a trend in {scale}.{classical * (errors != 'classical')}"
+        )
+    if "curves" in found and "at_least" in found["curves"]:
+        sentences.append(
+            "The curves are life tables from times grouped between those asked for, as no row's time leaves "
+            "a real site. The exact Kaplan-Meier estimate lies between 'at least' and 'at most', and the "
+            "intervals span both. The number at risk leaves out events at that very time."
+        )
+    if validation := found.get("validation"):
+        sentences += filter(None, [validation.pairs_compared])
+        if validation.folds < model.totals.sites:
+            sentences.append(
+                f"The sites are many, so validation left them out in {validation.folds} groups, not singly."
+            )
+    return sentences
 
 
 def _unbounded(model: Model, solution: Solution) -> list[str]:

@@ -30,11 +30,14 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
     reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
-    page = Page(fit.design.family.title, fit.formula, verdict, "good" if fit.reached else "bad")
+    verdict += " But see the caution above its coefficients." * bool(fit.cautions)
+    page = Page(
+        fit.design.family.title, fit.formula, verdict, "good" if fit.reached and not fit.cautions else "bad"
+    )
     measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
     counts = {"Sites": len(fit.sites), "Rows used": fit.rows, "Rows left out": fit.rows_dropped}
     page.facts({**counts, **(measures if fit.reached else {}), "Method": fit.method, **bill(fit.ledger)})
-    page.notes(fit.description)
+    page.notes([sentence for sentence in fit.description if sentence not in fit.cautions])
     if fit.reached:
         _coefficients(page, fit)
         _sites(page, fit)
@@ -56,6 +59,7 @@ def _table(page: Page, frame: pd.DataFrame, caption: str = "", folded: bool = Fa
 def _coefficients(page: Page, fit: Fit) -> None:
     table, ratio = fit.table(), fit.ratio_name
     page.heading("Coefficients", "On the scale of the columns as they were given.")
+    page.notes(fit.cautions)
     shown = table.filter(["estimate", "std_error", "statistic", "p_value", "ratio"])
     written = _ratio if ratio else cell
     if ratio:
@@ -114,10 +118,11 @@ def _sites(page: Page, fit: Fit) -> None:
 
 def _survival(page: Page, fit: Fit) -> None:
     if fit.curves is not None:
-        page.heading("Survival", "Kaplan–Meier estimates over all sites, from counts between agreed times.")
+        how = "from grouped times, with their bounds" if "at_least" in fit.curves else "from the exact times"
+        page.heading("Survival", f"Kaplan–Meier estimates over all sites, {how}.")
         page.figure(
             plot_survival(fit),
-            "Survival, with its 95% interval, is known at the agreed times; lines join them.",
+            "Survival, with its 95% interval, is given at the times asked for; lines join them.",
         )
         _table(page, fit.curves, "The curves, with the numbers at risk", folded=True)
     if fit.hazards_test is not None:
@@ -130,11 +135,12 @@ def _validation(page: Page, fit: Fit) -> None:
         return
     page.heading("Validation", "Each site is predicted by a fit without it, and sends back sums.")
     if validation.overall["rows"]:
-        caption = "A dot is a site that has a score of its own, and the dashed line is all sites together."
+        caption = "A dot is a site that has a score of its own, and the dashed line is all sites together. "
+        caption += validation.pairs_compared
         if validation.calibration is not None:
             caption += f" The calibration has a dot for each tenth of risk with {FEWEST_ROWS} rows or more."
         page.figure(plot_validation(fit), caption)
-    overall = validation.overall.to_frame("All sites").T.astype({"rows": int}).assign(note="")
+    overall = validation.all_sites.rename(str.capitalize)
     _table(page, pd.concat([overall, validation.by_site]).rename_axis("site").reset_index())
 
 

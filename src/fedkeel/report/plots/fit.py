@@ -74,9 +74,14 @@ def plot_validation(fit: Fit) -> Figure:
     height = max(3.0, 0.9 + 0.19 * len(sites) * named)
     figure, axes = panels(len(scores) + (calibration is not None), 3, height)
     for panel, name in zip(axes, scores, strict=False):
-        values, overall = finite(sites[name]), finite(validation.overall[name])
+        # The line is of the same pairs as the dots.
+        values, overall = (
+            finite(sites[name]),
+            validation.overall.get(f"{name}_within_sites", validation.overall[name]),
+        )
+        overall, which = finite(overall), "within sites" if name in ("auc", "c_index") else "overall"
         look = {"color": INK, "linewidth": 1, "linestyle": "--"}
-        panel.set_title(f"{SCORE_TITLES[name]}: {overall:.3g} overall")
+        panel.set_title(f"{SCORE_TITLES[name]}: {overall:.3g} {which}")
         if named:
             panel.axvline(overall, **look)
             panel.plot(values, np.arange(len(sites)), "o", color=BLUE, ms=5)
@@ -104,7 +109,7 @@ def plot_validation(fit: Fit) -> Figure:
 def plot_survival(fit: Fit | pd.DataFrame) -> Figure:
     """The Kaplan–Meier curves of a fit, or those from `fk.kaplan_meier`, with their 95% intervals.
 
-    Survival is known only at the agreed times. Straight lines join them, since steps would overstate it.
+    Survival is given only at the times asked for. Straight lines join them, since steps would overstate it.
     """
     curves = fit if isinstance(fit, pd.DataFrame) else fit.curves
     if curves is None:

@@ -10,7 +10,7 @@ from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.terms import Formula
-from fedkeel.tables.site.columns import in_order, key_of
+from fedkeel.tables.site.keys import in_order, key_of
 from fedkeel.tables.study import Study
 
 _HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
@@ -34,6 +34,14 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         values = tuple(in_order(list({key_of(value): value for value in found}.values())))
     else:
         values = ()
+    if not (categorical or formula.time or "levels" in kinds) and study.event is None:
+        # Two fractions are no codes for an event and its absence.
+        numbers = [to_number(value) for value in values]
+        fractions = len(values) > 1 and any(number % 1 > 0 for number in numbers)
+        if "proportion" in kinds and (fractions or not values) and all(0 <= n <= 1 for n in numbers):
+            return Outcome("proportion", name)
+        if fractions and not kinds:
+            return Outcome("number", name)
     if factor.reference is not None:
         first = find_level(factor.reference, values, name)
         values = (first, *(value for value in values if value != first))
@@ -55,7 +63,8 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         raise InputError(
             f"the outcome {name} has the values {listing(values)}: "
             f"it is coded {codings_in_words(facts)}{_single_values(facts)}. "
-            f"Give every site the same two values with --recode {name}@SITE:OLD=NEW,OLD=NEW"
+            "If those mean the same, give every site the same two values with "
+            f"--recode {name}@SITE:OLD=NEW,OLD=NEW"
             + ("" if two_valued else ", or name the --family if it really has more than two")
         )
     if two_valued:
@@ -65,7 +74,14 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         raise InputError(
             f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
             f"{f' (see {listing(wide)})' if wide else ''}. "
-            f"Use --recode, --missing, or a condition such as I({name} > 0)"
+            f"Say which value is the event, as in I({name} == VALUE)"
+            + (
+                ". Every other row is then censored, so a competing event, such as a transplant, "
+                "ends follow-up, and a curve of such data overstates the risk"
+                if formula.time
+                else ""
+            )
+            + ". Use --missing only for a code that means unknown"
         )
     if not categorical:
         if study.event is not None:
@@ -79,7 +95,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         raise InputError(
             f"the outcome {name} has the values {listing(values)}, "
             f"and fewer than 3 rows have {listing(rare)}. "
-            "Correct a slip with --recode or --missing, or ask for --family multinomial"
+            "If that is a slip, correct it with --recode; if it is a real class, ask for --family multinomial"
         )
     return Outcome("levels", name, values)
 
@@ -113,6 +129,7 @@ def _only_status(value: str, name: str, study: Study) -> str:
     events = {"2", *_HAPPENED} if study.event is None else {key_of(study.event)}
     if key_of(value) not in events:
         raise InputError(
-            f"there are no events at any site: {name} is {value} in every row. If that is one, use --event"
+            f"there are no events at any site: {name} is {value} in every row. "
+            "Use --event only if that value means the event, and not a censored row"
         )
     return value

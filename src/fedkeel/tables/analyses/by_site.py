@@ -38,6 +38,7 @@ class OwnEstimates(NamedTuple):
 @dataclass(frozen=True)
 class FitAlone(Task):
     recipe: TableRecipe
+    robust: bool = False
 
     def client(self, source: Source) -> OwnEstimates:
         alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
@@ -52,7 +53,7 @@ class FitAlone(Task):
             model = build_model(alone)
         except InputError:
             return OwnEstimates("no term varies")
-        return OwnEstimates(_estimates(model))
+        return OwnEstimates(_estimates(model, "robust" if self.robust else "classical"))
 
 
 def _has_small_cell(design: Design, source: Source) -> bool:
@@ -67,17 +68,15 @@ def _has_small_cell(design: Design, source: Source) -> bool:
     return any(0 < count < node.min_cell for count in counts)
 
 
-def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
-    solution = solve(model, stop_if_separated=False, rounds=ROUNDS, progress=False)
+def _estimates(model: Model, errors: str) -> dict[str, tuple[float, float] | str] | str:
+    solution = solve(model, errors=errors, stop_if_separated=False, rounds=ROUNDS, progress=False)
     if solution.status not in ("converged", "separated"):
         return "its fit did not converge"
     # The coefficients that separation leaves alone are those of the other rows, with their curvature.
     shares, directions = solution.end.curvature
     curved = slice(solution.unbounded.shape[1], None)
     inverse = directions[:, curved] / shares[curved] @ directions[:, curved].T / model.totals.rows
-    covariance = inference.on_user_scale(
-        model, solution, inverse * inference.dispersion(model, solution.end.terms)
-    )
+    covariance = inference.covariance(model, solution, errors, inverse)
     pairs = zip(model.to_user_scale(solution.params), np.sqrt(np.abs(np.diag(covariance))), strict=True)
     estimates: dict[str, Any] = {
         name: (float(b), float(se)) for name, (b, se) in zip(model.names, pairs, strict=True)
@@ -89,13 +88,16 @@ def _estimates(model: Model) -> dict[str, tuple[float, float] | str] | str:
     return estimates | dict.fromkeys(model.design.coefficient_names(entangled), "constant or collinear here")
 
 
-def own_estimates(model: Model) -> pd.DataFrame:
-    """A line for each term and site, intercepts aside; where a site has no estimate, `note` says why."""
+def own_estimates(model: Model, errors: str) -> pd.DataFrame:
+    """A line for each term and site, intercepts aside; where a site has no estimate, `note` says why.
+
+    A site is a single cluster, so clustered errors are robust ones there.
+    """
     design, dropped = model.design, set(model.recipe.dropped)
     if design.intercept or design.family.has_baseline:
         dropped |= set(np.flatnonzero(site_columns(design)).tolist())
     likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
-    replies = likelihood.federation.ask(FitAlone(likelihood.recipe).client).estimates
+    replies = likelihood.federation.ask(FitAlone(likelihood.recipe, errors != "classical").client).estimates
     columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
 
     def line(term: str, flow: Any, reply: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The likelihood-ratio test of two nested models, on the rows that are complete for both."""
+"""The test of two nested models, on the rows that are complete for both."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+from scipy import linalg, sparse, special
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.task import Task
@@ -19,9 +19,10 @@ from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.site.source import Source
 
 
-class LikelihoodRatio(NamedTuple):
+class Comparison(NamedTuple):
     smaller: str
     larger: str
     rows: int
@@ -29,12 +30,24 @@ class LikelihoodRatio(NamedTuple):
     df: int
     p_value: float
 
+    @property
+    def test(self) -> str:
+        return "Likelihood-ratio test"
+
     def __str__(self) -> str:
         return (
-            f"Likelihood-ratio test of {self.smaller} against {self.larger}, "
+            f"{self.test} of {self.smaller} against {self.larger}, "
             f"on their {self.rows:,} common rows: chi-square {self.chi_square:.4f}, "
             f"df {self.df}, p = {self.p_value:.3g}."
         )
+
+
+class WaldComparison(Comparison):
+    """For robust or clustered errors, under which the likelihood ratio has no χ² distribution."""
+
+    @property
+    def test(self) -> str:
+        return "Wald test"
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class JointGram(Task):
     recipe: TableRecipe
     other: TableRecipe
 
-    def client(self, source: Any) -> Total:
+    def client(self, source: Source) -> Total:
         first, second = self.recipe.rows(source).design, self.other.rows(source).design
         ones = np.ones(first.shape[0])
         baseline = ones[:, None] * self.recipe.design.family.has_baseline  # which absorbs any constant
@@ -50,7 +63,7 @@ class JointGram(Task):
         return Total(gram(stack([baseline, first, second]), ones))
 
 
-def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[Solution]) -> LikelihoodRatio:
+def compare(model: Model, solution: Solution, against: str, errors: str, runs: list[Solution]) -> Comparison:
     """Fit `against` to the model's rows, adding that run to `runs`. Either model may be the smaller."""
     study = dataclasses.replace(
         model.design.study, formula=against, common_with=(model.design.study.formula,)
@@ -59,22 +72,38 @@ def likelihood_ratio(model: Model, solution: Solution, against: str, runs: list[
     design = agree(federation, study)
     if _setting(design) != _setting(model.design):
         raise InputError(
-            "a likelihood-ratio test needs two models with the same outcome, offsets, strata and rows"
+            "a test of nested models needs two models with the same outcome, offsets, strata and rows"
         )
-    if design.columns:
-        other = specify_agreed(federation, design, 0, model.shared_baseline)
-        _check_nested(*sorted([model, other], key=lambda each: each.recipe.size))
-        runs.append(solved := solve(other, progress=False))
-        if solved.status != "converged":
-            raise InputError(f"there is nothing to test against: {against} has no fit ({solved.status})")
-        size, rival = other.recipe.size, inference.statistics(other, solved.end.terms)
-    else:  # a Cox model with no terms is this one at zero
-        size, rival = 0, inference.statistics(model, model.likelihood.terms(np.zeros(model.recipe.size)))
-    gain = inference.statistics(model, solution.end.terms)["log-likelihood"] - rival["log-likelihood"]
-    statistic, df = 2 * abs(gain), abs(model.recipe.size - size)
-    own = model.design.study.formula
-    smaller, larger = (against, own) if size < model.recipe.size else (own, against)
-    return LikelihoodRatio(smaller, larger, design.rows, statistic, df, float(special.chdtrc(df, statistic)))
+    # A Cox model with no terms is this one at zero.
+    other = specify_agreed(federation, design, 0, model.shared_baseline) if design.columns else None
+    smaller, larger = (model, other) if other and other.recipe.size > model.recipe.size else (other, model)
+    wald, df = errors != "classical", larger.recipe.size - (smaller.recipe.size if smaller else 0)
+    within = _within(smaller, larger, wald) if smaller else np.zeros((larger.recipe.size, 0))
+    rival = solution
+    if other and (other is larger or not wald):
+        runs.append(rival := solve(other, errors=inference.chosen_errors(other, errors), progress=False))
+        if rival.status != "converged":
+            raise InputError(f"there is nothing to test against: {against} has no fit ({rival.status})")
+    formulas = (against, model.design.study.formula)[:: 1 if larger is model else -1]
+    if wald:
+        statistic, under = _wald(larger, rival, within, errors), inference.degrees_of_freedom(larger, errors)
+        p_value = special.chdtrc(df, statistic) if under is None else special.fdtrc(df, under, statistic / df)
+        return WaldComparison(formulas[0], formulas[1], design.rows, statistic, df, float(p_value))
+    terms = rival.end.terms if other else model.likelihood.terms(np.zeros(model.recipe.size))
+    fits = inference.statistics(model, solution.end.terms), inference.statistics(other or model, terms)
+    statistic = 2 * abs(fits[0]["log-likelihood"] - fits[1]["log-likelihood"])
+    return Comparison(
+        formulas[0], formulas[1], design.rows, statistic, df, float(special.chdtrc(df, statistic))
+    )
+
+
+def _wald(model: Model, solution: Solution, within: np.ndarray, errors: str) -> float:
+    """The squared distance, in standard errors, of the estimates from the span of the columns `within`."""
+    params, covariance = solution.params.copy(), inference.standardised_covariance(model, solution, errors)
+    params[0] += model.recipe.outcome_centre / model.recipe.outcome_scale
+    outside = linalg.qr(within)[0][:, within.shape[1] :]
+    away = params @ outside
+    return float(away @ np.linalg.solve(outside.T @ covariance @ outside, away))
 
 
 def _setting(design: Design) -> tuple[Any, ...]:
@@ -82,14 +111,19 @@ def _setting(design: Design) -> tuple[Any, ...]:
     return design.outcome, codes, design.strata, design.rows
 
 
-def _check_nested(smaller: Model, larger: Model) -> None:
+def _within(smaller: Model, larger: Model, needed: bool) -> np.ndarray:
+    """Check that the models are nested. If `needed`, give the smaller's parameters as the larger's."""
     small, large = smaller.design, larger.design
-    nested = smaller.recipe.size < larger.recipe.size
-    if nested and not set(small.columns) <= set(large.columns):  # x may still lie within a spline of x
+    if smaller.recipe.size < larger.recipe.size:
+        if not needed and set(small.columns) <= set(large.columns):
+            return np.zeros((0, 0))
+        # The names do not tell all: x lies within a spline of x.
         joint = larger.likelihood.federation.ask(JointGram(larger.recipe, smaller.recipe).client).value
-        nested = not rank.independent(joint / large.rows, 1.0)[1 + len(larger.recipe.kept) :].any()
-    if not nested:
-        raise InputError(
-            f"{small.study.formula} is not a special case of {large.study.formula} with fewer parameters, "
-            "so a likelihood-ratio test does not apply; compare their AIC"
-        )
+        split = 1 + len(larger.recipe.kept)
+        if not rank.independent(joint / large.rows, 1.0)[split:].any():
+            mixes = np.linalg.lstsq(joint[:split, :split], joint[:split, split:], rcond=None)[0]
+            return larger.recipe.for_parameters(mixes[1:]).toarray()
+    raise InputError(
+        f"{small.study.formula} is not a special case of {large.study.formula} with fewer parameters, so "
+        "neither can be tested against the other; test each against a model with the terms of both"
+    )

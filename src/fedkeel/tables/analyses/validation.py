@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from fedkeel.errors import InputError, Unanswered
 from fedkeel.exchange.reduce import EACH, TOTAL
 from fedkeel.exchange.task import Task
 from fedkeel.tables.families.base import Scores
+from fedkeel.tables.families.concordance import auc_pairs
 from fedkeel.tables.fitting.model import Model, build_model
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
@@ -33,11 +35,30 @@ BINS = 10
 class Validation:
     by_site: pd.DataFrame
     overall: pd.Series
-    """Over all predicted rows. AUC and the C-index compare rows of the same site."""
+    """Over all predicted rows. `auc` is over all pairs, and NaN at real sites, which send no prediction.
+    `auc_within_sites` and the C-index compare rows of the same site."""
     calibration: pd.DataFrame | None
     """For a binomial model, by tenths of predicted risk."""
     folds: int
     """The refits: one for each site, unless there are so many that groups were left out."""
+
+    @property
+    def all_sites(self) -> pd.DataFrame:
+        """`overall` as a line to go with `by_site`."""
+        line = self.overall.to_frame("all sites").T.astype({"rows": int})
+        return line.assign(note="")[self.by_site.columns]
+
+    @property
+    def pairs_compared(self) -> str:
+        """Which pairs of rows the overall measure of discrimination is over, if there is one."""
+        if "c_index" in self.overall:
+            return "The C-index of all sites is over the pairs within a site and stratum."
+        if "auc" not in self.overall:
+            return ""
+        within = f"Over the pairs within a site it is {self.overall['auc_within_sites']:.4f}."
+        if np.isnan(self.overall["auc"]):
+            return f"No prediction left a site, so the AUC over all pairs is not known. {within}"
+        return f"The AUC of all sites is over all pairs. {within}"
 
 
 class SiteScores(NamedTuple):
@@ -65,6 +86,36 @@ class Score(Task):
                 np.bincount(tenth, part, BINS) for part in (None, weight, weight * predicted, weight * rows.y)
             ]
         return SiteScores(sums if len(rows.y) >= FEWEST_ROWS else None, sums, bins)
+
+
+class Risks(NamedTuple):
+    weights: Annotated[Counter[tuple[float, float]], TOTAL]
+    """By predicted risk and outcome."""
+
+
+@dataclass(frozen=True)
+class CountRisks(Task):
+    recipe: TableRecipe
+
+    shows_rows: ClassVar[str] = "the AUC over all pairs sends every row's predicted risk"
+
+    def client(self, source: Source, fits: dict[str, np.ndarray]) -> Risks:
+        design, weights = self.recipe.design, Counter[tuple[float, float]]()
+        if source.name in fits:
+            rows = design.arrays(source)
+            weight = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+            risk = predict(design, fits[source.name], rows)
+            weights.update(pd.Series(weight).groupby([risk, rows.y]).sum().to_dict())
+        return Risks(weights)
+
+
+def _pooled_auc(model: Model, fits: dict[str, np.ndarray]) -> float:
+    federation = model.likelihood.federation
+    if federation.engine is not None or not fits:
+        return np.nan
+    seen = federation.ask(CountRisks(model.recipe).client, fits).weights
+    (risk, y), weight = np.array(list(seen)).T, np.array(list(seen.values()))
+    return _finish({"auc": auc_pairs(risk, weight * y, weight * (1 - y))})["auc"]
 
 
 def _tenths(risk: np.ndarray, least: int) -> np.ndarray:
@@ -103,8 +154,11 @@ def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> 
             lines[flow.site] = {"rows": flow.used, **(_finish(own) if own else {}), "note": note}
     by_site = pd.DataFrame.from_dict(lines, orient="index").reindex(columns=["rows", *metrics, "note"])
     overall = {"rows": sum(flow.used for flow in flows if flow.site in fits), **_finish(reply.total)}
-    calibration = _calibration(reply.bins) if "auc" in metrics else None
-    return Validation(by_site.rename_axis("site"), pd.Series(overall)[["rows", *metrics]], calibration, folds)
+    overall, calibration = {name: overall[name] for name in ("rows", *metrics)}, None
+    if "auc" in metrics:
+        overall |= {"auc": _pooled_auc(model, fits), "auc_within_sites": overall["auc"]}
+        calibration = _calibration(reply.bins)
+    return Validation(by_site.rename_axis("site"), pd.Series(overall), calibration, folds)
 
 
 def _without(

@@ -35,6 +35,8 @@ class Totals(NamedTuple):
     counted: Annotated[int, TOTAL]
     """The rows whose weight is above zero."""
     weight: Annotated[float, TOTAL]
+    fractional: Annotated[int, TOTAL]
+    """The sites at which some weight is no whole number."""
     outcome: Annotated[np.ndarray | float, TOTAL] = 0.0
     """One sum for each block of coefficients."""
     within: Annotated[float, TOTAL] = 0.0
@@ -52,9 +54,15 @@ class Totals(NamedTuple):
     """XᵀW times the working responses, then ones, then the offset: a line for each."""
 
     @property
+    def mean_weight(self) -> float:
+        return float(self.weight / self.rows)
+
+    @property
     def outcome_sum(self) -> float:
         return float(np.sum(self.outcome))
 
+
+NO_SPREAD = np.zeros(5)
 
 Scores = dict[str, np.ndarray]
 """For each measure of prediction, a numerator and a denominator that add up over sites."""
@@ -80,6 +88,10 @@ class Family:
     has_baseline = False
     """A baseline hazard takes the place of intercepts."""
     takes_offset = True
+    weights_are_sampling = False
+    """Fractional weights make the errors robust by default."""
+    biased_in_small_groups = False
+    """An intercept for every few rows inflates the other coefficients (Neyman and Scott, 1948)."""
     weighs_by_outcome = False
     """The working weights follow the outcome, so a few rows may outweigh the rest by far."""
 
@@ -101,6 +113,10 @@ class Family:
     def rows(self, arrays: Arrays, centre: float, scale: float) -> Any:
         """The rows in the form that the objective takes, given the result of `outcome_units`."""
         return LinearRows(arrays.X, arrays.y, arrays.offset, arrays.weights)
+
+    def unbounded_at(self, outcome: float) -> bool:
+        """Whether rows that all have this outcome have an infinite intercept. A text is NaN."""
+        return not self.least_squares
 
     def uninformative(self, y: np.ndarray) -> str:
         """Why a site with these outcomes has no estimates of its own, if it has none."""
@@ -132,8 +148,19 @@ class Family:
         """A centre and a scale for the outcome, so that steps and tolerances do not depend on its unit."""
         return 0.0, 1.0
 
+    def spread(self, rows: Any, params: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Where the mean fixes the variance: Pearson's χ², then a score for extra variance and its variance.
+
+        The last two come twice: with a weight as that many rows, and as the size of what the row averages.
+        """
+        return NO_SPREAD
+
+    def means(self, rows: LinearRows, params: np.ndarray) -> np.ndarray:
+        return self.row_loss.mean(rows.design @ params + (0 if rows.offset is None else rows.offset))
+
     def statistics(self, loss: float, totals: Totals) -> dict[str, float]:
-        """The measures of a fit whose rows have this loss, under the user's weights and units."""
+        """The measures of a fit with this loss, in the user's units, under weights scaled to a mean of 1."""
+        loss *= totals.mean_weight
         return {"log-likelihood": totals.constant - loss, "deviance": 2 * (loss - totals.saturated)}
 
     def predict(self, predictors: np.ndarray, ancillary: np.ndarray) -> np.ndarray:

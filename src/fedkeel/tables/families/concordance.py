@@ -3,6 +3,13 @@
 import numpy as np
 
 
+def auc_pairs(risk: np.ndarray, events: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`concordance` where each row holds some weight of events and some of others, with no times."""
+    ranks = np.unique(risk, return_inverse=True)[1]
+    events, others = np.bincount(ranks, events), np.bincount(ranks, others)
+    return np.array([events @ (np.cumsum(others) - others / 2), events.sum() * others.sum()])
+
+
 def concordance(risk: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """The weight of the pairs that `risk` puts in the right order, ties counting half, and of all pairs.
 

@@ -12,7 +12,7 @@ class ProportionalHazards(Family):
     metrics = ("c_index",)
     about_outcome = "The event is {outcome.name} = {outcome.event}, in {events}. Ties follow Efron."
     separation = "order the events perfectly"
-    has_baseline = True
+    has_baseline = weights_are_sampling = True
 
     def objective(self, ridge: float | np.ndarray, sparse: bool) -> Cox:
         return Cox(ridge)
@@ -40,7 +40,10 @@ class ProportionalHazards(Family):
         return "" if totals.outcome_sum else cause
 
     def statistics(self, loss: float, totals: Totals) -> dict[str, float]:
-        return {"log-likelihood": -loss}
+        # Scaling the weights back also scales the sum over each event's risk set.
+        return {
+            "log-likelihood": -loss * totals.mean_weight - totals.outcome_sum * np.log(totals.mean_weight)
+        }
 
     def predict(self, predictors: np.ndarray, ancillary: np.ndarray) -> np.ndarray:
         return np.exp(predictors[0])

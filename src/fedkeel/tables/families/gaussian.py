@@ -31,6 +31,7 @@ class Gaussian(Family):
         return float(totals.outcome_sum / totals.weight) if intercept else 0.0, scale
 
     def statistics(self, loss: float, totals: Totals) -> dict[str, float]:
+        loss *= totals.mean_weight
         with np.errstate(divide="ignore"):  # a perfect fit
             per_row = (np.log(4 * np.pi * loss / totals.counted) + 1) / 2
         return {"log-likelihood": totals.constant - totals.counted * per_row, "deviance": 2 * loss}

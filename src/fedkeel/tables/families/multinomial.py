@@ -15,6 +15,7 @@ class Multinomial(Family):
     metrics = ("brier", "accuracy")
     about_outcome = "Each level of {outcome.name} is compared with {outcome.levels[0]}."
     takes_offset = False
+    biased_in_small_groups = True
 
     def blocks(self, levels: Sequence[str]) -> int:
         return len(levels) - 1

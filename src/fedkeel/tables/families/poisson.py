@@ -14,6 +14,9 @@ class Poisson(Family):
     out_of_range = "is negative, which a count cannot be"
     weighs_by_outcome = True
 
+    def unbounded_at(self, outcome: float) -> bool:
+        return outcome == 0
+
     def totals(self, totals: Totals, rows: LinearRows, weight: np.ndarray, blocks: int) -> Totals:
         y, totals = rows.outcome, super().totals(totals, rows, weight, blocks)
         return totals._replace(
@@ -27,6 +30,14 @@ class Poisson(Family):
         exposure = np.exp(np.maximum(offset - offset.max(initial=-np.inf), -300))
         mean = (y + (y.sum() + 0.1) * exposure / exposure.sum()) / 2
         return weight * mean, (np.log(mean) + (y - mean) / mean)[None]
+
+    def spread(self, rows: LinearRows, params: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """The score is Dean and Lawless's (1989), which rows that expect almost no event do not upset."""
+        y, mean = rows.outcome, self.means(rows, params)
+        squares = (y - mean) ** 2
+        as_rows = weight @ (squares - y), 2 * weight @ mean**2
+        as_rates = weight @ (weight * squares - y), 2 * weight**2 @ mean**2
+        return np.array([weight @ np.nan_to_num(squares / mean), *as_rows, *as_rates])
 
     def nothing_to_fit(self, totals: Totals, outcome: str) -> str:
         cause = f"the outcome {outcome} is 0 in every row, so there is nothing to fit"

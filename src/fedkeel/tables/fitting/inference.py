@@ -16,7 +16,11 @@ from fedkeel.values import check_choice, check_number
 ERRORS = ("classical", "robust", "cluster")
 
 
-def check_errors(model: Model, errors: str) -> None:
+def chosen_errors(model: Model, errors: str | None) -> str:
+    """Those asked for, once they are checked, or else the model's default."""
+    if errors is None:
+        sampled = model.design.family.weights_are_sampling and model.totals.fractional
+        return "robust" if sampled and has_errors(model) else "classical"
     check_choice("errors", errors, ERRORS)
     size, sites = model.recipe.size, model.totals.sites
     if errors != "classical":
@@ -24,8 +28,13 @@ def check_errors(model: Model, errors: str) -> None:
     if errors == "cluster" and sites <= size:
         raise InputError(
             f"errors clustered by site need more sites than parameters, but there are {sites} sites and "
-            f"{size} parameters; use robust errors, or site intercepts"
+            f"{size} parameters; site intercepts with robust errors allow for sites that differ in level"
         )
+    return errors
+
+
+def has_errors(model: Model) -> bool:
+    return not (model.recipe.l2 or model.recipe.wide)
 
 
 def require_errors(model: Model, wanted: str) -> None:
@@ -41,34 +50,39 @@ def residual_df(model: Model) -> int:
     return model.totals.counted - model.recipe.size
 
 
-def dispersion(model: Model, terms: LikelihoodTerms) -> float:
+def error_variance(model: Model, terms: LikelihoodTerms) -> float:
     """The factor from the inverse of the evaluated Hessian to the classical covariance."""
     if not model.design.family.least_squares:
         return 1 / model.recipe.mean_weight
     return 2 * terms.loss / residual_df(model) if residual_df(model) > 0 else np.nan
 
 
-def on_user_scale(model: Model, solution: Solution, covariance: np.ndarray) -> np.ndarray:
+def _unmixed(solution: Solution, covariance: np.ndarray) -> np.ndarray:
     recipe = solution.end.model.recipe
-    covariance = recipe.unmixed(recipe.unmixed(covariance).T)
-    return model.rescale(model.rescale(covariance).T)
+    return recipe.unmixed(recipe.unmixed(covariance).T)
 
 
-def covariance(model: Model, solution: Solution, errors: str) -> np.ndarray | None:
-    """Of the coefficients on the user's scale. A penalised or a wide model has none."""
+def standardised_covariance(
+    model: Model, solution: Solution, errors: str, bread: np.ndarray | None = None
+) -> np.ndarray:
+    """Of `solution.params`. `bread` replaces the inverse of the Hessian."""
     terms = solution.end.terms
-    if terms.hessian is None or model.recipe.l2:
-        return None
-    bread = rank.inverse(terms.hessian)
+    assert terms.hessian is not None
+    bread = rank.inverse(terms.hessian) if bread is None else bread
     if errors == "classical":
-        return on_user_scale(model, solution, bread * dispersion(model, terms))
+        return _unmixed(solution, bread * error_variance(model, terms))
     if residual_df(model) <= 0:  # every residual is zero, whatever the noise
         return bread * np.nan
     sandwich = bread @ terms.score_products @ bread
     if errors == "cluster":
         sites = model.totals.sites
         sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_df(model)
-    return on_user_scale(model, solution, sandwich)
+    return _unmixed(solution, sandwich)
+
+
+def covariance(model: Model, solution: Solution, errors: str, bread: np.ndarray | None = None) -> np.ndarray:
+    """Of the coefficients on the user's scale."""
+    return model.rescale(model.rescale(standardised_covariance(model, solution, errors, bread)).T)
 
 
 def degrees_of_freedom(model: Model, errors: str) -> int | None:
@@ -80,10 +94,12 @@ def degrees_of_freedom(model: Model, errors: str) -> int | None:
 
 def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
     totals, recipe = model.totals, model.recipe
-    loss = terms.loss * recipe.mean_weight * recipe.outcome_scale**2
+    loss = terms.loss * recipe.outcome_scale**2
     measures = model.design.family.statistics(loss, totals)
     if not recipe.l2:
         measures["AIC"] = 2 * recipe.size - 2 * measures["log-likelihood"]
+    if terms.spread.any() and not recipe.l2 and residual_df(model) > 0:
+        measures["dispersion"] = terms.spread[0] / residual_df(model)
     return {name: float(value) for name, value in measures.items()}
 
 

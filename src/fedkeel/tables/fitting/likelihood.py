@@ -13,10 +13,11 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.exchange.task import Task
 from fedkeel.problems.cox import Partial, RiskMoments
 from fedkeel.problems.problem import Problem
-from fedkeel.tables.families.base import Totals
+from fedkeel.tables.families.base import NO_SPREAD, Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.source import Source
+from fedkeel.tables.times import TimeScale
 from fedkeel.vector import Vector, is_finite
 
 OVERFLOW = 1e300
@@ -35,6 +36,8 @@ class LikelihoodTerms(NamedTuple):
     """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
     clusters: Annotated[int, TOTAL] = 0
     """The sites whose own score is in `score_products`, which a node's guard needs to know."""
+    spread: Annotated[np.ndarray, TOTAL] = NO_SPREAD
+    """The sums of `Family.spread`."""
 
     def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
         """The loss, gradient and Hessian of what a fit minimises."""
@@ -85,6 +88,10 @@ class AskLikelihood(Task):
                 products = np.outer(score, score)
             hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
             reply = LikelihoodTerms(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
+            if not self.recipe.design.outcome.levels:  # a row's level alone shows no spread
+                weight = np.ones(count) if rows.weight is None else rows.weight * self.recipe.mean_weight
+                spread = self.recipe.design.family.spread(rows, params, weight)
+                reply = reply._replace(spread=np.clip(np.nan_to_num(spread), -OVERFLOW, OVERFLOW))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 
     def client_losses(self, source: Source, points: np.ndarray) -> Total:
@@ -104,10 +111,14 @@ class AskLikelihood(Task):
             count * self.recipe.objective(penalised=False).hessian_product(*vectors, rows, None).tree
         )
 
-    def client_trend(self, source: Source, params: np.ndarray) -> Trend:
+    def client_trend(self, source: Source, params: np.ndarray, scale: TimeScale | str) -> Trend:
         partial = Partial(rows := self.recipe.rows(source), params)
         event_sums = partial.sets.tied(rows.scaled(rows.weight))
-        return Trend.of(partial.moments(), partial.sets.events.times, event_sums)
+        if scale == "km":
+            counted = rows.weight > 0
+            scale = TimeScale.kaplan_meier(rows.time[counted], rows.event[counted], np.ones(counted.sum()))
+        times = partial.sets.events.times
+        return Trend.of(partial.moments(), times if isinstance(scale, str) else scale.at(times), event_sums)
 
 
 @dataclass(frozen=True)
@@ -138,5 +149,6 @@ class Likelihood:
     def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
         return self.federation.ask(AskLikelihood(self.recipe).client_product, params, direction).value
 
-    def trend(self, params: np.ndarray) -> Trend:
-        return self.federation.ask(AskLikelihood(self.recipe).client_trend, params)
+    def trend(self, params: np.ndarray, scale: TimeScale | str) -> Trend:
+        """On a given scale of time, on "identity", or on "km", which is each site's own curve."""
+        return self.federation.ask(AskLikelihood(self.recipe).client_trend, params, scale)

@@ -137,8 +137,7 @@ def build_model(likelihood: Likelihood) -> Model:
     if cause := design.family.nothing_to_fit(totals, design.outcome.name):
         raise InputError(cause)
     centre, scale = design.family.outcome_units(totals, design.intercept)
-    mean_weight = float(totals.weight / totals.rows)
-    changes = {"mean_weight": mean_weight, "outcome_centre": centre, "outcome_scale": scale}
+    changes = {"mean_weight": totals.mean_weight, "outcome_centre": centre, "outcome_scale": scale}
     if totals.gram is None:
         return Model(likelihood.with_recipe(**changes), totals, np.zeros(recipe.size), None)
 
@@ -170,5 +169,6 @@ def _check_collinear(likelihood: Likelihood, kept: np.ndarray, order: np.ndarray
         name = recipe.design.columns[recipe.kept[(varies & ~kept).argmax()]]
         raise InputError(
             f"{name} is told from the other terms only by rows whose counts are lost in rounding beside "
-            f"the largest {recipe.design.outcome.name}; leave out the term, or the rows of the largest counts"
+            f"the largest {recipe.design.outcome.name}; check those counts, "
+            "and that their exposure is in an offset(…)"
         )

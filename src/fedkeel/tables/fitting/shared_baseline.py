@@ -25,6 +25,7 @@ from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.source import Source
+from fedkeel.tables.times import TimeScale, merge_ties, slack
 from fedkeel.vector import Vector
 
 MOST_NUMBERS = 5 * 10**7
@@ -88,7 +89,7 @@ class ShareRisk(Task):
         rows = self.recipe.rows(source)
         if self.recipe.design.sparse:
             rows = dataclasses.replace(rows, design=rows.design.toarray())
-        sets = RiskSets(rows.time, rows.event, rows.strata, events)
+        sets = RiskSets(rows.time + slack(rows.time, events.times), rows.event, rows.strata, events)
         sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
         return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
 
@@ -135,9 +136,9 @@ class SharedLikelihood(Likelihood):
         if recipe.wide or len(pairs) * recipe.size * (recipe.size + 4) > MOST_NUMBERS:
             raise InputError(
                 f"a shared baseline needs {recipe.size}² sums at each of {len(pairs)} event times, "
-                "which is too large a message; round the times, use fewer terms, or keep a baseline per site"
+                "which is too large a message; keep a baseline for each site"
             )
-        return cls(federation, recipe, EventTimes(pairs[:, 0].astype(int), pairs[:, 1]))
+        return cls(federation, recipe, EventTimes.distinct(pairs[:, 0].astype(int), merge_ties(pairs[:, 1])))
 
     def _sums(self, params: np.ndarray) -> RiskSums:
         if (key := params.tobytes()) not in self.last:
@@ -170,9 +171,10 @@ class SharedLikelihood(Likelihood):
         )
         return sums.terms()._replace(score_products=products.value)
 
-    def trend(self, params: np.ndarray) -> Trend:
+    def trend(self, params: np.ndarray, scale: TimeScale | str) -> Trend:
         sums = self._sums(params)
-        return Trend.of(sums.moments(), self.events.times, sums.columns)
+        times = self.events.times if isinstance(scale, str) else scale.at(self.events.times)
+        return Trend.of(sums.moments(), times, sums.columns)
 
 
 @dataclass(frozen=True, eq=False)

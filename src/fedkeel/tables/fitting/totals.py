@@ -22,7 +22,7 @@ class AskTotals(Task):
         family, rows, blocks = self.recipe.design.family, self.recipe.rows(source), self.recipe.blocks
         count = rows.design.shape[0]
         weight = np.ones(count) if rows.weight is None else rows.weight
-        totals = Totals(int(count > 0), count, int((weight > 0).sum()), weight.sum())
+        totals = Totals(int(count > 0), count, int((weight > 0).sum()), weight.sum(), int((weight % 1).any()))
         totals = family.totals(totals, rows, weight, blocks)
         return family.with_gram(totals, rows, weight, blocks) if self.with_gram else totals
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from fedkeel.tables.analyses.nested import WaldComparison
 from fedkeel.tables.export import plain
 from fedkeel.tables.results.estimates import Estimates
 
@@ -25,6 +26,9 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
         "hazards_test": labelled(fit.hazards_test),
         "curves": fit.curves,
         "validation_by_site": fit.validation and labelled(fit.validation.by_site),
+        "validation_overall": fit.validation and fit.validation.overall.to_frame().T,
+        "comparison": fit.comparison
+        and pd.DataFrame([{"test": fit.comparison.test, **fit.comparison._asdict()}]),
         "calibration": fit.validation and fit.validation.calibration,
     }
 
@@ -52,6 +56,7 @@ def record(fit: Estimates) -> dict[str, Any]:
         "collinear": fit.collinear,
         "unbounded": fit.unbounded,
         "notes": fit.description,
+        "cautions": fit.cautions,
         "method": fit.method,
         "engine": fit.engine,
         "sites": len(fit.sites),
@@ -66,5 +71,7 @@ def record(fit: Estimates) -> dict[str, Any]:
     if fit.validation is not None:
         content["validation"] = fit.validation.overall.to_dict()
     if fit.comparison is not None:
-        content["likelihood_ratio"] = fit.comparison._asdict()
+        content["wald_test" if isinstance(fit.comparison, WaldComparison) else "likelihood_ratio"] = (
+            fit.comparison._asdict()
+        )
     return plain(content)

@@ -8,10 +8,11 @@ import pandas as pd
 from fedkeel.driver.result import Result
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
-from fedkeel.tables.analyses.nested import LikelihoodRatio
+from fedkeel.tables.analyses.nested import Comparison
 from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference
+from fedkeel.tables.fitting.assumptions import CAUTION
 
 
 class NoFit(InputError):
@@ -52,12 +53,17 @@ class Estimates:
     validation: Validation | None = None
     hazards_test: pd.DataFrame | None = None
     curves: pd.DataFrame | None = None
-    comparison: LikelihoodRatio | None = None
+    comparison: Comparison | None = None
 
     @property
     def reached(self) -> bool:
         """Whether one more Newton step would move no standardised coefficient by more than 1e-6."""
         return self.status == "converged"
+
+    @property
+    def cautions(self) -> list[str]:
+        """The sentences of `description` which say that the estimates or their errors are not sound."""
+        return [sentence for sentence in self.description if sentence.startswith(CAUTION)]
 
     @property
     def formula(self) -> str:

@@ -24,14 +24,23 @@ class Text(str):
 
 
 def summary(fit: Estimates, with_cause: bool) -> Text:
-    notes = [textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in fit.description]
-    parts = [f"{fit.design.family.title} ({fit.family}): {fit.formula}", _flow(fit), "\n".join(notes)]
+    notes = _filled([sentence for sentence in fit.description if sentence not in fit.cautions])
+    parts = [f"{fit.design.family.title} ({fit.family}): {fit.formula}", _flow(fit), notes]
     if fit.reached:
         measures = ", ".join(f"{name} {value:.5f}" for name, value in fit.statistics.items())
-        parts += [_coefficients(fit), f"{measures[0].upper()}{measures[1:]}.", *_options(fit)]
+        parts += [
+            _coefficients(fit),
+            _filled(fit.cautions),
+            f"{measures[0].upper()}{measures[1:]}.",
+            *_options(fit),
+        ]
     if fit.reached or with_cause:
         parts.append(textwrap.fill(fit.message if fit.reached else f"No fit. {fit.message}", 110))
     return Text("\n\n".join(filter(None, parts)))
+
+
+def _filled(sentences: list[str]) -> str:
+    return "\n".join(textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in sentences)
 
 
 def _aligned(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,)) -> str:
@@ -97,7 +106,11 @@ def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     def cell(name: str, value: Any) -> str:
         if isinstance(value, float):
             return (
-                p_value(value) if name == "p_value" else f"{value:g}" if name in COUNTS else _number(value, 4)
+                p_value(value)
+                if name == "p_value"
+                else f"{value:.7g}"
+                if name in COUNTS
+                else _number(value, 4)
             )
         return str(value)
 
@@ -124,9 +137,11 @@ def _options(fit: Estimates) -> list[str]:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
         parts.append(f"{title}\n{_frame_text(fit.hazards_test)}")
     if fit.curves is not None:
-        parts.append(f"Kaplan-Meier survival\n{_frame_text(fit.curves, index=False)}")
+        title = "Kaplan-Meier survival" + ", from grouped times" * ("at_least" in fit.curves)
+        curves = fit.curves.drop(columns="note", errors="ignore")
+        parts.append(f"{title}\n{_frame_text(curves, index=False)}")
     if (validation := fit.validation) is not None:
-        overall = validation.overall.to_frame("all sites").T.astype({"rows": int}).assign(note="")
+        overall = validation.all_sites
         table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall
         parts.append(f"Each site predicted by a fit without it\n{_frame_text(table.rename_axis('site'))}")
         if validation.calibration is not None:

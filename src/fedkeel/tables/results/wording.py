@@ -20,8 +20,9 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
         terms = listing(unbounded, MOST_NAMES)
         return (
             f"No finite estimate exists for {terms}: these terms {cause} for some rows "
-            "(separation), so the likelihood rises for ever. Merge rare levels, drop terms, or add a "
-            "ridge penalty with --l2."
+            "(separation), so the likelihood rises for ever. Leave out a term that merely records the "
+            "outcome. Join a rare level only to one that means nearly the same, and keep confounders. For "
+            "prediction, a ridge penalty with --l2 gives finite estimates, but no tests."
         )
     if solution.status == "diverged":
         cause = (
@@ -36,7 +37,7 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
     elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
         cure = (
             "Some columns are nearly collinear, predict some outcomes almost perfectly, or have an extreme "
-            "outlier: drop one, or add a ridge penalty with --l2."
+            "outlier: check their values for slips, or add a ridge penalty with --l2."
         )
     elif solution.status == "drifted":
         cure = "The sites' local steps drift apart: use scaffold, or leave out --method."
@@ -50,13 +51,20 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
 def description(model: Model, errors: str, collinear: list[str], excluded: list[str]) -> list[str]:
     design, recipe = model.design, model.recipe
     about = design.family.about_outcome.format(outcome=design.outcome, events=_events(model))
+    if design.outcome.kind == "proportion":
+        trials = (
+            f"{design.study.weights} trials"
+            if design.study.weights
+            else "one trial, as no --weights give more"
+        )
+        about = f"The outcome {design.outcome.name} is a proportion, and each row counts as {trials}."
     sentences = [about] if about else []
     if design.family.has_baseline:
         sentences.append(
             "The sites share one baseline hazard. For that each revealed its event times, and its "
             "sums over the rows at risk at each one, from which single rows can be worked out."
             if model.shared_baseline
-            else "The model is stratified by site: each has its own baseline, and no event time left it."
+            else "The model is stratified by site: each has its own baseline, so the fit sends no event time."
         )
     sentences += design.notes
     aside = [flow for flow in design.sites if flow.set_aside and flow.site not in excluded]
