@@ -135,8 +135,7 @@ class Likelihood:
     def totals(self) -> Totals:
         return self.federation.ask(AskTotals(self.recipe, with_gram=not self.recipe.wide).client)
 
-    def problem(self, rows: int) -> Problem:
-        """The penalised mean loss of so many rows."""
+    def problem(self) -> Problem:
         return self.federation.problem(self.recipe)
 
     def terms(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:

@@ -57,7 +57,7 @@ class Model:
 
     def problem(self) -> Problem:
         """The penalised mean loss on standardised columns."""
-        return self.likelihood.problem(self.totals.rows)
+        return self.likelihood.problem()
 
     def rescale(self, params: np.ndarray) -> np.ndarray:
         """The linear part of `to_user_scale`, along the last axis."""

@@ -157,8 +157,10 @@ class SharedLikelihood(Likelihood):
     def losses(self, points: np.ndarray) -> np.ndarray:
         return np.array([self.terms(params).loss for params in points])
 
-    def problem(self, rows: int) -> Problem:
+    def problem(self) -> Problem:
         """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""
+        design, held_out = self.recipe.design, self.recipe.held_out
+        rows = design.rows - sum(flow.used for flow in design.sites if flow.site in held_out)
         return Problem(SharedLoss(self, rows), {"all sites": ()}, np.zeros(self.recipe.size))
 
     def terms(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
