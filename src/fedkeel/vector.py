@@ -207,6 +207,11 @@ def ratio(a: Any, b: Any) -> Any:
     return where(b == 0, math.nan, a / where(b == 0, 1, b))
 
 
+def quotient(a: Scalar, b: Scalar) -> Scalar:
+    """`a / b`, or zero unless `b` is positive."""
+    return where(b > 0, a / where(b > 0, b, 1), 0 * a)
+
+
 def as_float(value: Any) -> float:
     try:
         return float(value)

@@ -119,6 +119,6 @@ def test_a_checkpoint_past_the_rounds_asked_for_is_refused(tmp_path):
 def test_a_newer_format_is_named(tmp_path):
     run(1, tmp_path)
     (path,) = tmp_path.iterdir()
-    path.write_bytes(path.read_bytes().replace(b"checkpoint 1 ", b"checkpoint 2 ", 1))
-    with pytest.raises(fk.InputError, match="format 2"):
+    path.write_bytes(path.read_bytes().replace(b"checkpoint 2 ", b"checkpoint 3 ", 1))
+    with pytest.raises(fk.InputError, match="format 3"):
         run(2, tmp_path)

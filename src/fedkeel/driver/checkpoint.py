@@ -16,7 +16,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange import wire
 from fedkeel.vector import Vector
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"fedkeel checkpoint"
 KEPT = 2
 LEAST_SECONDS = 30
@@ -47,14 +47,15 @@ class Checkpoints:
                 )
                 self._damaged.append(path)
                 continue
-            if int(version) != FORMAT:
+            if int(version) > FORMAT:
                 raise InputError(
-                    f"{path} has format {int(version)}, and this fedkeel reads {FORMAT}; upgrade fedkeel"
+                    f"{path} has format {int(version)}, and this fedkeel reads 1 to {FORMAT}; upgrade fedkeel"
                 )
             # The identity has its own message, since another method's state may not even decode here.
             identity, content = wire.decode(body)
-            for name, value in self.identity.items():
-                if identity.get(name) != value:
+            identity.pop("engine", None)  # format 1 named it
+            for name in self.identity | identity:
+                if identity.get(name) != self.identity.get(name):
                     raise InputError(
                         f"the checkpoint in {self.folder} is of a run with another {name}; "
                         "repeat that call to continue it, or give another folder"

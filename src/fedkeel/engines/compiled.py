@@ -13,6 +13,7 @@ from fedkeel.engines.engine import Engine, PartialSum
 from fedkeel.engines.group import in_cohort_order, run_group
 from fedkeel.engines.memory import SeparateMemory, StackedMemory
 from fedkeel.engines.schedule import Group, Schedule
+from fedkeel.engines.snapshots import stacked
 from fedkeel.engines.store import Store, streamed_group
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.exchange.request import Request
@@ -110,7 +111,7 @@ class CompiledEngine(Engine):
         return holders, self.memory.get(holders)
 
     def restore(self, snapshot: Any) -> None:
-        self.memory.put(*snapshot)
+        self.memory.put(*stacked(snapshot))
 
 
 def _local_work(problem: Problem, method: Method) -> tuple[int | None, float]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import CORES, Buffers, Engine, PartialSum
+from fedkeel.engines.snapshots import listed
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import gather, merge, stack, weigh
 from fedkeel.exchange.request import Request
@@ -102,7 +103,7 @@ class EagerEngine(Engine):
         return sorted(self.memory.items())
 
     def restore(self, snapshot: Any) -> None:
-        self.memory, self.proposed = dict(snapshot), {}
+        self.memory, self.proposed = dict(listed(snapshot)), {}
 
 
 class ExactEngine(EagerEngine):

@@ -23,7 +23,7 @@ NOBODY = 2**31 - 1  # an index above every client's
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Replies:
+class GroupReplies:
     """What a group returns. Apart from `total` and `bytes_each`, all has a leading axis over its clients."""
 
     total: Any
@@ -45,7 +45,7 @@ def _all_finite(tree: Any) -> Any:
 
 def run_group(
     store: Store, group: Group, task: Task, name: str, memory: Any, message: Any, key: Any, check: bool = True
-) -> Replies:
+) -> GroupReplies:
     """Without `check`, the tally does not say whose reply was not finite, which saves a pass over each."""
     turns, width = group.shape.turns, group.shape.width
     reply_bytes = 0
@@ -77,7 +77,7 @@ def run_group(
     clients = _Slice(group.indices, group.present, memory)
     if turns == 1:
         total, memory, tally = side_by_side(clients)
-        return Replies(total, memory, tally, reply_bytes)
+        return GroupReplies(total, memory, tally, reply_bytes)
 
     def turn(total: Any, numbered: tuple[Any, _Slice]) -> tuple[Any, Any]:
         part, *rest = side_by_side(numbered[1])
@@ -91,7 +91,7 @@ def run_group(
     shapes = _apart(side_by_side.eval_shape(jax.tree.map(lambda v: v[0], clients))[0])[0]
     total, stacked = jax.lax.scan(turn, jax.tree.map(jnp.zeros_like, shapes), (jnp.arange(turns), clients))
     each, memory, tally = jax.tree.map(lambda v: v.reshape(turns * width, *v.shape[2:]), stacked)
-    return Replies(
+    return GroupReplies(
         by_field(lambda how, u, v: v if how is EACH else u, total, each), memory, tally, reply_bytes
     )
 

@@ -18,6 +18,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedkeel.errors import InputError
+from fedkeel.exchange.stable_names import kind_named, stable_name
 from fedkeel.exchange.task import Task
 from fedkeel.values import fields
 from fedkeel.vector import Vector
@@ -54,7 +55,8 @@ def encode(value: Any, model: Vector | None = None) -> bytes:
             }
             return ["task", _name(node), {k: None if callable(v) else outline(v) for k, v in values.items()}]
         if isinstance(node, tuple) and hasattr(node, "_fields"):
-            return ["record", _name(node), {k: outline(v) for k, v in zip(node._fields, node, strict=True)}]
+            name = stable_name(type(node)) or _name(node)
+            return ["record", name, {k: outline(v) for k, v in zip(node._fields, node, strict=True)}]
         if type(node) in _MAPPINGS.values():
             return [type(node).__name__, [[outline(k), outline(v)] for k, v in node.items()]]
         if type(node) in _CONTAINERS.values():
@@ -95,7 +97,7 @@ def decode(data: bytes, model: Vector | None = None) -> Any:
             case ["task", name, values]:
                 return _task(name, {k: build(v) for k, v in values.items()})
             case ["record", name, values]:
-                return _record_type(name)(**{k: build(v) for k, v in values.items()})
+                return (kind_named(name) or _record_type(name))(**{k: build(v) for k, v in values.items()})
             case [kind, items] if kind in _MAPPINGS:
                 return _MAPPINGS[kind]({build(k): build(v) for k, v in items})
             case [kind, items] if kind in _CONTAINERS:

@@ -15,14 +15,15 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 
 from fedkeel.exchange.reduce import MEAN
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.auto_stochastic import StochasticAuto
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
-from fedkeel.methods.guard import Point, Search, Verdict, flatten
-from fedkeel.methods.local_solver import hessian_times, minimise, quotient, solve
+from fedkeel.methods.guard import Judgement, Search, Visited, flatten
+from fedkeel.methods.local_solver import hessian_times, minimise, solve
 from fedkeel.methods.probes import MOST_PAIRS, as_probes, learn
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
-from fedkeel.vector import Vector, minimum, scalar_for
+from fedkeel.vector import Vector, minimum, quotient, scalar_for
 
 LOCAL_STEPS = 32
 FIRST_PROX = 0.005  # times a client's curvature along its gradient
@@ -49,6 +50,7 @@ class Reply(NamedTuple):
     steps: Annotated[Any, MEAN] = None
 
 
+@saved_as("auto.State")
 class State(NamedTuple):
     model: Vector
     search: Search
@@ -87,20 +89,20 @@ class Auto(Method):
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         model, tried = state.model, state.search
         reply = self._ask(clients, state)  # 1
-        search, verdict = tried.judge(reply and Point.at(tried.trial, reply))  # 2
-        if not verdict.accepted:
+        search, judgement = tried.judge(reply and Visited.at(tried.trial, reply))  # 2
+        if not judgement.accepted:
             clients.discard()  # the trial's running statistics go with it
 
         curvature, probes, prox = search.curvature, state.probes, state.prox
-        if reply is not None and verdict.secant is not None:  # 3
-            curvature, wanted = learn(curvature, verdict.secant, probes, reply.products, reply.solution)
+        if reply is not None and judgement.secant is not None:  # 3
+            curvature, wanted = learn(curvature, judgement.secant, probes, reply.products, reply.solution)
             probes = as_probes(wanted, search.good.gradient)
-            for s, y in curvature.usable([verdict.secant]):
+            for s, y in curvature.usable([judgement.secant]):
                 prox = LATER_PROX * float(s @ y)
         search = search.aim(model, curvature)  # 4
 
-        shown = search.trial if _is_safe(search, verdict, state.first_loss) else search.good.x
-        observed = search.observed(verdict, tried) | _work(clients, state, reply)
+        shown = search.trial if _is_safe(search, judgement, state.first_loss) else search.good.x
+        observed = search.observed(judgement, tried) | _work(clients, state, reply)
         return state._replace(model=model.like(shown), search=search, probes=probes, prox=prox), observed
 
     def _ask(self, clients: Clients, state: State) -> Reply | None:
@@ -124,7 +126,7 @@ class Auto(Method):
 
     def start(self, clients: Clients, model: Vector) -> State:
         reply = clients.exchange(self.client_open, model)
-        good, change = Point.at(flatten(model), reply), flatten(reply.change)
+        good, change = Visited.at(flatten(model), reply), flatten(reply.change)
         curvature = float(reply.curvature) or float(np.linalg.norm(good.gradient)) or 1.0
         search = Search.begin(model, good, 1 / curvature, change)
         probes = as_probes([good.gradient, change, flatten(reply.product)], good.gradient)
@@ -141,10 +143,10 @@ class Auto(Method):
         return StochasticAuto(batch_size=self.batch_size, local_steps=self.local_steps)
 
 
-def _is_safe(search: Search, verdict: Verdict, first_loss: float) -> bool:
+def _is_safe(search: Search, judgement: Judgement, first_loss: float) -> bool:
     """Whether to report the trial before it is judged: only a small last step of a fast finish."""
-    expected = min(verdict.fall / 4, 1e-4 * (first_loss - search.good.loss))
-    return verdict.accepted and not search.converged and search.promise < expected
+    expected = min(judgement.fall / 4, 1e-4 * (first_loss - search.good.loss))
+    return judgement.accepted and not search.converged and search.promise < expected
 
 
 def _work(clients: Clients, state: State, reply: Reply | None) -> Observed:

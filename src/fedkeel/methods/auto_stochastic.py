@@ -18,6 +18,7 @@ import numpy as np
 
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.reduce import MEAN, SUM
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.averaging import Average
 from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.curvature_step import Pace, Scale, measure, step_and_clip
@@ -34,7 +35,8 @@ MOMENTUM = 0.7
 MOMENTUM_ROUNDS = 5  # the first changes are mostly drift, which momentum would repeat
 
 
-class Memory(NamedTuple):
+@saved_as("auto_stochastic.Memory")
+class ClientMemory(NamedTuple):
     control: Vector
     scale: Scale
 
@@ -48,6 +50,7 @@ class Reply(NamedTuple):
     scale: Annotated[Scale | None, MEAN] = None
 
 
+@saved_as("auto_stochastic.State")
 class State(NamedTuple):
     model: Vector
     point: Vector  # where the clients start next
@@ -71,8 +74,8 @@ class StochasticAuto(Method):
     rational: ClassVar[bool] = False
 
     def client(
-        self, site: Site, own: Memory, x: Vector, control: Vector, pooled: Scale, pace: Pace
-    ) -> tuple[Reply, Memory]:
+        self, site: Site, own: ClientMemory, x: Vector, control: Vector, pooled: Scale, pace: Pace
+    ) -> tuple[Reply, ClientMemory]:
         step, clip = step_and_clip(x, own.scale, pooled, pace)
         terms: dict[str, Any] = {"offset": control - own.control, "clip": clip, "mean_gradient": True}
         path = site.descend(x, step, self.steps, batch_size=self.batch_size, **terms)
@@ -80,7 +83,9 @@ class StochasticAuto(Method):
         assert mean is not None
         return Reply(change, change.square(), mean - own.control, step), own._replace(control=mean)
 
-    def client_probe(self, site: Site, own: Memory, x: Vector, *message: Any) -> tuple[Reply, Memory]:
+    def client_probe(
+        self, site: Site, own: ClientMemory, x: Vector, *message: Any
+    ) -> tuple[Reply, ClientMemory]:
         loss, scale = measure(site, x, self.batch_size)
         reply, own = self.client(site, own._replace(scale=scale), x, *message)
         return reply._replace(loss=loss, scale=scale), own
@@ -118,9 +123,9 @@ class StochasticAuto(Method):
             settling=state.settling.after(move, state.rounds),
         ), observed
 
-    def memory(self, model: Vector) -> Memory:
+    def memory(self, model: Vector) -> ClientMemory:
         zero = np.zeros((), np.promote_types(model.leaves[0].dtype, np.float32))
-        return Memory(model.zeros(), Scale(zero, zero))
+        return ClientMemory(model.zeros(), Scale(zero, zero))
 
     def start(self, clients: Clients, model: Vector) -> State:
         zero, first = model.zeros(), Average(model, jax.tree.leaves(clients.buffers), 0)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.vector import Vector
 
 POWER = 8  # round t weighs about t⁸
 
 
+@saved_as("averaging.Average")
 class Average(NamedTuple):
     model: Vector
     buffers: list[Any]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.exchange.task import ClientFunction, Task
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.values import check_choice, fields, given_fields
@@ -56,6 +57,7 @@ def finite_reply(clients: Clients, client: ClientFunction, *message: Any) -> Any
         return None
 
 
+@saved_as("base.State")
 class State(NamedTuple):
     """The server's state, for a method that remembers only the model."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fedkeel.methods.local_solver import hessian_times, quotient
+from fedkeel.exchange.stable_names import saved_as
+from fedkeel.methods.local_solver import hessian_times
 from fedkeel.methods.site import Site
-from fedkeel.vector import Vector, maximum, minimum, where
+from fedkeel.vector import Vector, maximum, minimum, quotient, where
 
 STEP = 1.3  # over the curvature; 2 is the edge of stability
 REACH = 0.1  # the longest local step as a share of the model's length, where curvature says too little
@@ -16,6 +17,7 @@ LOOSENING_ROUNDS = 40
 FALL_PROBES = 6
 
 
+@saved_as("curvature_step.Scale")
 class Scale(NamedTuple):
     """What sets a local step's size and its greatest length. Zero is unknown."""
 

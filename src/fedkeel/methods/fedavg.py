@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod, spread
 from fedkeel.methods.site import Path, Site
@@ -19,6 +20,7 @@ class Reply(NamedTuple):
     square: Annotated[Any, MEAN]
 
 
+@saved_as("fedavg.State")
 class State(NamedTuple):
     model: Vector
     optimizer: Any

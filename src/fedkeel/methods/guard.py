@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.exchange.stable_names import saved_as
+from fedkeel.methods.quasi_newton import InverseHessian, Pair
 from fedkeel.methods.rounding import loss_change, rounding_of
 from fedkeel.vector import Vector
 
@@ -21,7 +22,8 @@ def flatten(vector: Vector) -> np.ndarray:
     return np.asarray(vector.flat(), float)
 
 
-class Point(NamedTuple):
+@saved_as("guard.Point")
+class Visited(NamedTuple):
     """A model at which every client has reported."""
 
     x: np.ndarray
@@ -29,11 +31,11 @@ class Point(NamedTuple):
     gradient: np.ndarray
 
     @classmethod
-    def at(cls, x: np.ndarray, reply: Any) -> Point:
+    def at(cls, x: np.ndarray, reply: Any) -> Visited:
         return cls(x, float(reply.loss), flatten(reply.gradient))
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     """On a trial, by Armijo's test of sufficient decrease."""
 
     accepted: bool
@@ -43,6 +45,7 @@ class Verdict(NamedTuple):
     """Of the loss, from the last good model to the trial."""
 
 
+@saved_as("guard.Progress")
 class Progress(NamedTuple):
     """The lowest loss and gradient so far, and the accepted trials since either last fell."""
 
@@ -51,7 +54,7 @@ class Progress(NamedTuple):
     idle: int = 0
     trials: int = 0
 
-    def after(self, good: Point, rounding: float) -> Progress:
+    def after(self, good: Visited, rounding: float) -> Progress:
         norm = float(np.linalg.norm(good.gradient))
         if good.loss < self.loss - 16 * rounding * abs(self.loss):
             return Progress(good.loss, norm, 0, self.trials + 1)
@@ -64,12 +67,13 @@ class Progress(NamedTuple):
         return self.idle > max(LEAST_PATIENCE, self.trials / 5)
 
 
+@saved_as("guard.Search")
 class Search(NamedTuple):
     """The last good model, and the trial that the next exchange will judge."""
 
-    good: Point
+    good: Visited
     trial: np.ndarray
-    curvature: Curvature
+    curvature: InverseHessian
     radius: float
     """The longest step allowed."""
     progress: Progress
@@ -81,35 +85,37 @@ class Search(NamedTuple):
     converged: bool = False
 
     @classmethod
-    def begin(cls, model: Vector, good: Point, scale: float, step: np.ndarray | None = None) -> Search:
+    def begin(cls, model: Vector, good: Visited, scale: float, step: np.ndarray | None = None) -> Search:
         """A search whose first trial is `step` away if that leads downhill, and else a gradient step."""
         rounding, norm = rounding_of(model), float(np.linalg.norm(good.gradient))
         if step is None or not -good.gradient @ step > 0.01 * scale * norm**2:
             step = -scale * good.gradient
         stored = np.dtype(np.float64 if rounding < 1e-10 else np.float32)
-        curvature = Curvature.empty(model.size, stored, scale)
+        curvature = InverseHessian.empty(model.size, stored, scale)
         radius, start_norm = 100 * float(np.linalg.norm(step)), float(np.linalg.norm(good.x))
         trial = flatten(model.like(good.x + step))
         return cls(good, trial, curvature, radius, Progress(good.loss, norm), rounding, start_norm)
 
-    def judge(self, seen: Point | None) -> tuple[Search, Verdict]:
+    def judge(self, seen: Visited | None) -> tuple[Search, Judgement]:
         """Accept or reject the trial, given what the clients saw there: None if it was not finite."""
         s = self.trial - self.good.x
         length, slope = float(np.linalg.norm(s)), self.good.gradient @ s
         if seen is None:
-            return self._replace(radius=length / 10), Verdict(False, None, -math.inf)
+            return self._replace(radius=length / 10), Judgement(False, None, -math.inf)
         y = seen.gradient - self.good.gradient
         change = float(loss_change(self.good.loss, seen.loss, slope + s @ y / 2, self.rounding))
         if change < 0 and change <= SUFFICIENT_DECREASE * slope:
             radius = max(self.radius, GROWTH * length)
             progress = self.progress.after(seen, self.rounding)
-            return self._replace(good=seen, radius=radius, progress=progress), Verdict(True, (s, y), -change)
+            return self._replace(good=seen, radius=radius, progress=progress), Judgement(
+                True, (s, y), -change
+            )
         bend = 2 * (change - slope)  # equal to sᵀy on a quadratic, whose lowest point is −slope/bend along s
         cut = min(max(-slope / bend, 0.1), 0.5) if bend > 0 else 0.5
         tame = abs(bend - s @ y) < bend / 4
-        return self._replace(radius=float(cut * length)), Verdict(False, (s, y) if tame else None, -change)
+        return self._replace(radius=float(cut * length)), Judgement(False, (s, y) if tame else None, -change)
 
-    def aim(self, model: Vector, curvature: Curvature) -> Search:
+    def aim(self, model: Vector, curvature: InverseHessian) -> Search:
         """Choose the next trial by `curvature`, or find that there is none worth an exchange."""
         search, good = self._replace(curvature=curvature), self.good
         step = -curvature.solve(good.gradient)
@@ -146,12 +152,12 @@ class Search(NamedTuple):
         """The fall in the loss that the quadratic model expects of a full step to the trial."""
         return float(self.good.gradient @ (self.good.x - self.trial)) / 2
 
-    def observed(self, verdict: Verdict, tried: Search) -> dict[str, Any]:
+    def observed(self, judgement: Judgement, tried: Search) -> dict[str, Any]:
         """The history's columns for the round that judged the trial of `tried`."""
         return {
             "step": tried.curvature.scale,
             "step_length": float(np.linalg.norm(tried.trial - tried.good.x)),
-            "rejected": not verdict.accepted,
+            "rejected": not judgement.accepted,
             "gradient_norm": float(np.linalg.norm(self.good.gradient)),
             "converged": self.converged,
         }

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
-from fedkeel.methods.guard import Point, Search, flatten
+from fedkeel.methods.guard import Search, Visited, flatten
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
 from fedkeel.vector import Vector
@@ -20,6 +21,7 @@ class Reply(NamedTuple):
     gradient: Annotated[Vector, MEAN]
 
 
+@saved_as("lbfgs.State")
 class State(NamedTuple):
     model: Vector
     search: Search
@@ -48,18 +50,18 @@ class LBFGS(Method):
 
     def start(self, clients: Clients, model: Vector) -> State:
         reply = clients.exchange(self.client, model)
-        good = Point.at(flatten(model), reply)
+        good = Visited.at(flatten(model), reply)
         unit_step = 1 / (float(good.gradient @ good.gradient) ** 0.5 or 1)
         return State(model, Search.begin(model, good, unit_step))
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         model, tried = state
         reply = finite_reply(clients, self.client, model.like(tried.trial))
-        search, verdict = tried.judge(reply and Point.at(tried.trial, reply))
-        if not verdict.accepted:
+        search, judgement = tried.judge(reply and Visited.at(tried.trial, reply))
+        if not judgement.accepted:
             clients.discard()  # the trial's running statistics go with it
         curvature = search.curvature
-        if verdict.secant is not None:
-            curvature = curvature.learn([verdict.secant], self.pairs)
+        if judgement.secant is not None:
+            curvature = curvature.learn([judgement.secant], self.pairs)
         search = search.aim(model, curvature)
-        return State(model.like(search.good.x), search), search.observed(verdict, tried)
+        return State(model.like(search.good.x), search), search.observed(judgement, tried)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from fedkeel.methods.site import Site
-from fedkeel.vector import Vector, where
+from fedkeel.vector import Vector, quotient, where
 
 RESIDUAL = 0.03
 """A local solution only has to point the way, since the server corrects it."""
@@ -16,11 +16,6 @@ def hessian_times(site: Site, x: Vector, direction: Vector, batch_size: int | No
     """The site's Hessian times `direction`, or zero where the loss has no finite second derivative."""
     product = site.hessian_product(x, direction, batch_size)
     return where(product.square() < math.inf, product, product.zeros())
-
-
-def quotient(a: Any, b: Any) -> Any:
-    """`a / b`, or zero unless `b` is positive."""
-    return where(b > 0, a / where(b > 0, b, 1), 0 * a)
 
 
 class Iterate(NamedTuple):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from fedkeel.exchange.stable_names import saved_as
+
 TOLERATED_JUMPS = 4
 RECOVERY = 1.05
 LEAST_GAIN = 2.0**-12
 
 
+@saved_as("noisy_guard.NoisyGuard")
 class NoisyGuard(NamedTuple):
     """Rejects a loss that lies several usual jumps above the lowest level so far, and halves the steps."""
 

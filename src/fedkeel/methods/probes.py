@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedkeel.methods.guard import flatten
-from fedkeel.methods.quasi_newton import Curvature, Pair
+from fedkeel.methods.quasi_newton import InverseHessian, Pair
 from fedkeel.vector import Vector
 
 PROBES = 3
@@ -15,12 +15,12 @@ RECENT = slice(-16, None)  # the pairs to which a new probe is made conjugate
 
 
 def learn(
-    curvature: Curvature,
+    curvature: InverseHessian,
     secant: Pair,
     probes: np.ndarray,
     products: Sequence[Vector],
     solution: Vector | None,
-) -> tuple[Curvature, list[np.ndarray]]:
+) -> tuple[InverseHessian, list[np.ndarray]]:
     """The memory with the new pairs, and the directions that it most needs to know next.
 
     Those are the clients' mean `solution`, if any, and the errors that the memory made on the probes.

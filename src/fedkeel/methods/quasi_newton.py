@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedkeel.exchange.stable_names import saved_as
+
 Pair = tuple[np.ndarray, np.ndarray]
 
 
-class Curvature(NamedTuple):
+@saved_as("quasi_newton.Curvature")
+class InverseHessian(NamedTuple):
     """Pairs as rows, oldest first, each scaled to |s| = 1."""
 
     steps: np.ndarray
@@ -19,11 +22,11 @@ class Curvature(NamedTuple):
     """The step along a direction of which the pairs say nothing."""
 
     @classmethod
-    def empty(cls, size: int, dtype: np.dtype, scale: float) -> Curvature:
+    def empty(cls, size: int, dtype: np.dtype, scale: float) -> InverseHessian:
         return cls(np.empty((0, size), dtype), np.empty((0, size), dtype), scale)
 
-    def part(self, rows: slice) -> Curvature:
-        return Curvature(self.steps[rows], self.changes[rows], self.scale)
+    def part(self, rows: slice) -> InverseHessian:
+        return InverseHessian(self.steps[rows], self.changes[rows], self.scale)
 
     def usable(self, pairs: Iterable[Pair]) -> list[Pair]:
         """The pairs whose curvature is positive by more than rounding, scaled to |s| = 1."""
@@ -32,13 +35,13 @@ class Curvature(NamedTuple):
         floor = 16 * rounding / self.scale  # under it, the direction is flat beside those seen last
         return [(s, y) for s, y in units if s @ y > max(floor, rounding**0.5 * np.linalg.norm(y))]
 
-    def learn(self, pairs: Iterable[Pair], capacity: int) -> Curvature:
+    def learn(self, pairs: Iterable[Pair], capacity: int) -> InverseHessian:
         """The memory with these pairs added, and the oldest dropped beyond `capacity`."""
         if not (new := self.usable(pairs)):  # the loss is straight or concave here, so dare more
             return self._replace(scale=4 * self.scale)
         kept = self.part(slice(max(len(self.steps) + len(new) - capacity, 0), None))
         steps, changes = zip(*new, strict=True)
-        return Curvature(
+        return InverseHessian(
             np.vstack([kept.steps, *steps], dtype=self.steps.dtype),
             np.vstack([kept.changes, *changes], dtype=self.steps.dtype),
             float(np.exp(np.mean([np.log(s @ y / (y @ y)) for s, y in new]))),

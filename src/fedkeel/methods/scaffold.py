@@ -9,23 +9,24 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from fedkeel.errors import InputError
-from fedkeel.exchange.reduce import MAX, MEAN, SUM
+from fedkeel.exchange.reduce import MEAN, SUM
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod, spread
-from fedkeel.methods.secants import secants
+from fedkeel.methods.secants import Squares, secants, usual_square
 from fedkeel.methods.site import Site
 from fedkeel.values import check_choice, check_count
-from fedkeel.vector import Vector, sqrt
+from fedkeel.vector import Scalar, Vector, sqrt
 
 
 class Reply(NamedTuple):
     change: Annotated[Vector | None, MEAN] = None
     square: Annotated[Any, MEAN] = None
     control_change: Annotated[Vector | None, SUM] = None  # Σ p_i, so c stays the mean over all clients
-    mean_square: Annotated[Any, MEAN] = None  # of the control's change, for the secants
-    largest_square: Annotated[Any, MAX] = None
+    squares: Annotated[Squares | None, MEAN] = None  # of the control's change, for the secants
 
 
+@saved_as("scaffold.State")
 class State(NamedTuple):
     model: Vector
     control: Vector
@@ -55,28 +56,32 @@ class Scaffold(LocalMethod):
         control = clients.exchange(self.client_control, model).control_change if lagged else model.zeros()
         return State(model, control, model, self.start_server(model))
 
-    def client(self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any) -> tuple[Reply, Any]:
+    def client(
+        self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any, unit: Scalar = None
+    ) -> tuple[Reply, Any]:
         path = self.descend(site, x, step, offset=shared - own, mean_gradient=self.controls == "path")  # (3)
         reply = Reply()
         if self.controls == "lagged":  # (4), Option I
-            reply, own = self.client_control(site, own, x)
+            reply, own = self.client_control(site, own, x, unit)
         elif path.mean_gradient is not None:  # (4), Option II
             reply, own = Reply(control_change=path.mean_gradient - own), path.mean_gradient
         change = path.end - x
         return reply._replace(change=change, square=change.square()), own
 
-    def client_control(self, site: Site, own: Vector, x: Vector) -> tuple[Reply, Vector]:
+    def client_control(self, site: Site, own: Vector, x: Vector, unit: Scalar = None) -> tuple[Reply, Vector]:
         refreshed = site.gradient(x, self.control_batch_size)
-        square = (refreshed - own).square()
-        return Reply(control_change=refreshed - own, mean_square=square, largest_square=square), refreshed
+        squares = None if unit is None else Squares.of(refreshed - own, unit)
+        return Reply(control_change=refreshed - own, squares=squares), refreshed
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
         x, control, step = state.model, state.control, self.scheduled_step(clients)
+        exact = self.controls != "path" and self.control_batch_size is None and not clients.sampled
+        unit = usual_square(x - state.control_point, self.step if step is None else step) if exact else None
         if self.controls == "fresh":
-            refresh = clients.exchange(self.client_control, x)
+            refresh = clients.exchange(self.client_control, x, unit)
             reply = clients.exchange(self.client, x, control + refresh.control_change, step)
         else:
-            refresh = reply = clients.exchange(self.client, x, control, step)
+            refresh = reply = clients.exchange(self.client, x, control, step, unit)
         model, optimizer = self.move_server(x, reply.change, state.optimizer)  # (5)
         after = State(model, control + refresh.control_change, x, optimizer)
         return after, self._observe(clients, state, reply, refresh)
@@ -86,9 +91,8 @@ class Scaffold(LocalMethod):
         point = x if self.controls == "fresh" else state.control_point
         observed = spread(change, reply.square)
         observed["movement"] = sqrt(observed["disagreement"] + (x + change - point).square())
-        if self.controls != "path" and self.control_batch_size is None and not clients.sampled:
-            changes = refresh.control_change, refresh.mean_square, refresh.largest_square
-            observed |= secants(self, x - state.control_point, *changes)
+        if refresh.squares is not None:
+            observed |= secants(self, x - state.control_point, refresh.control_change, refresh.squares)
         return observed
 
     def __post_init__(self) -> None:

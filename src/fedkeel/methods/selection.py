@@ -11,6 +11,7 @@ import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import SUM, TOTAL
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod
 from fedkeel.methods.site import Site
@@ -27,6 +28,7 @@ class Reply(NamedTuple):
     to_draw: Annotated[Vector | None, TOTAL] = None
 
 
+@saved_as("selection.State")
 class State(NamedTuple):
     model: Vector
     control: Vector

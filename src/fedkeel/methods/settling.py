@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.vector import Vector
 
 SHORTEST_WINDOW = 6
@@ -11,6 +12,7 @@ SHORTEST_WINDOW = 6
 CIRCLING, TRAVELLING = 0.5, 2.0
 
 
+@saved_as("settling.Settling")
 class Settling(NamedTuple):
     """Windows lengthen with the run, so around a minimiser the gain falls about as 1/rounds."""
 

@@ -12,11 +12,12 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from fedkeel.exchange.reduce import MAX, MEAN
+from fedkeel.exchange.reduce import MEAN, TOTAL
+from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.local import spread
 from fedkeel.methods.rounding import loss_change, rounding_of
-from fedkeel.methods.secants import secants
+from fedkeel.methods.secants import Squares, secants, usual_square
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number
 from fedkeel.vector import Vector, sqrt, where
@@ -29,6 +30,7 @@ LENGTHENING = 1.9  # under 2, so that one halving undoes it
 NEARBY = 100  # in moves that rounding loses
 
 
+@saved_as("triggered.Control")
 class Control(NamedTuple):
     """What a client remembers: the last good model p, and its own gradient c_i there."""
 
@@ -47,12 +49,12 @@ class Reply(NamedTuple):
     gradient: Annotated[Vector, MEAN]
     change: Annotated[Vector, MEAN]
     square: Annotated[Any, MEAN]
-    mean_square: Annotated[Any, MEAN]  # of the control's change, for the secants
-    largest_square: Annotated[Any, MAX]
+    squares: Annotated[Squares, MEAN]  # of the control's change, for the secants
     steps: Annotated[Any, MEAN]
-    most_steps: Annotated[Any, MAX]
+    went_on: Annotated[Any, TOTAL]  # the clients that took more than one step
 
 
+@saved_as("triggered.State")
 class State(NamedTuple):
     model: Vector
     """The last good model, which is also the control point."""
@@ -111,8 +113,8 @@ class TriggeredScaffold(Method):
         y, steps, _ = site.loop(go_on, advance, Walk(first, 1, staleness >= 0))
         # A walk that overflowed says nothing against x, which must be judged by its own loss.
         change = where((y - x).square() < math.inf, y - x, x.zeros())
-        square = (gradient - own.gradient).square()
-        reply = Reply(loss, gradient, change, change.square(), square, square, steps * 1.0, steps)
+        squares = Squares.of(gradient - own.gradient, usual_square(x - own.point, step))
+        reply = Reply(loss, gradient, change, change.square(), squares, steps * 1.0, 1 * (steps > 1))
         return reply, Control(x, gradient)
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
@@ -124,7 +126,7 @@ class TriggeredScaffold(Method):
         if accepted:  # 3
             observed |= self._observe(state, reply)
             moves = ((x - p, reply.gradient - c), *state.moves)[: self.secants]
-            plain = bool(reply.most_steps == 1)
+            plain = bool(reply.went_on == 0)
             change = -step * reply.gradient if plain else _corrected(reply.change, reply.gradient, moves)
             state = state._replace(
                 model=x,
@@ -179,7 +181,7 @@ class TriggeredScaffold(Method):
 
     def _observe(self, state: State, reply: Reply) -> Observed:
         move, change = state.trial - state.model, reply.gradient - state.gradient
-        seen = secants(self, move, change, reply.mean_square, reply.largest_square)
+        seen = secants(self, move, change, reply.squares)
         seen |= spread(reply.change, reply.square)
         return seen | {
             "local_steps": reply.steps,

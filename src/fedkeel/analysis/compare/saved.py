@@ -26,6 +26,8 @@ class Saved:
         start = problem.model(keywords["start"])
         shared = [FORMAT, problem.fingerprint(), start]
         shared += [getattr(keywords[name], "__qualname__", str(keywords[name])) for name in SETTINGS]
+        if dropout := keywords.get("dropout"):  # left out at zero, as in sweeps saved before it existed
+            shared.append(f"dropout={dropout}")
         whole = digest([*shared, held_out(problem, start, sweep.settings)])
         methods = {id(trial.method): trial.method for trial in sweep.trials}  # seeds share their method
         described = {key: describe(method) for key, method in methods.items()}

@@ -146,10 +146,7 @@ PLAIN: Operators = {
     "binary_cross_entropy_with_logits": _logit_loss,
     "mse_loss": lambda output, target, reduction=MEAN: _reduced((output - target) ** 2, reduction),
 }
-"""Those of a module that runs whole on the compiled engine.
-
-A checkpoint names its engine, so one more here would disown the saved runs of the modules that use it.
-"""
+"""Those of a module that runs whole on the compiled engine."""
 
 TRAINING: Operators = {
     **PLAIN,

@@ -18,7 +18,7 @@ from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.behaviour import Behaviour, draws_privately, fails_on_a_lone_row, observe
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.problems.pytorch.verify import Trial, VerifiedSteps, verified_loss
+from fedkeel.problems.pytorch.verify import Reference, VerifiedSteps, verified_loss
 from fedkeel.problems.trial import batch_at, spaced, telling_places
 from fedkeel.vector import Vector
 
@@ -66,7 +66,7 @@ class TorchProblem(Problem):
         in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
         self._steps = VerifiedSteps(None)
         if compile and small and in_memory and seen.recordable and not draws_privately(network, self.trial):
-            trial = Trial(
+            trial = Reference(
                 self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self._tolerance
             )
             self._steps = VerifiedSteps(trial)

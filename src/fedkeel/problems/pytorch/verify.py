@@ -21,7 +21,7 @@ from fedkeel.vector import Vector
 STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
 
 
-class Trial(NamedTuple):
+class Reference(NamedTuple):
     """PyTorch's own objective, and where and how closely a translation must agree with it."""
 
     own: TorchLoss
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
         return self.own.gradient(self.x, self.batch, None)
 
 
-def verified_loss(trial: Trial) -> JaxLoss | None:
+def verified_loss(trial: Reference) -> JaxLoss | None:
     """The loss for the compiled engine, which pads batches and has no evaluation mode."""
     own, x, batch, tolerance = trial
     shares = np.full(data.count_rows(batch), 1 / data.count_rows(batch), x.leaves[0].dtype)
@@ -51,7 +51,7 @@ def verified_loss(trial: Trial) -> JaxLoss | None:
 class VerifiedSteps:
     """A module's local step in JAX, tried at each batch size when first needed. Without a trial, never."""
 
-    def __init__(self, trial: Trial | None) -> None:
+    def __init__(self, trial: Reference | None) -> None:
         self.trial = trial
         self._steps: dict[int, TranslatedStep | None] = {}
         self._first_gradient: Vector | None = None
@@ -71,7 +71,7 @@ class VerifiedSteps:
             self.trial = None
 
 
-def _verified_step(trial: Trial, batch_size: int) -> TranslatedStep | None:
+def _verified_step(trial: Reference, batch_size: int) -> TranslatedStep | None:
     """Its gradient and new buffers are compared on every trial row, with the same masks on both sides."""
     own, x, rows, tolerance = trial
     count, step = data.count_rows(rows), TranslatedStep(Translated(own.network), buffers=own.buffers)
