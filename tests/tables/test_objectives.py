@@ -1,6 +1,9 @@
 """The derivatives of the table models' losses, and Newton's tolerance."""
 
+import pickle
+
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from hypothesis import given
@@ -66,3 +69,11 @@ def test_a_tolerance_saves_newton_an_exchange_and_leaves_its_square(classes):
     exact, early = (fk.run(classes[0], fk.Newton(tolerance), engine="eager") for tolerance in (0, 1e-3))
     assert early.ledger.exchanges < exact.ledger.exchanges
     np.testing.assert_allclose(early.params, classes[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson", "multinomial"])
+def test_a_fit_can_be_pickled_and_holds_no_unused_column(family):
+    table = pd.DataFrame({"y": [0, 1, 1, 0, 1, 0], "x": range(6), "name": "Ada Lovelace"})
+    fit = fk.fit("y ~ x", table, family)
+    assert b"Lovelace" not in (pickled := pickle.dumps(fit))
+    assert pickle.loads(pickled).run.problem.objective == fit.run.problem.objective

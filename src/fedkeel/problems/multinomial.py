@@ -66,17 +66,25 @@ def _blocks(design: Any, count: int, weights: Callable[[int, int], Any]) -> Any:
     return namespace(lower[0, 0]).block([[lower[max(k, j), min(k, j)] for j in classes] for k in classes])
 
 
-def _bend(scores: Any, y: Any) -> Callable[[int, int], Any]:
-    chances = probabilities(scores)
-    return lambda k, j: chances[k] * ((k == j) - chances[j])
+class CrossEntropy(RowLoss):
+    name, outcomes = "multinomial", "a class number: 0, 1, 2 and so on"
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return (y >= 0) & (y % 1 == 0)
+
+    def mean(self, predictor: Any) -> Any:
+        return all_probabilities(predictor)
+
+    def loss(self, predictor: Any, y: Any) -> Any:
+        return _log_total(predictor) - (predictor * indicators(y, len(predictor))).sum(axis=0)
+
+    def slope(self, predictor: Any, y: Any) -> Any:
+        return probabilities(predictor) - indicators(y, len(predictor))
+
+    def curvature(self, predictor: Any, y: Any) -> Callable[[int, int], Any]:
+        """For a pair of classes at a time."""
+        chances = probabilities(predictor)
+        return lambda k, j: chances[k] * ((k == j) - chances[j])
 
 
-CROSS_ENTROPY = RowLoss(
-    name="multinomial",
-    allows=lambda y: (y >= 0) & (y % 1 == 0),
-    outcomes="a class number: 0, 1, 2 and so on",
-    mean=all_probabilities,
-    loss=lambda scores, y: _log_total(scores) - (scores * indicators(y, len(scores))).sum(axis=0),
-    slope=lambda scores, y: probabilities(scores) - indicators(y, len(scores)),
-    curvature=_bend,
-)
+CROSS_ENTROPY = CrossEntropy()

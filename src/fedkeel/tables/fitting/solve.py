@@ -63,6 +63,8 @@ def solve(
     with gram.threads_for(model.totals.rows, model.recipe.size) if newton else contextlib.nullcontext():
         result = _run(model, method, options)
         end, ledger = Iterate.at(model, result.params, errors), result.ledger
+    if isinstance(method, Newton):  # a result must not hold on to the sites' tables through the test
+        result = replace(result, method=replace(method, no_minimum=None))
     if not end.finite:
         return Solution(result, end, "diverged", separation.unbounded, ledger)
     if newton or model.recipe.wide:
