@@ -102,7 +102,7 @@ def test_class_weights_keep_their_meaning_when_the_largest_client_has_one_class(
         return x * (weights * batch[0]).sum() / weights.sum()
 
     problem = fk.Problem(loss, [(np.zeros(8, int),), (np.array([0, 1]),)], 0.0)
-    assert fk.run(problem, fk.GradientDescent(step=1), rounds=1).params == pytest.approx(-0.2 * 3 / 4)
+    assert fk.run(problem, fk.GradientDescent(step=1), rounds=1).params == pytest.approx(-3 / 12)
 
 
 def test_a_loss_that_takes_no_lone_row_runs_on_whole_clients():

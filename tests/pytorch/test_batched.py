@@ -26,14 +26,14 @@ def widths(monkeypatch):
     """How many clients took each batched loop."""
     from fedkeel.engines import pytorch_batched
 
-    seen, together = [], pytorch_batched._walk_together
+    seen, together = [], pytorch_batched._loops_at_once
 
     def counted(loops):
         finished = together(loops)
         seen.append(len(finished))
         return finished
 
-    monkeypatch.setattr(pytorch_batched, "_walk_together", counted)
+    monkeypatch.setattr(pytorch_batched, "_loops_at_once", counted)
     return seen
 
 

@@ -24,9 +24,9 @@ def net(*middle):
     return nn.Sequential(nn.Linear(5, 6), *middle, nn.Linear(6, 3)).double()
 
 
-def fedavg_by_hand(module, loss, clients, steps, **sgd):
-    """One round of FedAvg with exact gradients, by torch.optim."""
-    total, states = sum(len(y) for _, y in clients), []
+def fedavg_by_hand(module, loss, clients, steps, count=len, **sgd):
+    """One round of FedAvg with exact gradients, by torch.optim. A client weighs `count(targets)`."""
+    total, states = sum(count(y) for _, y in clients), []
     for x, y in clients:
         local = copy.deepcopy(module)
         optimizer = torch.optim.SGD([p for p in local.parameters() if p.requires_grad], **sgd)
@@ -34,7 +34,7 @@ def fedavg_by_hand(module, loss, clients, steps, **sgd):
             optimizer.zero_grad()
             loss(local(x), y).backward()
             optimizer.step()
-        states.append((len(y) / total, local.state_dict()))
+        states.append((count(y) / total, local.state_dict()))
     return {name: sum(share * state[name].double() for share, state in states) for name in states[0][1]}
 
 
@@ -102,25 +102,28 @@ class Peeking(nn.Linear):
         return super().forward(x) * (2 if x.sum() > 30 else 1)
 
 
+CLASS_WEIGHTS = torch.tensor([1.0, 5, 2]).double()
+
+
 def masked(clients):
     clients[0][1][:4] = -100
     return clients
 
 
 @pytest.mark.parametrize(
-    ("module", "loss", "clients"),
+    ("module", "loss", "clients", "count"),
     [
-        (Peeking(5, 3).double(), F.cross_entropy, classes()),
-        (net(), nn.CrossEntropyLoss(weight=torch.tensor([1.0, 5, 2]).double()), classes()),
-        (net(), nn.CrossEntropyLoss(reduction="sum"), classes()),
-        (net(), F.cross_entropy, masked(classes())),
+        (Peeking(5, 3).double(), F.cross_entropy, classes(), len),
+        (net(), nn.CrossEntropyLoss(CLASS_WEIGHTS), classes(), lambda y: CLASS_WEIGHTS[y].sum()),
+        (net(), nn.CrossEntropyLoss(reduction="sum"), classes((9, 9)), len),
+        (net(), F.cross_entropy, masked(classes()), lambda y: int((y >= 0).sum())),
     ],
     ids=["branch on values", "class weights", "sum", "ignored targets"],
 )
-def test_what_padding_would_change_is_left_to_pytorch(module, loss, clients):
+def test_what_padding_would_change_is_left_to_pytorch(module, loss, clients, count):
     result = fk.run(fk.from_torch(module, loss, clients), fk.FedAvg(step=0.01, local_steps=2), rounds=1)
     assert result.engine == "torch"
-    assert_state(result.module, fedavg_by_hand(module, loss, clients, 2, lr=0.01))
+    assert_state(result.module, fedavg_by_hand(module, loss, clients, 2, count, lr=0.01))
 
 
 def test_batch_norm_statistics_are_averaged_and_its_counter_takes_the_maximum():

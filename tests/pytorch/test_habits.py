@@ -104,7 +104,7 @@ def test_a_mask_that_only_a_small_client_has_keeps_its_meaning():
     module, clients = net(), [(x, torch.ones(len(x), 4).double()) for x, _ in classes((200, 6))]
     clients[1][1][2, 3] = 0.25
     result = fk.run(fk.from_torch(module, masked, clients), TWO_STEPS, rounds=1)
-    assert_state(result.module, fedavg_by_hand(module, masked, clients, 2, lr=0.1))
+    assert_state(result.module, fedavg_by_hand(module, masked, clients, 2, lambda y: y[:, 3].sum(), lr=0.1))
 
 
 def test_draws_from_numpy_and_python_follow_the_seed():

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedkeel.deploy.site.guards import Declined
 from fedkeel.engines.federation import Recipe
+from fedkeel.problems.loading import leaf_names
 from fedkeel.problems.problem import Problem
 
 
@@ -15,9 +16,9 @@ class OwnModel(Recipe):
     def build(self, source: Any) -> Problem:
         if not isinstance(source, Problem):
             raise Declined("it holds a table; to train, it must join with --train MODULE:FUNCTION")
+        source.count_every_row()
         return source
 
-    def about(self, problem: Problem) -> Any:
-        from fedkeel.problems.loading import leaf_names
-
-        return leaf_names(problem)
+    def about(self, problem: Problem) -> dict[str, Any]:
+        """Sites that differ in any of this train different models."""
+        return {"arrays": leaf_names(problem), "frozen": problem.frozen()}

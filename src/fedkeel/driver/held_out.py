@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ import numpy as np
 from fedkeel.driver.metrics import Metric, accuracy, correct, named_metrics
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.errors import InputError
+from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.keywords import call
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
+from fedkeel.problems.trial import split
 from fedkeel.vector import Vector
 
-CHUNK = 512
 KEY = np.uint32(0)
 
 
@@ -26,12 +29,19 @@ class HeldOut:
     """The held-out sets of a run. With only `metrics`, the training clients are scored, as `train`."""
 
     def __init__(
-        self, problem: Problem, validation: Any = None, test: Any = None, metrics: Any = None
+        self,
+        problem: Problem,
+        validation: Any = None,
+        test: Any = None,
+        metrics: Any = None,
+        method: Method | None = None,
     ) -> None:
         if problem.connect is not None:
             raise InputError("held-out scores are for simulations; across real sites, leave them out")
+        problem.count_every_row()
         self.metrics = named_metrics(metrics)
-        objective = problem.objective.for_scoring()
+        work = (method and method.local_work) or LocalWork()
+        objective = problem.objective.for_scoring().after_batches_of(work.batch_size)
         given = {
             name: rows for name, rows in [("validation", validation), ("test", test)] if rows is not None
         }
@@ -40,6 +50,9 @@ class HeldOut:
         }
         with jax.enable_x64(problem.double):
             tried = [_try(name, held) for name, held in self.sets.items()]
+        for name in given:
+            with _naming(name):
+                self.sets[name].count_rows_by(problem.row_counts)
         if metrics is None and tried[0] is not None and correct(*tried[0], objective.threshold) is not None:
             self.metrics = named_metrics("accuracy")
         if not objective.has_outputs and any(metric.function is accuracy for metric in self.metrics.values()):
@@ -63,13 +76,19 @@ class HeldOut:
         return columns
 
 
-def _like(problem: Problem, objective: Objective, name: str, given: Any) -> Problem:
+@contextlib.contextmanager
+def _naming(held_out_set: str) -> Iterator[None]:
     try:
+        yield
+    except InputError as error:
+        raise InputError(f"{held_out_set}: {error}") from None
+
+
+def _like(problem: Problem, objective: Objective, name: str, given: Any) -> Problem:
+    with _naming(name):
         names, clients = (["0"], [given]) if _is_one_client(given) else named(given)
         data = {client: objective.client(client, rows) for client, rows in zip(names, clients, strict=True)}
         held = Problem(objective, data, problem.start.tree)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
     held.buffers = problem.buffers
     return held
 
@@ -108,7 +127,7 @@ def _scorer(
         )
 
     def outputs(data: Any, rows: int) -> Any:
-        chunks = np.split(np.arange(rows), range(CHUNK, rows, CHUNK))
+        chunks = split(rows, objective.piece(data))
         return objective.join([objective.outputs(model, objective.take(data, chunk)) for chunk in chunks])
 
     def score(metric: Metric, pair: tuple[Any, Any]) -> Any:

@@ -33,7 +33,8 @@ def save_weights(result: Result, path: str | PathLike[str]) -> None:
             {name: v.cpu().contiguous().clone() for name, v in module.state_dict().items()}, metadata
         )
     else:
-        names = getattr(result.problem, "about", None) or leaf_names(result.problem)
+        told = getattr(result.problem, "about", None)  # by real sites, whose trees the analyst lacks
+        names = told["arrays"] if told else leaf_names(result.problem)
         arrays = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((result.params, result.buffers))]
         content = safetensors.numpy.save(dict(zip(names, arrays, strict=True)), metadata | {"format": "np"})
     storage.write(path, content)

@@ -13,6 +13,7 @@ import numpy as np
 from fedkeel.engines.engine import Engine
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems import arrays
 from fedkeel.problems.problem import Problem
 from fedkeel.values import Value, check_choice, is_number
@@ -53,6 +54,7 @@ def connect(
     """An engine for the problem, with the problem and the method in the numbers that it computes in."""
     if problem.connect is not None:
         return problem.connect(problem, in_floats(method), seed, clients_per_round)
+    problem.recheck()
     engine = engine or problem.objective.engine(problem)
     if engine == "exact":
         if not method.rational:
@@ -66,7 +68,8 @@ def connect(
         if problem.objective.rational and arrays.has_fractions((problem.clients, problem.sizes)):
             clients, sizes = jax.tree.map(lambda v: np.asarray(v, float), (problem.clients, problem.sizes))
             problem = problem.replaced(clients=clients, sizes=sizes, cache={})
-        problem = problem.replaced(objective=in_floats(problem.objective))
+        batch_size = (method.local_work or LocalWork()).batch_size
+        problem = problem.replaced(objective=in_floats(problem.objective).after_batches_of(batch_size))
     if engine == "compiled" and (needed := problem.objective.engine(problem)) != "compiled":
         raise InputError(f"this problem cannot be compiled whole; it runs on the {needed} engine")
     if engine in IN_TORCH and problem.objective.engine(problem) not in IN_TORCH:

@@ -1,6 +1,6 @@
 """An eager site's local steps on batches of one size, many to a compiled call."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,22 @@ from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.store import aligned_room
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.problems.objective import Objective
-from fedkeel.vector import on_host
-
-Step = tuple[Any, Any]
-"""The indices of a batch's rows, or None for all rows, and the step's random key."""
+from fedkeel.vector import Key, Scalar, Tree, on_host, scalar_for
 
 MOST_STEPS = 128
 MOST_BYTES = 2**21  # of the rows of one call
+
+
+class LocalStep(NamedTuple):
+    rows: np.ndarray | None
+    """The indices of its batch, or None for all rows."""
+    key: Key
+    scale: float | None = None
+    """The factor on its gradient, where rows count unequally."""
+
+
+def scaled(value: Tree, scale: Scalar | None) -> Tree:
+    return value if scale is None else jax.tree.map(lambda leaf: leaf * scalar_for(leaf, scale), value)
 
 
 def compiled_steps(
@@ -26,7 +35,7 @@ def compiled_steps(
     state: LoopState,
     buffers: Any,
     data: Any,
-    steps: list[Step],
+    steps: list[LocalStep],
     alone: bool,
 ) -> tuple[LoopState, Any]:
     """The state and the buffers after these steps, whose number causes no compilation.
@@ -34,7 +43,7 @@ def compiled_steps(
     A client that is `alone`, as a real site is, may use every core.
     """
     call = compiled(_steps, Tuning.USUAL if alone else Tuning.ONE_CORE, donate="carry")
-    lines, keys = zip(*steps, strict=True)
+    lines, keys, scales = zip(*steps, strict=True)
     width = len(lines[0])
     batch_bytes = sum(column[:width].nbytes for column in jax.tree.leaves(data))
     capacity = min(max(MOST_BYTES // batch_bytes, 1), MOST_STEPS)
@@ -50,13 +59,20 @@ def compiled_steps(
             else:
                 room[: len(rows)] = column[rows]
         block_keys = np.resize(np.array(keys[start : start + capacity], np.uint32), capacity)
-        carry = call(objective, optimizer, carry, block, block_keys, count)
+        block_scales = None if scales[0] is None else np.resize(scales[start : start + capacity], capacity)
+        carry = call(objective, optimizer, carry, block, block_keys, block_scales, count)
     state, after = on_host(carry)
     return state, jax.tree.map(lambda new, old: new.astype(old.dtype), after, buffers)
 
 
 def _steps(
-    objective: Objective, optimizer: LocalOptimizer, carry: Any, block: Any, keys: Any, count: Any
+    objective: Objective,
+    optimizer: LocalOptimizer,
+    carry: Any,
+    block: Any,
+    keys: Any,
+    scales: Any,
+    count: Any,
 ) -> Any:
     batches = jax.tree.map(lambda column: column.reshape(len(keys), -1, *column.shape[1:]), block)
     flip = first_layer_flip(carry[0].model, block, len(keys))
@@ -70,6 +86,7 @@ def _steps(
         (state, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
         gradient, after = for_device(train, objective)(state.model, buffers, keys[number], batch)
         after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, buffers)
+        gradient = scaled(gradient, None if scales is None else scales[number])
         return optimizer.advance(state, gradient, objective.unused), after
 
     return flip(jax.lax.fori_loop(0, count, step, flip(carry)))

@@ -12,14 +12,14 @@ import jax
 import numpy as np
 
 from fedkeel.engines.batches import draw
-from fedkeel.engines.compiled_steps import Step, compiled_steps
+from fedkeel.engines.compiled_steps import LocalStep, compiled_steps, scaled
 from fedkeel.engines.differentiable import differentiable
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches, Carry, Site
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.randomness import fold
-from fedkeel.vector import Vector, is_traced, on_host
+from fedkeel.vector import Batch, Key, Scalar, Vector, is_traced, on_host
 
 
 class EagerSite(Site):
@@ -38,6 +38,7 @@ class EagerSite(Site):
         self.rows = int(problem.rows[slot])
         self.index = slot if index is None else index
         self.weight = problem.weights[slot] if weight is None else weight
+        self.counts = problem.relative_counts(slot)
         self.buffers = buffers
         self.new_buffers: Any = None  # after the local steps or, where there are none, the first gradient
         self._exchange_key = key
@@ -64,8 +65,17 @@ class EagerSite(Site):
             return [0] * steps
         return fold(fold(~self.key, self.usage.gradients), np.arange(steps))
 
+    def weighed(self, rows: np.ndarray | None, key: Key) -> LocalStep:
+        """A loss divides by what the batch's own rows count for. The scale undoes that, and so its bias."""
+        if self.counts is None or rows is None:
+            return LocalStep(rows, key)
+        if scale := float(self.counts[rows].mean()):
+            return LocalStep(rows, key, scale)
+        return LocalStep(np.r_[self.counts.argmax(), rows[1:]], key, 0.0)  # a row that counts avoids 0/0
+
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
         (rows,), (key,) = self.batch_rows(Batches(1, batch_size)), self.step_keys(1)
+        rows, _, scale = self.weighed(rows, key)
         objective = self.objective.given(self.buffers, key)
         trains = quantity in ("gradient", "loss_and_gradient") and not is_traced(vectors)
         if trains and self.buffers is not None and self.new_buffers is None:
@@ -73,8 +83,8 @@ class EagerSite(Site):
             batch = self.data if rows is None else objective.take(self.data, rows)
             gradient, self.new_buffers = on_host(objective.train(vectors[0], batch, None))
             if quantity == "gradient":
-                return gradient
-        return on_host(self._on(objective, quantity, vectors, rows))
+                return scaled(gradient, scale)
+        return scaled(on_host(self._on(objective, quantity, vectors, rows)), scale)
 
     def _on(self, objective: Objective, quantity: str, vectors: tuple[Vector, ...], rows: Any) -> Any:
         def compute(batch: Any, weights: Any) -> Any:
@@ -86,7 +96,10 @@ class EagerSite(Site):
             return compute(objective.take(self.data, rows), None)
         chunk = (objective.loss_chunk if quantity == "loss" else objective.chunk)(self.problem)
         if chunk is None or chunk == self.rows:
-            return compute(self.data, None)
+            # A compiled loss takes the client whole. Any other may need the rows' shares to split it.
+            return compute(
+                self.data, None if self.counts is None or objective.jittable else self.counts / self.rows
+            )
         dtype = self.problem.start.leaves[0].dtype
         parts = (
             compute(
@@ -98,14 +111,14 @@ class EagerSite(Site):
         return functools.reduce(functools.partial(jax.tree.map, operator.add), map(on_host, parts))
 
     def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
-        def is_full(step: Step) -> bool:
-            return step[0] is not None and len(step[0]) == batches.size
+        def is_full(step: LocalStep) -> bool:
+            return step.rows is not None and len(step.rows) == batches.size
 
         lines, traced = self.batch_rows(batches), is_traced((optimizer, state))
         # Only full batches are compiled, since each other length would be compiled anew.
-        for full, run in itertools.groupby(zip(lines, self.step_keys(len(lines)), strict=True), is_full):
-            steps: list[Step] = list(run)
-            in_loop = self.problem.in_loop(len(steps[0][0])) if full and not traced else None
+        for full, run in itertools.groupby(map(self.weighed, lines, self.step_keys(len(lines))), is_full):
+            steps: list[LocalStep] = list(run)
+            in_loop = self.problem.in_loop(batches.size) if full and batches.size and not traced else None
             if in_loop is None:
                 state = self._steps(optimizer, state, steps)
                 continue
@@ -114,9 +127,9 @@ class EagerSite(Site):
             self.buffers = self.new_buffers = buffers
         return state
 
-    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[Step]) -> LoopState:
+    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[LocalStep]) -> LoopState:
         """Take these steps one at a time."""
-        traced, chunked = is_traced((optimizer, state)), self.objective.chunk(self.problem) is not None
+        traced, chunked = is_traced((optimizer, state)), self.objective.splits(self.problem)
         step = local_step
         if self.objective.jittable and not traced:
             step, optimizer, state = (
@@ -124,24 +137,24 @@ class EagerSite(Site):
                 jax.device_put(optimizer),
                 jax.tree.map(jax.numpy.array, state),
             )
-        for rows, key in steps:
+        for rows, key, scale in steps:
             objective = self.objective.given(self.buffers, key)
             if traced or (rows is None and chunked):
                 gradient = self._on(objective, "gradient", (state.model,), rows)
-                state = optimizer.advance(state, gradient, objective.unused)
+                state = optimizer.advance(state, scaled(gradient, scale), objective.unused)
                 continue
             batch = self.data if rows is None else objective.take(self.data, rows)
-            state, buffers = step(objective, optimizer, state, batch)
+            state, buffers = step(objective, optimizer, state, batch, scale)
             if buffers is not None:
                 self.buffers = self.new_buffers = buffers
         return on_host(state)
 
 
 def local_step(
-    objective: Objective, optimizer: LocalOptimizer, state: LoopState, batch: Any
+    objective: Objective, optimizer: LocalOptimizer, state: LoopState, batch: Batch, scale: Scalar | None
 ) -> tuple[LoopState, Any]:
     gradient, buffers = objective.train(state.model, batch, None)
-    return optimizer.advance(state, gradient, objective.unused), buffers
+    return optimizer.advance(state, scaled(gradient, scale), objective.unused), buffers
 
 
 _compiled_step = jax.jit(local_step, donate_argnames="state")

@@ -16,7 +16,9 @@ from fedkeel.engines.store import Store
 from fedkeel.exchange.ledger import payload_bytes
 from fedkeel.exchange.reduce import EACH, MAX, MIN, TOTAL, Reduction, by_field, merge, weigh
 from fedkeel.exchange.task import Task
-from fedkeel.vector import namespace
+from fedkeel.methods.site import Usage
+from fedkeel.problems.draws import check_traceable
+from fedkeel.vector import Tree, namespace
 
 NOBODY = 2**31 - 1  # an index above every client's
 
@@ -52,15 +54,20 @@ def run_group(
 
     def one(client: _Slice) -> tuple[Any, Any, Any]:
         nonlocal reply_bytes
-        site = CompiledSite(store, group.shape, client.indices, key)
-        reply, kept = getattr(task, name)(site, client.memory, *message)
+
+        def served() -> tuple[Any, Tree, Usage]:
+            site = CompiledSite(store, group.shape, client.indices, key)
+            return *getattr(task, name)(site, client.memory, *message), site.counts()
+
+        if not task.built_in:
+            check_traceable(served, f"{type(task).__name__}.{name}")
+        reply, kept, usage = served()
         reply = jax.tree.map(jnp.asarray, reply)
         reply_bytes = payload_bytes(reply)
         tally = (
-            jnp.stack([*site.counts()[:2], 1 - jnp.asarray(not check or _all_finite(reply), int)])
-            * client.present
+            jnp.stack([*usage[:2], 1 - jnp.asarray(not check or _all_finite(reply), int)]) * client.present
         )
-        part = weigh(reply, site.weight * client.present)
+        part = weigh(reply, store.weights[client.indices] * client.present)
         part = by_field(
             lambda how, v: jax.tree.map(lambda u: u * client.present, v) if how is TOTAL else v, part
         )

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 import torch
 
-from fedkeel.engines.compiled_steps import Step
+from fedkeel.engines.compiled_steps import LocalStep, scaled
 from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import PartialSum
 from fedkeel.exchange.request import Request
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.local_work import LocalWork
+from fedkeel.problems.objective import PIECE
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.objective import CHUNK, TorchLoss
+from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.vector import Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
@@ -27,10 +28,10 @@ THREADED_IN_LOOP = 5_000  # parameters
 class TorchSite(EagerSite):
     objective: TorchLoss
 
-    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[Step]) -> LoopState:
-        lines = [rows for rows, _ in steps]
+    def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[LocalStep]) -> LoopState:
+        lines = [step.rows for step in steps]
         objective, network = self.objective, self.objective.network
-        in_chunks = self.rows > CHUNK and objective.separable and not network.stateful
+        in_chunks = self.rows > PIECE and objective.splits(self.problem) and not network.stateful
         if (lines[0] is None and in_chunks) or is_traced((optimizer, state)):
             return super()._steps(optimizer, state, steps)
         replica = network.loaded(state.model, self.buffers)
@@ -38,10 +39,10 @@ class TorchSite(EagerSite):
         model = Vector(replica.values, self.problem.start.structure)
         next_batch = self.batches(lines)
         with objective.given(None, 0).seeded(), torch.enable_grad():
-            for _, key in steps:
+            for _, key, scale in steps:
                 if objective.random:
                     network.seed(key)
-                gradients = replica.gradients(replica.loss(next(next_batch)))
+                gradients = replica.gradients(scaled(replica.loss(next(next_batch)), scale))
                 if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
                     for leaves in (gradients, *(offset.leaves for offset in offsets)):
                         torch._foreach_add_(replica.values, leaves, alpha=-optimizer.step)

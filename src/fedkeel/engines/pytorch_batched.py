@@ -21,12 +21,12 @@ from fedkeel.exchange.request import Request
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches
 from fedkeel.problems.arrays import form
+from fedkeel.problems.objective import PIECE
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.objective import CHUNK
-from fedkeel.vector import Vector, is_traced
+from fedkeel.vector import Tree, Vector, is_traced
 
 MOST_VALUES = 2**27  # of the models that are on the device at once
-MOST_ROWS = 8 * CHUNK  # in one step of all clients together
+MOST_ROWS = 8 * PIECE  # in one step of all clients together
 
 
 class PausedLoop(NamedTuple):
@@ -35,7 +35,14 @@ class PausedLoop(NamedTuple):
     site: TorchSite
     optimizer: LocalOptimizer
     state: LoopState
+    batches: Batches
     lines: list[Any]
+
+
+class FinishedLoop(NamedTuple):
+    asked: tuple[LocalOptimizer, LoopState, Batches]
+    state: LoopState
+    buffers: Tree
 
 
 class _Reached(Exception):
@@ -44,18 +51,24 @@ class _Reached(Exception):
 
 class _PausingSite(TorchSite):
     def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
-        raise _Reached(PausedLoop(self, optimizer, state, self.batch_rows(batches)))
+        raise _Reached(PausedLoop(self, optimizer, state, batches, self.batch_rows(batches)))
 
 
 class _ResumingSite(TorchSite):
-    finished: tuple[LoopState, Any] | None = None
+    finished: FinishedLoop | None = None
 
     def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
-        if self.finished is None:
+        finished, self.finished = self.finished, None
+        # A client function that draws random numbers may ask for another loop this time.
+        if finished is None or not _same(finished.asked, (optimizer, state, batches)):
             return super()._local_loop(optimizer, state, batches)
-        (state, self.buffers), self.finished = self.finished, None
-        self.new_buffers = self.buffers
-        return state
+        self.buffers = self.new_buffers = finished.buffers
+        return finished.state
+
+
+def _same(a: Tree, b: Tree) -> bool:
+    alike = jax.tree.structure(a) == jax.tree.structure(b)
+    return alike and jax.tree.all(jax.tree.map(lambda u, v: u is v or np.array_equal(u, v), a, b))
 
 
 class BatchedTorchEngine(TorchEngine):
@@ -76,9 +89,9 @@ class BatchedTorchEngine(TorchEngine):
         site.finished = self._finished.pop(index, None)
         return site
 
-    def _loops_together(self, request: Request, cohort: np.ndarray) -> dict[int, tuple[LoopState, Any]]:
+    def _loops_together(self, request: Request, cohort: np.ndarray) -> dict[int, FinishedLoop]:
         """The results of those clients' first local loops that have the same shapes as another's."""
-        if not self.batchable or is_traced(request.message):
+        if not self.batchable or self.problem.uneven or is_traced(request.message):
             return {}
         alike = collections.defaultdict(list)
         for index in cohort.tolist():
@@ -91,7 +104,7 @@ class BatchedTorchEngine(TorchEngine):
             if loop.lines and not isinstance(site.data, data.Lazy):
                 lengths = tuple(site.rows if rows is None else len(rows) for rows in loop.lines)
                 alike[lengths, str(form(site.data))].append(loop)
-        finished: dict[int, tuple[LoopState, Any]] = {}
+        finished: dict[int, FinishedLoop] = {}
         for (lengths, _), loops in alike.items():
             width = max(MOST_ROWS // lengths[0], 1)
             for group in (loops[start : start + width] for start in range(0, len(loops), width)):
@@ -104,7 +117,7 @@ class BatchedTorchEngine(TorchEngine):
         return finished
 
 
-def _loops_at_once(loops: list[PausedLoop]) -> dict[int, tuple[LoopState, Any]]:
+def _loops_at_once(loops: list[PausedLoop]) -> dict[int, FinishedLoop]:
     first = loops[0].site
     objective, network = first.objective, first.objective.network
     module = network.loaded(loops[0].state.model, first.buffers).module
@@ -137,4 +150,7 @@ def _loops_at_once(loops: list[PausedLoop]) -> dict[int, tuple[LoopState, Any]]:
             leaves = torch.func.vmap(step, randomness="different")(*leaves)
             state = jax.tree.unflatten(jax.tree.structure(state), leaves)
     stacked = jax.tree.map(data.as_array, (state, buffers))
-    return {loop.site.index: jax.tree.map(lambda v, i=i: v[i, ...], stacked) for i, loop in enumerate(loops)}
+    return {
+        loop.site.index: FinishedLoop(loop[1:4], *jax.tree.map(lambda v, i=i: v[i, ...], stacked))
+        for i, loop in enumerate(loops)
+    }

@@ -19,6 +19,7 @@ from fedkeel.engines.traced import Federated, Record, Whole, whole_evaluation, w
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
+from fedkeel.problems.draws import check_traceable
 from fedkeel.vector import Vector, on_host
 
 MOST_ROUNDS = 256
@@ -116,6 +117,10 @@ def scan(
         return taken + 1, sound, whole, jax.tree.map(lambda all_, new: all_.at[taken].set(new), lines, line)
 
     zero = jnp.int32(0)
+    if not method.built_in:
+        check_traceable(
+            lambda: whole_round(federated, method, whole, seed_key, done + 1), type(method.unwrapped).__name__
+        )
     lines = jax.tree.map(lambda v: jnp.zeros((capacity, *v.shape), v.dtype), one.eval_shape(whole, zero)[1])
     taken, _, whole, lines = jax.lax.while_loop(
         lambda c: (c[0] < count) & c[1], body, (zero, True, whole, lines)

@@ -17,6 +17,10 @@ class Task(Value):
 
     registry: ClassVar[dict[str, type[Task]]] = {}
 
+    @property
+    def built_in(self) -> bool:
+        return type(self).__module__.startswith("fedkeel.")
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         Task.registry[f"{cls.__module__}:{cls.__qualname__}"] = cls

@@ -86,6 +86,10 @@ class WithSecants(Method):
     def local_work(self) -> LocalWork | None:
         return self.method.local_work
 
+    @property
+    def built_in(self) -> bool:
+        return self.method.built_in
+
     def memory(self, model: Vector) -> Any:
         return self.method.memory(model)
 

@@ -50,7 +50,7 @@ class JaxLoss(Objective):
         return cls(function, bool(groups), max(groups, default=1) > 1, bool(couples_rows))
 
     def engine(self, problem: Any) -> str:
-        return "compiled" if self.loops and not self._couples_rows(problem) else "eager"
+        return "compiled" if self.loops and not self.is_coupled(problem) else "eager"
 
     @property
     def loops(self) -> bool:
@@ -58,14 +58,18 @@ class JaxLoss(Objective):
         return not (self.groups_channels and jax.default_backend() == "cpu")
 
     def chunk(self, problem: Any) -> int | None:
-        return None if self._couples_rows(problem) else min(EAGER_CHUNK, int(problem.rows.max()))
+        return None if self.is_coupled(problem) else min(EAGER_CHUNK, int(problem.rows.max()))
 
     def threaded(self, problem: Any) -> bool:
         return self.convolves or problem.start.size > 20_000
 
-    def _couples_rows(self, problem: Any) -> bool:
+    def evaluating(self) -> JaxLoss:
+        """This loss in evaluation mode."""
+        return self
+
+    def is_coupled(self, problem: Any) -> bool:
         """Whether the loss is said or seen not to be a mean over rows, so that padding would change it."""
-        if self.couples_rows:
+        if self.couples_rows or problem.uneven:
             return True
         if "couples rows" not in problem.cache:
             try:
@@ -80,16 +84,16 @@ class JaxLoss(Objective):
 
     @functools.partial(jax.jit, compiler_options=RUN_ONCE)
     def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
-        return self._mean(x, batch), self._by_row(x, batch).mean()
+        return self.mean(x, batch), self._by_row(x, batch).mean()
 
-    def _mean(self, x: Vector, batch: Any) -> Any:
+    def mean(self, x: Vector, batch: Any) -> Any:
         return self.function(x.tree, batch)
 
     def _by_row(self, x: Vector, batch: Any) -> Any:
-        return jax.vmap(lambda row: self._mean(x, jax.tree.map(lambda v: v[None], row)))(batch)
+        return jax.vmap(lambda row: self.mean(x, jax.tree.map(lambda v: v[None], row)))(batch)
 
     def _value(self, x: Vector, batch: Any, weights: Any) -> Any:
-        return self._mean(x, batch) if weights is None else self._by_row(x, batch) @ weights
+        return self.mean(x, batch) if weights is None else self._by_row(x, batch) @ weights
 
     @jax.jit
     def loss(self, x: Vector, batch: Any, weights: Any) -> Any:

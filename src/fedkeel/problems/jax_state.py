@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from fedkeel.errors import InputError
+from fedkeel.problems.draws import is_key
 from fedkeel.problems.jax_loss import EAGER_CHUNK, JaxLoss
 from fedkeel.problems.keywords import call, wanted
 from fedkeel.vector import Vector
@@ -46,7 +47,7 @@ class StatefulLoss(JaxLoss):
         form = JaxLoss.checked(training, start, client)
         objective = cls(function, form.convolves, form.groups_channels, bool(couples_rows), buffers)
         JaxLoss.checked(
-            lambda params, batch: objective._evaluating()._mean(Vector.of(params), batch), start, client
+            lambda params, batch: objective.evaluating().mean(Vector.of(params), batch), start, client
         )
         return objective
 
@@ -68,20 +69,20 @@ class StatefulLoss(JaxLoss):
 
     def loss_chunk(self, problem: Any) -> int | None:
         """Chunks of one shape, so that clients of many sizes share one compilation."""
-        coupled = self._evaluating()._couples_rows(problem)
+        coupled = self.evaluating().is_coupled(problem)
         return None if coupled else min(EAGER_CHUNK, int(problem.rows.max()))
 
-    def _evaluating(self) -> StatefulLoss:
+    def evaluating(self) -> StatefulLoss:
         return dataclasses.replace(self, training=False)
 
     def _both(self, x: Vector, batch: Any) -> tuple[Any, Any]:
         return _apart(call(self.function, x.tree, batch, self.buffers, self.key, self.training))
 
-    def _mean(self, x: Vector, batch: Any) -> Any:
+    def mean(self, x: Vector, batch: Any) -> Any:
         return self._both(x, batch)[0]
 
     def loss(self, x: Vector, batch: Any, weights: Any) -> Any:  # type: ignore[override]
-        return JaxLoss.loss(self._evaluating(), x, batch, weights)
+        return JaxLoss.loss(self.evaluating(), x, batch, weights)
 
     @jax.jit
     def train(self, x: Vector, batch: Any, weights: Any) -> tuple[Vector, Any]:
@@ -92,8 +93,7 @@ def checked_buffers(buffers: Any) -> Any:
     """A private copy in NumPy arrays, which keep their types."""
 
     def copied(path: Any, leaf: Any) -> np.ndarray:
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        if is_key or np.asarray(leaf).dtype.kind not in "biufV":
+        if is_key(leaf) or np.asarray(leaf).dtype.kind not in "biufV":
             raise InputError(
                 f"buffers{jax.tree_util.keystr(path)} is not an array of numbers; "
                 "for randomness, give the loss an argument called key"

@@ -9,7 +9,9 @@ import numpy as np
 
 from fedkeel.problems.arrays import checked_clients
 from fedkeel.values import Value
-from fedkeel.vector import Vector, namespace
+from fedkeel.vector import Batch, Vector, namespace
+
+PIECE = 512
 
 
 class Objective(Value):
@@ -63,6 +65,18 @@ class Objective(Value):
     def chunk(self, problem: Any) -> int | None:
         """The rows that the eager engine passes at a time, padded to that count. None is all, unpadded."""
         return None
+
+    def splits(self, problem: Any) -> bool:
+        """Whether a gradient on all of a client's rows is summed in parts."""
+        return self.chunk(problem) is not None
+
+    def after_batches_of(self, batch_size: int | None) -> Objective:
+        """This objective in a run on such batches, whose evaluation must fit in the same memory."""
+        return self
+
+    def piece(self, client: Batch) -> int:
+        """The most rows of this client that go through the model at once in evaluation."""
+        return PIECE
 
     def loss_chunk(self, problem: Any) -> int | None:
         """`chunk` for the loss alone, which evaluation mode may free from the other rows of its batch."""

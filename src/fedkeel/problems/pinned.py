@@ -6,11 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
+from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest
+from fedkeel.problems.draws import held_by, numbers_in
 from fedkeel.problems.keywords import call
-from fedkeel.vector import Vector
+from fedkeel.vector import Batch, Tree, Vector
 
 
 class Pinned:
@@ -26,16 +30,30 @@ class Pinned:
     def __init__(self, function: Callable[..., Any], start: Vector, client: Any, buffers: Any) -> None:
         self.__wrapped__ = function  # which also gives this its signature
 
-        def training(params: Any, batch: Any, buffers: Any) -> Any:
-            return call(function, params, batch, buffers, np.uint32(0), training=True)
-
+        self._tried = start, jax.tree.map(lambda column: column[[0, 0]], client), buffers
         # A loss that fails is tried again by its objective, which names the fault.
-        with jax.enable_x64(start.double), contextlib.suppress(TypeError, ValueError, LookupError):
-            traced = jax.make_jaxpr(training)(start.tree, client, buffers)
+        with contextlib.suppress(TypeError, ValueError, LookupError):
+            traced = self._traced(start, client, buffers)
             text = re.sub(r"0x[0-9a-f]+", "", str(traced))
-            arrays = [jax.random.key_data(value) if _is_key(value) else value for value in traced.consts]
-            self.constants = digest((sorted(set(re.findall(r"([-+.\de]+):f\d+\[\]", text))), arrays))
+            self.constants = digest((sorted(set(re.findall(r"([-+.\de]+):f\d+\[\]", text))), held_by(traced)))
             self.program = digest((text, self.constants))
+        if self.program and numbers_in(traced) != numbers_in(self._traced(start, client, buffers)):
+            raise InputError(
+                "the loss holds other numbers each time it is traced, as if drawn by NumPy or Python, and "
+                "one draw would be kept for good; give it an argument called key, and draw with jax.random"
+            )
+
+    def _traced(self, start: Vector, batch: Batch, buffers: Tree) -> ClosedJaxpr:
+        def training(params: Tree, batch: Batch, buffers: Tree) -> Any:
+            return call(self.__wrapped__, params, batch, buffers, np.uint32(0), training=True)
+
+        with jax.enable_x64(start.double):
+            return jax.make_jaxpr(training)(start.tree, batch, buffers)
+
+    def frozen(self) -> str:
+        """A digest of the real arrays that the loss reads, on a batch of the same size at every site."""
+        held = held_by(self._traced(*self._tried))
+        return digest([array for array in held if jnp.issubdtype(array.dtype, jnp.floating)])
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__wrapped__(*arguments, **keywords)
@@ -49,7 +67,3 @@ class Pinned:
 
     def __hash__(self) -> int:
         return hash(self.program)
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

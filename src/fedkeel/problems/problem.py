@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.problems import arrays
+from fedkeel.problems.divisor import RowCounts, check_not_a_sum, is_even, row_counts
+from fedkeel.problems.jax_divisors import JaxDivisors
 from fedkeel.problems.jax_loss import JaxLoss
 from fedkeel.problems.jax_state import StatefulLoss, checked_buffers
 from fedkeel.problems.keywords import wanted
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.pinned import Pinned
-from fedkeel.vector import Vector
+from fedkeel.problems.trial import telling_rows
+from fedkeel.vector import Batch, Vector
 
 
 class Problem:
@@ -29,7 +33,8 @@ class Problem:
             receives those of `key`, `training` and `buffers` that it has as further arguments.
         clients: a list, or a name → value dict. A client is a tuple of arrays with rows on the first axis.
         params: the starting pytree. Its floating type, float32 or float64, is that of the whole run.
-        weights: one positive number per client, as a list or by name. By default, its rows.
+        weights: one positive number per client, as a list or by name. By default, what the loss
+            divides by: its rows, or the sum of their weights or masks.
         buffers: a pytree of state that is not trained, such as BatchNorm's statistics. In training the loss
             then returns `(loss, new_buffers)`.
         couples_rows: True if the loss is not a mean over rows, as a contrastive one is not. Batches are then
@@ -41,6 +46,14 @@ class Problem:
 
     constants = ""
     """A digest of the numbers in a JAX loss, since a small penalty may not show in its value."""
+
+    row_counts: RowCounts | None = None
+    """What each row counts for, where the loss divides by something that it reads from the rows."""
+
+    uneven = False
+    """Whether some of these rows count for more than others."""
+
+    _sized_by_loss = False
 
     connect: Callable[..., Any] | None = None
     """Where the rows are elsewhere: `connect(problem, method, seed, clients_per_round)` gives the engine."""
@@ -73,6 +86,8 @@ class Problem:
             raise InputError(f"client {self.names[self.rows.argmin()]} has no rows; leave it out")
         self.sizes = self.rows if weights is None else checked_weights(weights, self.names)
         self.cache: dict[Any, Any] = {}  # what engines build from the rows, for the next run
+        if self.constants and not couples_rows:
+            self._weigh_jax_loss(weighted=weights is not None)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -106,6 +121,61 @@ class Problem:
         built_in = not kind.jittable and kind.hessian is not Objective.hessian
         return built_in or (self.connect is not None and self.double)
 
+    def _weigh_jax_loss(self, weighted: bool) -> None:
+        objective = cast(JaxLoss, self.objective).evaluating()
+        x, trial = arrays.nudged(self.start), telling_rows(self.clients)
+
+        def loss(batch: Batch) -> float:
+            with jax.enable_x64(self.double):
+                return float(objective.loss(x, batch, None))
+
+        with contextlib.suppress(TypeError, IndexError):  # it takes batches of one size only
+            counts = row_counts(JaxDivisors(objective.mean, x), loss, trial, self.tolerance, not weighted)
+            self.count_rows_by(counts, weighted)
+            if counts is None and not (weighted or self.sums_are_alike) and objective.is_coupled(self):
+                check_not_a_sum(loss, trial)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative difference that rounding explains between two ways to compute a loss."""
+        return 1e-11 if self.double else 2e-5
+
+    @property
+    def sums_are_alike(self) -> bool:
+        """Whether a sum over rows is one multiple of the mean at every client. A real site cannot tell."""
+        return bool(self.rows.max() == 1 or (len(self) > 1 and self.rows.min() == self.rows.max()))
+
+    def count_rows_by(self, counts: RowCounts | None, weighted: bool = False) -> None:
+        """Weigh each client by what its rows count for, unless the user has `weighted` the clients."""
+        if counts is None:
+            return
+        each = [counts.of(client) for client in self.clients]
+        totals = np.array([own.sum() for own in each])
+        if not totals.all():
+            raise InputError(
+                f"the loss ignores every row of client {self.names[totals.argmin()]}; leave that client out"
+            )
+        self.row_counts, self.uneven = counts, not is_even(np.concatenate(each))
+        if self.uneven:
+            self.cache.update({("counts", slot): own / own.mean() for slot, own in enumerate(each)})
+        vars(self).pop("weights", None)
+        if not weighted and (totals != self.rows).any():
+            self.sizes, self._sized_by_loss = totals, True
+
+    def count_every_row(self) -> None:
+        """Called where all rows will be read in any case, so that no client's weight rests on a sample."""
+
+    def relative_counts(self, slot: int) -> np.ndarray | None:
+        """What each row of a client counts for, over their mean; None if all rows count alike."""
+        if self.uneven and self.row_counts and ("counts", slot) not in self.cache:
+            own = self.row_counts.of(self.clients[slot])
+            self.cache["counts", slot] = own / own.mean()
+        return self.cache.get(("counts", slot))
+
+    def frozen(self) -> str:
+        """A digest of what the model holds but does not train, which real sites must agree on."""
+        return cast(Pinned, cast(JaxLoss, self.objective).function).frozen() if self.constants else ""
+
     def model(self, params: Any, what: str = "start") -> Vector:
         """A user's `params` as a vector of this problem's shapes and types; None is the start."""
         return self.start if params is None else arrays.model_like(params, self.start, what)
@@ -133,7 +203,7 @@ class Problem:
         return self.objective if self.objective.loops else None
 
     def recheck(self) -> None:
-        """Called before each eager exchange, in case the user's code now computes something else."""
+        """Called before a run and each eager exchange, in case the user's code has changed its ways."""
 
     def trained(self, params: Any, buffers: Any) -> Any:
         """The user's model object with these values in it."""
@@ -145,7 +215,9 @@ class Problem:
         batch = objective.take(self.clients[0], np.arange(min(self.rows[0], 8)))
         with jax.enable_x64(self.double):
             loss = objective.loss(arrays.nudged(self.start), batch, None)
-        return arrays.digest((self.names, self.clients, self.sizes, self.constants, self.rounded(loss)))
+        # The rows and the loss already say what each row counts for, unless that moves the weights.
+        sizes = self.rows if self._sized_by_loss and is_even(self.sizes / self.rows) else self.sizes
+        return arrays.digest((self.names, self.clients, sizes, self.constants, self.rounded(loss)))
 
     def rounded(self, value: Any) -> str:
         """The digits of a computed number that do not depend on the order of its sums."""

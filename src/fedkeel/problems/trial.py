@@ -14,6 +14,11 @@ def spaced(rows: int, most: int = SPACED) -> np.ndarray:
     return np.linspace(0, rows - 1, min(rows, most)).astype(int)
 
 
+def split(rows: int, most: int) -> list[np.ndarray]:
+    """The rows' indices in the fewest pieces of at most `most`, of like lengths."""
+    return np.array_split(np.arange(rows), -(-rows // most))
+
+
 def telling_places(clients: Sequence[Any]) -> list[tuple[int, int]]:
     """(client, row) pairs that differ as much as rows do: evenly spaced ones, extremes and one of each class.
 

@@ -22,7 +22,8 @@ def from_torch(
         loss: `loss(output, target)`, the mean over a batch.
         clients: a list, or a name → value dict, of `(inputs, targets)` or of `Dataset`s of such pairs.
             `inputs` is a tensor, or a dict or tuple of tensors.
-        weights: one number per client; by default, its rows.
+        weights: one number per client; by default, what the loss divides by: its rows, or the sum of
+            its targets' class weights.
         device: where PyTorch computes; by default, where the module is.
         compile: run a small module of plain layers on the compiled engine, if it is seen to give
             PyTorch's own loss and gradient there. With False, PyTorch computes everything.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import pickle
 import random
 import warnings
 from collections.abc import Iterator
@@ -15,12 +13,12 @@ import torch
 from torch import nn
 
 from fedkeel.errors import InputError
+from fedkeel.problems.draws import moves_a_generator
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.network import Network
+from fedkeel.problems.pytorch.network import Network, check_hooks
 
 FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 BROADCAST = "Using a target size"  # PyTorch's warning that it compares each output with every target
-GENERATORS = {random.Random, np.random.Generator, np.random.RandomState}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -62,6 +60,12 @@ def observe(network: Network, batch: Any, original: nn.Module, client: str) -> B
     if not isinstance(loss, torch.Tensor) or loss.ndim or not loss.requires_grad:
         raise InputError("loss must return one number that depends on the parameters: the batch's mean")
     nodes = list(_graph(loss))
+    check_hooks(module)  # which `forward` may have added
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        raise InputError(
+            "the module uses reentrant checkpointing, whose gradients only .backward() can take; "
+            "give torch.utils.checkpoint use_reentrant=False"
+        )
     used = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     if name := next((name for name, value in original.named_parameters() if id(value) in used), None):
         raise InputError(
@@ -79,7 +83,8 @@ def observe(network: Network, batch: Any, original: nn.Module, client: str) -> B
         other_generators,
         changed or None,
         stateful=[mark for mark, _ in attributes] != [mark for mark, _ in _attributes(module)],
-        hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS),
+        hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS)
+        or bool(nn.modules.module._has_any_global_hook()),
         own_backward=any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes),
         unused=tuple(id(parameter) not in used for parameter in replica.parameters),
     )
@@ -99,11 +104,12 @@ def fails_on_a_lone_row(network: Network, batch: Any) -> bool:
 
 def draws_privately(network: Network, batch: Any) -> bool:
     """Whether the loss moves a generator that some user's code holds. A replay would repeat one draw."""
-    generators = [thing for thing in gc.get_objects() if type(thing) in GENERATORS]
-    before = pickle.dumps(generators)
-    with torch.no_grad(), network.own_random_state():
-        network.replica().loss(network.tensors(batch))
-    return pickle.dumps(generators) != before
+
+    def loss() -> None:
+        with torch.no_grad(), network.own_random_state():
+            network.replica().loss(network.tensors(batch))
+
+    return moves_a_generator(loss)
 
 
 def _attributes(module: nn.Module) -> list[tuple[Any, Any]]:

@@ -7,7 +7,7 @@ import copy
 import inspect
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedkeel.errors import InputError
 from fedkeel.problems.pytorch.data import as_array, count_rows
 from fedkeel.vector import Vector
+
+INFERENCE = "fedkeel cannot train inside torch.inference_mode; call it outside that block"
 
 
 class Network:
@@ -35,6 +37,8 @@ class Network:
     """For each parameter, whether the trial rows gave it no gradient. Without branches, no rows do."""
 
     def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
+        if torch.is_inference_mode_enabled():  # before the copy, whose tensors could never train
+            raise InputError(INFERENCE)
         if not isinstance(module, nn.Module):
             raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -43,6 +47,7 @@ class Network:
             raise InputError(f"loss is the class {loss.__name__}; give {loss.__name__}()")
         if not callable(loss):
             raise InputError(f"loss must be a function loss(output, target), not {type(loss).__name__}")
+        check_hooks(module)
         self.module, self.was_training = _copied(module), module.training
         if not module.training:  # otherwise the parts that the user set to evaluation stay so
             self.module.train()
@@ -60,6 +65,7 @@ class Network:
             self.device = torch.empty(0, device=device or first.device).device
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"PyTorch cannot use the device {device!r}: {error}") from None
+        self.check_context()
         self.module.to(self.device)
         self.loss = copy.deepcopy(loss).to(self.device) if isinstance(loss, nn.Module) else loss
         self.signature = inspect.signature(self.module.forward)
@@ -70,6 +76,28 @@ class Network:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, local=threading.local())
+
+    def check_context(self) -> None:
+        """Such modes belong to one thread, and neither other threads nor a replay would follow them."""
+        if torch.is_autocast_enabled(self.device.type):
+            raise InputError(
+                "fedkeel cannot train inside torch.autocast, which would keep its first cast of the weights; "
+                "put the autocast inside the module's forward"
+            )
+        if torch.is_inference_mode_enabled():
+            raise InputError(INFERENCE)
+
+    def frozen(self, changing: Container[str]) -> dict[str, np.ndarray]:
+        """The tensors that no run sends: frozen parameters, constant buffers and plain attributes."""
+        module = self.module
+        tensors = {name: value for name, value in module.named_parameters() if not value.requires_grad}
+        tensors |= {name: value for name, value in module.named_buffers() if name not in changing}
+        for path, part in module.named_modules():
+            if not (self.stateful or part._forward_pre_hooks):  # pruning computes a weight in such a hook
+                tensors |= {
+                    f"{path}.{name}": v for name, v in vars(part).items() if isinstance(v, torch.Tensor)
+                }
+        return {name: as_array(value.to_dense()) for name, value in tensors.items()}
 
     def params(self) -> dict[str, np.ndarray]:
         return {name: as_array(self.module.get_parameter(name).contiguous()) for name in self.names}
@@ -134,6 +162,26 @@ class Network:
         if self.other_generators:
             random.seed(int(key))
             np.random.seed([int(key), 1])  # so that no two of the three give one stream
+
+
+def check_hooks(module: nn.Module) -> None:
+    """Gradients are taken without being accumulated in `.grad`, so a hook on that would never run."""
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter) and _hooks_accumulation(parameter):
+            raise InputError(
+                f"parameter {name} has a gradient-accumulation hook (register_post_accumulate_grad_hook or "
+                "the like), which fedkeel cannot run; use its register_hook to change its gradient"
+            )
+
+
+def _hooks_accumulation(parameter: nn.Parameter) -> bool:
+    if parameter._post_accumulate_grad_hooks:
+        return True
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    # A node shows its hooks only through the handle of one more.
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
 
 
 def _copied(module: nn.Module, shared: Sequence[torch.Tensor] = ()) -> nn.Module:

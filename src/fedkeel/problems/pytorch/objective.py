@@ -15,13 +15,15 @@ import jax
 import numpy as np
 import torch
 
-from fedkeel.problems.objective import Objective
+from fedkeel.problems.objective import PIECE, Objective
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network, Replica
-from fedkeel.vector import Vector
+from fedkeel.problems.trial import split
+from fedkeel.vector import Batch, Vector
 
 _GENERATOR_LOCK = threading.RLock()
-CHUNK = 512
+LAZY_PIECE = 64
+BATCHES_PER_PIECE = 4  # evaluation keeps no graph, so it holds several batches in the memory of one
 THREADED_PARAMETERS = 50_000
 THRESHOLDS = {
     "BCEWithLogitsLoss": 0.0,
@@ -43,6 +45,9 @@ class TorchLoss(Objective):
     noisy: bool = False
     hooked: bool = True
     """Whether the module has hooks, which may write where all threads would."""
+    joinable: bool = False
+    """Whether, though the loss is not separable, the module's outputs on pieces can be put end to end."""
+    batch_size: int | None = None
     buffers: Any = None
     key: Any = 0
 
@@ -67,6 +72,17 @@ class TorchLoss(Objective):
         )
         return "torch" if one_by_one else "torch-batched"
 
+    def splits(self, problem: Any) -> bool:
+        return self.separable or problem.uneven
+
+    def after_batches_of(self, batch_size: int | None) -> TorchLoss:
+        return dataclasses.replace(self, batch_size=batch_size)
+
+    def piece(self, client: Batch) -> int:
+        if self.batch_size is not None:
+            return min(BATCHES_PER_PIECE * self.batch_size, PIECE)
+        return LAZY_PIECE if isinstance(client, data.Lazy) else PIECE
+
     def threaded(self, problem: Any) -> bool:
         on_cpu = self.network.device.type == "cpu"
         return on_cpu and not (self.random or self.hooked) and problem.start.size >= THREADED_PARAMETERS
@@ -90,28 +106,47 @@ class TorchLoss(Objective):
             self.network.seed(int(self.key) ^ stream)
             yield
 
-    def _pieces(self, batch: Any, training: bool) -> Iterator[tuple[Any, float]]:
-        """The batch as tensors, in pieces with their shares. Batch statistics see all rows held in memory."""
+    def _pieces(self, batch: Batch, weights: Any, training: bool) -> Iterator[tuple[Any, float]]:
+        """The batch as tensors, in pieces with their shares. Batch statistics see all rows held in memory.
+
+        `weights` are what the rows count for in the loss's own mean, and sum to 1.
+        """
         rows, lazy = data.count_rows(batch), isinstance(batch, data.Lazy)
-        whole = not self.separable or (training and self.network.replica().batch_norms and not lazy)
-        for piece in np.array_split(np.arange(rows), 1 if whole else -(-rows // CHUNK)):
-            part = batch if len(piece) == rows and not lazy else data.take(batch, piece)
-            yield self.network.tensors(part), len(piece) / rows
+        statistics = training and self.network.replica().batch_norms and not lazy
+        whole = statistics or (weights is None and not self.separable)
+        for piece in split(rows, rows if whole else PIECE if training else self.piece(batch)):
+            if share := len(piece) / rows if weights is None else float(weights[piece].sum()):
+                part = batch if len(piece) == rows and not lazy else data.take(batch, piece)
+                yield self.network.tensors(part), share
 
     def _mean(
-        self, x: Vector, batch: Any, compute: Callable[[Replica, Any], Any], training: bool = True
+        self,
+        x: Vector,
+        batch: Any,
+        weights: Any,
+        compute: Callable[[Replica, Any], Any],
+        training: bool = True,
     ) -> Any:
         replica = self.network.loaded(x, self.buffers)
         with self.seeded(), torch.enable_grad() if training else replica.evaluating():
             parts = (
                 [share * value.detach() for value in compute(replica, piece)]
-                for piece, share in self._pieces(batch, training)
+                for piece, share in self._pieces(batch, weights, training)
             )
             total = functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
         return [data.as_array(value) for value in total]
 
     def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
-        return self._mean(x, batch, lambda replica, piece: [replica.loss(piece)], training=False)[0]
+        if self.joinable and weights is None and data.count_rows(batch) > self.piece(batch):
+            return self.loss_of_joined(x, batch, self.piece(batch))
+        return self._mean(x, batch, weights, lambda replica, piece: [replica.loss(piece)], training=False)[0]
+
+    def loss_of_joined(self, x: Vector, batch: Batch, most: int) -> np.ndarray:
+        """A loss that needs all rows at once, with the module run on at most so many."""
+        pieces = split(data.count_rows(batch), most)
+        outputs = self.join([self.outputs(x, self.take(batch, piece)) for piece in pieces])
+        with self.seeded(), torch.no_grad():
+            return data.as_array(self.network.loss(*outputs))
 
     def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
         def both(replica: Replica, piece: Any) -> list[torch.Tensor]:
@@ -121,7 +156,7 @@ class TorchLoss(Objective):
             return [loss, *gradients]
 
         unused: list[tuple[bool, ...]] = []
-        loss, *gradient = self._mean(x, batch, both)
+        loss, *gradient = self._mean(x, batch, weights, both)
         self.network.local.unused = tuple(map(all, zip(*unused, strict=True)))
         return loss, Vector(gradient, x.structure)
 
@@ -144,17 +179,17 @@ class TorchLoss(Objective):
                 yield from replica.derivatives(gradient.dot(along), retain_graph=True)
 
         try:
-            leaves, count = self._mean(x, batch, products), len(x.leaves)
+            leaves, count = self._mean(x, batch, weights, products), len(x.leaves)
             return [Vector(leaves[at : at + count], x.structure) for at in range(0, len(leaves), count)]
         except RuntimeError as error:
             if "not implemented" not in str(error):
                 raise
-        return [self._by_differences(x, direction, batch) for direction in directions]
+        return [self._by_differences(x, direction, batch, weights) for direction in directions]
 
-    def _by_differences(self, x: Vector, direction: Vector, batch: Any) -> Vector:
+    def _by_differences(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
         """Some layers, such as EmbeddingBag, have no second derivative in PyTorch."""
         reach = torch.finfo(self.network.dtype).eps ** (1 / 3) / (direction.norm() or 1)
-        ahead, behind = (self.gradient(x + side * direction, batch, None) for side in (reach, -reach))
+        ahead, behind = (self.gradient(x + side * direction, batch, weights) for side in (reach, -reach))
         return (ahead - behind) / (2 * reach)
 
     def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:

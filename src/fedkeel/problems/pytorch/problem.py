@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,15 +13,23 @@ import torch
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, form, nudged, private
+from fedkeel.problems.divisor import check_not_a_sum, row_counts
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.behaviour import Behaviour, draws_privately, fails_on_a_lone_row, observe
+from fedkeel.problems.pytorch.behaviour import (
+    FAULTS,
+    Behaviour,
+    draws_privately,
+    fails_on_a_lone_row,
+    observe,
+)
+from fedkeel.problems.pytorch.divisors import TorchDivisors
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.verify import Reference, VerifiedSteps, verified_loss
 from fedkeel.problems.trial import batch_at, spaced, telling_places
-from fedkeel.vector import Vector
+from fedkeel.vector import Batch, Vector
 
 LAZY_TRIAL_ROWS = 12
 MOST_TRANSLATED_VALUES = 2_000_000  # beyond this both libraries are bound by the same matrix products
@@ -54,20 +63,24 @@ class TorchProblem(Problem):
         self.buffers, network = seen.buffers, self.network
         network.stateful, network.other_generators = seen.stateful, seen.other_generators or lazy
         network.unused = seen.unused
+        self._weighted, self._sampled = weights is not None, lazy
+        self._weigh(self._weighted)
+        separable = self._separable()
         self.objective = self.in_torch = TorchLoss(
             network,
             random=seen.draws or lazy,
-            separable=self._separable(),
+            separable=separable and not self.uneven,
+            joinable=not separable and self._joinable(),
             noisy=(seen.draws or lazy) and self._noisy(),
             hooked=seen.hooked,
         )
-        network.doubles_lone_rows = self.in_torch.separable and fails_on_a_lone_row(network, self.trial)
+        network.doubles_lone_rows = (separable or self.uneven) and fails_on_a_lone_row(network, self.trial)
         small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
         in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
         self._steps = VerifiedSteps(None)
         if compile and small and in_memory and seen.recordable and not draws_privately(network, self.trial):
             trial = Reference(
-                self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self._tolerance
+                self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self.tolerance
             )
             self._steps = VerifiedSteps(trial)
             if self.in_torch.separable and not (seen.draws or seen.buffers):
@@ -78,7 +91,42 @@ class TorchProblem(Problem):
         return self._steps.get(batch_size) if in_torch else super().in_loop(batch_size)
 
     def recheck(self) -> None:
+        self.network.check_context()
         self._steps.recheck()
+
+    def count_every_row(self) -> None:
+        divisors = self.row_counts and self.row_counts.divisors
+        if self._sampled and isinstance(divisors, TorchDivisors) and divisors.plain:
+            divisors.samples_lazy = self._sampled = False
+            self.count_rows_by(self.row_counts, self._weighted)
+
+    def frozen(self) -> str:
+        return digest(self.network.frozen(changing=self.buffers or ()))
+
+    def _weigh(self, weighted: bool) -> None:
+        objective, x = self.in_torch.given(self.buffers, 0), nudged(self.start)
+
+        def loss(batch: Batch, key: int = 0) -> float:
+            return float(objective.given(self.buffers, key).loss(x, batch, None))
+
+        trial = jax.tree.map(data.as_array, self.trial)
+        first = loss(trial)
+        noise = max(abs(loss(trial, key) - first) for key in (2, 4))  # a VAE draws in evaluation too
+        tolerance = self.tolerance + 5 * noise / (abs(first) or 1)
+        counts = None
+        with contextlib.suppress(RuntimeError):  # it takes batches of one size only
+            counts = row_counts(TorchDivisors(objective), loss, trial, tolerance, strict=not weighted)
+            if not (weighted or self.sums_are_alike):
+                check_not_a_sum(loss, trial, noise)
+        self.count_rows_by(counts, weighted)
+
+    def _joinable(self) -> bool:
+        objective, x = self.in_torch.given(self.buffers, 0), nudged(self.start)
+        try:
+            joined = objective.loss_of_joined(x, self.trial, max(data.count_rows(self.trial) // 2, 2))
+        except FAULTS:
+            return False
+        return not joined.ndim and np.allclose(joined, objective.loss(x, self.trial, None), self.tolerance, 0)
 
     def _tried(self, module: Any, indices: list[int]) -> tuple[Any, Behaviour]:
         """A batch of these clients, which have one form, and what the module does on it."""
@@ -109,29 +157,21 @@ class TorchProblem(Problem):
 
         def loss(key: int) -> float:
             objective = self.in_torch.given(self.buffers, 2 * key)
-            batch = self.trial if lazy is None else objective.take(lazy, spaced(len(lazy), LAZY_TRIAL_ROWS))
+            batch = self.trial if lazy is None else objective.take(lazy, spaced(len(lazy)))
             return float(objective.loss_and_gradient(nudged(self.start), batch, None)[0])
 
         first, *others = map(loss, range(3))
-        return not np.allclose(others, first, rtol=self._tolerance / 20, atol=0)
+        return not np.allclose(others, first, rtol=self.tolerance / 20, atol=0)
 
     def _separable(self) -> bool:
         batch, x = self.trial, nudged(self.start)
         if (rows := data.count_rows(batch)) < 4:
             return False
-        # Integer targets below zero are ignored by PyTorch's losses, whose mean is then over the other rows.
-        targets = [jax.tree.leaves(c[1]) for c in [batch, *self.clients] if not isinstance(c, data.Lazy)]
-        if any(v.dtype.kind == "i" and v.min() < 0 for leaves in targets for v in map(data.as_array, leaves)):
-            return False
         objective = self.in_torch.given(self.buffers, 0)
         whole = objective.loss(x, batch, None)
         splits = [np.array_split(np.arange(rows), count) for count in (2, rows // 2)]
         means = [sum(objective.loss(x, data.take(batch, p), None) * len(p) for p in s) / rows for s in splits]
-        return bool(np.allclose(means, whole, rtol=self._tolerance, atol=0))
-
-    @property
-    def _tolerance(self) -> float:
-        return 1e-11 if self.double else 2e-5
+        return bool(np.allclose(means, whole, rtol=self.tolerance, atol=0))
 
     def model(self, params: Any, what: str = "start") -> Vector:
         return super().model(jax.tree.map(data.as_array, params), what)

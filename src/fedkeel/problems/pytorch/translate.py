@@ -33,13 +33,13 @@ class Slot(NamedTuple):
     number: int
 
 
-class _Dispatch(TorchDispatchMode):
+class Dispatch(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled by PyTorch, and importing its compiler takes a second
 
 
-class KeyedMasks(_Dispatch):
+class KeyedMasks(Dispatch):
     """Gives PyTorch the dropout masks that a replay with this key has."""
 
     def __init__(self, key: Any) -> None:
@@ -52,7 +52,7 @@ class KeyedMasks(_Dispatch):
         return args[0].copy_(torch.as_tensor(coins(next(self.keys), tuple(args[0].shape), *args[1:])))
 
 
-class Recorder(_Dispatch):
+class Recorder(Dispatch):
     def __init__(self, inputs: list[torch.Tensor], operators: Operators) -> None:
         super().__init__()
         self.inputs, self.operators = [id(tensor) for tensor in inputs], operators
@@ -64,6 +64,9 @@ class Recorder(_Dispatch):
         name = function.overloadpacket.__name__
         if name not in self.operators or (name == DRAW and function is not torch.ops.aten.bernoulli_.float):
             raise Untranslatable(name)
+        tensors = [value for value in jax.tree.leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise Untranslatable("no_grad, which a replay would differentiate through")
         arguments = jax.tree.map(self._argument, (args, kwargs or {}))
         if name.endswith("_"):
             self._overwrite(args[0])
@@ -130,7 +133,7 @@ class Translated:
         zeros = jax.tree.map(lambda v: np.zeros(v.shape, np.int64 if v.dtype.kind == "i" else v.dtype), batch)
         tensors, held = self.network.tensors(zeros), replica.held(buffers)
         recorder = Recorder(jax.tree.leaves((replica.parameters, tensors, held)), operators)
-        with torch.no_grad(), NoPeeking(), KeyedMasks(ANY_KEY), recorder:
+        with torch.enable_grad(), NoPeeking(), KeyedMasks(ANY_KEY), recorder:
             loss = replica.loss(tensors)
         return recorder.replay(jax.tree.leaves((params, batch, buffers)), key, (loss, replica.held(buffers)))
 

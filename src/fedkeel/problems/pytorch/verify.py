@@ -87,7 +87,7 @@ def _verified_step(trial: Reference, batch_size: int) -> TranslatedStep | None:
 
     try:
         with jax.enable_x64(x.double):
-            form = JaxLoss.checked(lambda params, batch: step._mean(Vector.of(params), batch), x, batches[0])
+            form = JaxLoss.checked(lambda params, batch: step.mean(Vector.of(params), batch), x, batches[0])
             return TranslatedStep(step.function, form.convolves) if all(map(agrees, batches)) else None
     except Exception:
         return None
