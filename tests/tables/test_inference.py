@@ -228,3 +228,9 @@ def test_a_third_status_is_not_advised_into_the_event(table):
     with pytest.raises(fk.InputError, match=r"I\(status == VALUE\).*competing event") as error:
         fit("Surv(day, status) ~ x", table.assign(status=np.arange(240) % 3))
     assert "> 0" not in str(error.value)
+
+
+def test_a_site_with_one_proportion_has_a_finite_intercept(table):
+    rows = table.assign(p=table["p"].mask(table["site"] == "s000", 0.25).mask(table["site"] == "s001", 0))
+    ours = fit("p ~ x", rows, family="binomial", weights="n", site_intercepts=True)
+    assert ours.sites == ["s000", "s002", "s003", "s004", "s005"]

@@ -80,7 +80,7 @@ def fit(
         json: Print one JSON object in place of the tables.
     """
     from fedkeel.tables.fit import fit_study
-    from fedkeel.tables.results.saved import check_folder
+    from fedkeel.tables.results.folder import check_folder
 
     chosen, analysis = method.build(), options.analysis()
     study = table.study(formula, family=family, common_with=analysis.against)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from fedkeel.errors import InputError
+from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files import Reading
 from fedkeel.tables.files.cells import name_key, tidy
 from fedkeel.tables.record import Record
 
-FAMILIES = ("gaussian", "binomial", "poisson", "multinomial", "cox")
 EVERY_COLUMN = "*"
 ROW_LOSS = "row-loss"
 

@@ -11,6 +11,7 @@ from fedkeel.tables.agree import levels
 from fedkeel.tables.agree.outcome import agree_outcome
 from fedkeel.tables.agree.spikes import check_spikes
 from fedkeel.tables.design import Design, Outcome
+from fedkeel.tables.families import family_of
 from fedkeel.tables.files.cells import matching
 from fedkeel.tables.flow import Flow, listing
 from fedkeel.tables.formula.bases import Basis
@@ -141,7 +142,7 @@ def _set_aside(
     flows: Sequence[Flow], surveys: Sequence[Survey], outcome: Outcome, study: Study
 ) -> list[Flow]:
     """A site whose own intercept would be infinite says nothing about the other coefficients."""
-    if outcome.kind == "number" and study.family != "poisson":
+    if family_of(study.family, outcome.kind).least_squares:
         return list(flows)
     aside = {site for survey in surveys for site in survey.uniform}
     reason = f"{outcome.name} is the same in all its rows, so its own intercept would be infinite"

@@ -98,10 +98,6 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
     return Model(likelihood, model.totals, start, reference, model.entangled)
 
 
-def parameter_names(design: Design, family: str, columns: list[str]) -> list[str]:
-    return design.parameter_names(columns)
-
-
 def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
     """Agree on the design with the sites and ask for its totals, in three exchanges."""
     check_number("l2", l2, zero=True)

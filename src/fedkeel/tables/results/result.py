@@ -10,6 +10,7 @@ from fedkeel.errors import InputError
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
 from fedkeel.tables.results.estimates import Estimates, NoFit
+from fedkeel.tables.results.folder import save
 from fedkeel.tables.results.summary import Text, summary
 
 __all__ = ["Fit", "NoFit"]
@@ -61,8 +62,6 @@ class Fit(Estimates):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model, which `fk.load` reads, and its tables as CSV."""
-        from fedkeel.tables.results.saved import save
-
         save(self, folder)
 
     def __repr__(self) -> str:

@@ -18,7 +18,6 @@ from fedkeel.tables.files.cells import (
     tidy,
     to_number,
 )
-from fedkeel.tables.site.keys import in_order as in_order
 from fedkeel.tables.site.keys import key_of, plain_label, told_apart
 
 MAX_LEVELS = 10_000

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.terms import Factor
@@ -59,7 +60,7 @@ def disclose(
         groups = {
             factor: _groups(rows, factor, factor.column in categories) for term in terms for factor in term
         }
-        if study.family == "multinomial":
+        if study.family and "levels" in FAMILIES[study.family].kinds:
             groups[formula.outcome] = rows.category(formula.outcome.code).codes
         cells |= _cells(terms, groups, counted)
         counts += singling_out.by_expressions(rows, codes)

@@ -65,9 +65,9 @@ def by_design(design: "Design", rows: Rows, weights: np.ndarray) -> Counts:
         elif term not in (*rows.table.needed, "Intercept"):
             yield term, _rows_with_most_variation(values[weights > 0])
     offset = design.responses(rows).offset if design.offset_codes else None
-    if offset is not None and (design.outcome.kind != "number" or design.study.family == "poisson"):
+    if offset is not None and not design.family.least_squares:
         # A row counts by its expected events, and with two outcomes by those of the rarer.
-        exponent = -np.abs(offset) if design.outcome.kind == "binary" else offset
+        exponent = -np.abs(offset) if "binary" in design.family.kinds else offset
         yield (
             f"offset({' + '.join(design.offset_codes)})",
             _rows_with_most(weights * np.exp(exponent - exponent.max())),

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.tables.agree.spikes import Spikes
+from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.flow import Flow
 from fedkeel.tables.formula import syntax
@@ -25,7 +26,7 @@ IDENTIFIER = (
     "It looks like an identifier, not a category: take it out of the formula (after a dot, with - NAME). "
     "If it is a quantity or a date, give it as a number"
 )
-_OUTCOME_IS_CATEGORY: dict[str | None, bool] = {"multinomial": True, "gaussian": False, "poisson": False}
+_IS_CATEGORY = {"levels": True, "number": False}
 _QUANTITY = re.compile(r"[-+<>≤≥~$€£( ]*\d.*")
 _BAND = re.compile(r"\(?\d{1,3}(\.\d+)? ?(-|–|to|, ) ?\d{1,3}(\.\d+)?\D*")  # as of ages
 
@@ -120,7 +121,9 @@ def take_survey(table: Table, decided: dict[str, bool], refuse_identifiers: bool
             look_for_spikes(factor.code)
         return found
 
-    outcome = facts_of(formula.outcome, _OUTCOME_IS_CATEGORY.get(study.family))
+    outcome = facts_of(
+        formula.outcome, _IS_CATEGORY.get(FAMILIES[study.family].kinds[0]) if study.family else None
+    )
     facts = {factor.name: facts_of(factor) for factor in (*formula.factors, *formula.strata)}
     for code in (*formula.offsets, *filter(None, [formula.time])):
         look_for_spikes(code)
@@ -245,10 +248,12 @@ def _classes(rows: Rows, code: str) -> dict[str, tuple[str, ...]]:
 
 
 def _uniform(rows: Rows, code: str) -> tuple[str, ...]:
-    """The sites with one outcome value, which for counts must be 0."""
-    family = rows.table.study.family
-    if syntax.scaled_in(code) or family == "gaussian":
+    """The sites with one outcome value, at which their own intercept would be infinite."""
+    family = FAMILIES.get(rows.table.study.family or "")
+    if syntax.scaled_in(code) or (family and family.least_squares):
         return ()
     levels, held = _levels_by_site(rows, rows.value(code))
     single = {site: codes[0] for site, codes in zip(rows.table.sites, held, strict=True) if len(codes) == 1}
-    return tuple(site for site, code in single.items() if family != "poisson" or levels.numbers[code] == 0)
+    return tuple(
+        site for site, code in single.items() if not family or family.unbounded_at(levels.numbers[code])
+    )
