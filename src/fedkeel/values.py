@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import typing
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -58,7 +59,12 @@ _TRACED = (float, np.ndarray, jax.Array, Value)
 @functools.cache
 def _real_fields(kind: type) -> dict[str, bool]:
     """For each field, whether it is declared to take a float."""
-    return {field.name: "float" in str(field.type) for field in fields(kind)}
+    try:
+        hints = typing.get_type_hints(kind)
+    except NameError:  # a postponed annotation names a local class; a whole number then only compiles anew
+        hints = {}
+    declared = {field.name: hints.get(field.name) for field in fields(kind)}
+    return {name: float in (hint, *typing.get_args(hint)) for name, hint in declared.items()}
 
 
 def fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:

@@ -37,16 +37,16 @@ class Vector:
     __slots__ = ("leaves", "structure")
     __array_ufunc__ = None  # so that NumPy leaves `scalar * vector` to `__rmul__`
 
-    def __init__(self, leaves: Iterable[Any], structure: Any) -> None:
+    def __init__(self, leaves: Iterable[Array], structure: Any) -> None:
         self.leaves = tuple(leaves)
         self.structure = structure
 
     @classmethod
-    def of(cls, tree: Any) -> Vector:
+    def of(cls, tree: Tree) -> Vector:
         return cls(*jax.tree.flatten(tree))
 
     @property
-    def tree(self) -> Any:
+    def tree(self) -> Tree:
         """The values in the shape that the user gave them."""
         return jax.tree.unflatten(self.structure, self.leaves)
 
@@ -66,14 +66,14 @@ class Vector:
     def zeros(self) -> Vector:
         return self.map(lambda leaf: namespace(leaf).zeros_like(leaf))
 
-    def dot(self, other: Vector) -> Any:
+    def dot(self, other: Vector) -> Scalar:
         return reduce(operator.add, map(_dot, self.leaves, other.leaves))
 
-    def square(self) -> Any:
+    def square(self) -> Scalar:
         """The squared length, which stays exact in fractions."""
         return self.dot(self)
 
-    def norm(self) -> Any:
+    def norm(self) -> Scalar:
         return sqrt(self.square())
 
     def sqrt(self) -> Vector:
@@ -87,11 +87,11 @@ class Vector:
 
         return self.map(root)
 
-    def flat(self) -> Any:
+    def flat(self) -> Array:
         """All values as one array. Too slow for a local loop."""
         return namespace(*self.leaves).concatenate([ravel(leaf) for leaf in self.leaves])
 
-    def like(self, flat: Any) -> Vector:
+    def like(self, flat: Array) -> Vector:
         """The inverse of `flat`: a vector of these shapes and types. Leading axes of `flat` are kept."""
         leaves, start = [], 0
         for leaf in self.leaves:
@@ -101,21 +101,21 @@ class Vector:
             start = stop
         return Vector(leaves, self.structure)
 
-    def _apply(self, operation: Callable[[Any, Any], Any], other: Any) -> Vector:
+    def _apply(self, operation: Callable[[Any, Any], Any], other: Vector | Scalar) -> Vector:
         if isinstance(other, Vector):
             return Vector(map(operation, self.leaves, other.leaves), self.structure)
         return Vector([operation(leaf, scalar_for(leaf, other)) for leaf in self.leaves], self.structure)
 
-    def __add__(self, other: Any) -> Vector:
+    def __add__(self, other: Vector | Scalar) -> Vector:
         return self._apply(operator.add, other)
 
-    def __sub__(self, other: Any) -> Vector:
+    def __sub__(self, other: Vector | Scalar) -> Vector:
         return self._apply(operator.sub, other)
 
-    def __mul__(self, other: Any) -> Vector:
+    def __mul__(self, other: Vector | Scalar) -> Vector:
         return self._apply(operator.mul, other)
 
-    def __truediv__(self, other: Any) -> Vector:
+    def __truediv__(self, other: Vector | Scalar) -> Vector:
         return self._apply(operator.truediv, other)
 
     def __neg__(self) -> Vector:
@@ -131,11 +131,11 @@ class Vector:
         return self.leaves, self.structure
 
     @classmethod
-    def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> Vector:
+    def tree_unflatten(cls, structure: Any, leaves: Iterable[Array]) -> Vector:
         return cls(leaves, structure)
 
 
-def scalar_for(leaf: Any, scalar: Any) -> Any:
+def scalar_for(leaf: Array, scalar: Scalar) -> Scalar:
     """`scalar` in a form that does not widen the floating type of `leaf`."""
     if isinstance(scalar, np.generic | np.ndarray):
         return scalar.item()
@@ -144,11 +144,11 @@ def scalar_for(leaf: Any, scalar: Any) -> Any:
     return scalar
 
 
-def ravel(leaf: Any) -> Any:
+def ravel(leaf: Array) -> Array:
     return namespace(leaf).ravel(leaf)
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Array, b: Array) -> Scalar:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.dtype.char in "fd":
         return np.einsum("i,i", a.ravel(), b.ravel())  # not BLAS, whose threads would spin on busy cores
     product = a * b
@@ -160,49 +160,49 @@ def namespace(*values: Any) -> Any:
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_finite(tree: Any) -> bool:
+def is_finite(tree: Tree) -> bool:
     """Fractions, whole numbers and values that are being differentiated count as finite."""
     arrays = (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not isinstance(leaf, jax.core.Tracer))
     return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fV")
 
 
-def on_host(tree: Any) -> Any:
+def on_host(tree: Tree) -> Tree:
     """The tree with NumPy views in place of JAX's arrays, so that arithmetic on it compiles nothing."""
 
-    def view(leaf: Any) -> Any:
+    def view(leaf: Array) -> Any:
         concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
         return np.asarray(leaf) if concrete else leaf
 
     return jax.tree.map(view, tree)
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Scalar, a: Tree, b: Tree) -> Tree:
     """`a if condition else b`, for scalars, vectors or any two like pytrees, also in a trace."""
     if isinstance(condition, jax.core.Tracer):
         return jax.tree.map(lambda u, v: jnp.where(condition, u, v), a, b)
     return a if condition else b
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Scalar, b: Scalar) -> Scalar:
     return where(a < b, a, b)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Scalar, b: Scalar) -> Scalar:
     # A PyTorch tensor is not compared in Python, which would fetch it from its device.
     return a.clamp(min=b) if hasattr(a, "clamp") else where(a > b, a, b)
 
 
-def sqrt(value: Any) -> Any:
+def sqrt(value: Scalar) -> Scalar:
     """The root of a scalar that only rounding can have made negative."""
     value = maximum(value, 0) if hasattr(value, "clamp") else where(value < 0, 0, value)
     return math.sqrt(as_float(value)) if isinstance(value, Real | np.ndarray) else value**0.5
 
 
-def ratio(a: Any, b: Any) -> Any:
+def ratio(a: Scalar, b: Scalar) -> Scalar:
     """`a / b`, or NaN where `b` is zero."""
     return where(b == 0, math.nan, a / where(b == 0, 1, b))
 
@@ -212,7 +212,7 @@ def quotient(a: Scalar, b: Scalar) -> Scalar:
     return where(b > 0, a / where(b > 0, b, 1), 0 * a)
 
 
-def as_float(value: Any) -> float:
+def as_float(value: Scalar) -> float:
     try:
         return float(value)
     except OverflowError:  # a fraction has no upper limit

@@ -51,14 +51,6 @@ def test_max_pooling_sends_each_slope_where_jax_does_even_among_ties(window, str
     assert_same_gradient(pooled, np.random.default_rng(0).integers(3, size=(2, 7, 8, 5)).astype(float))
 
 
-@pytest.mark.parametrize("layer", [lambda x, w: x @ w, lambda x, w: x @ w.T, lambda x, w: (w @ x.T).T])
-def test_a_large_layer_in_any_layout_keeps_its_gradient(layer, monkeypatch):
-    monkeypatch.setattr(rewrites, "LARGE_LAYER", 20)
-    rng = np.random.default_rng(0)
-    rows, weights = rng.normal(size=(3, 6)), rng.normal(size=(6, 6))
-    assert_same_gradient(lambda x, w: jnp.sin(layer(x, w)).sum(), rows, weights)
-
-
 @pytest.mark.parametrize("engine", ["compiled", "eager"])
 def test_a_first_layer_that_the_loop_holds_transposed_takes_the_steps_of_its_transpose(engine):
     rng = np.random.default_rng(0)

@@ -20,7 +20,7 @@ from fedkeel.problems.keywords import call
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.trial import split
-from fedkeel.vector import Vector
+from fedkeel.vector import Tree, Vector
 
 KEY = np.uint32(0)
 
@@ -61,7 +61,7 @@ class HeldOut:
                 'as in metrics={"accuracy": lambda params, batch: ...}'
             )
 
-    def scores(self, model: Vector, buffers: Any) -> dict[str, float]:
+    def scores(self, model: Vector, buffers: Tree) -> dict[str, float]:
         columns: dict[str, float] = {}
         for name, held in self.sets.items():
             losses = [float(EagerSite(held, slot, KEY, buffers).loss(model)) for slot in range(len(held))]
@@ -113,7 +113,7 @@ def _try(name: str, held: Problem) -> tuple[Any, Any] | None:
 
 
 def _scorer(
-    held: Problem, model: Vector, buffers: Any
+    held: Problem, model: Vector, buffers: Tree
 ) -> tuple[list[Any], Any, Callable[[Metric, Any], Any]]:
     """What a metric sees of each client, the same for all rows, and the function that applies a metric."""
     objective = held.objective.given(buffers, KEY)

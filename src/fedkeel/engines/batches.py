@@ -6,10 +6,10 @@ import numpy as np
 
 from fedkeel.methods.site import Batches, Site
 from fedkeel.randomness import fold, shuffled
-from fedkeel.vector import namespace
+from fedkeel.vector import Key, Scalar, namespace
 
 
-def draw(site: Site, key: Any, batches: Batches, steps: Any, width: int) -> tuple[Any, Any]:
+def draw(site: Site, key: Key, batches: Batches, steps: Scalar, width: int) -> tuple[Any, Any]:
     """Row indices of shape (len(steps), width) for the given steps, and how many of each line count."""
     xp = namespace(key, site.rows, steps)
     starts, lengths = batches.span(site.rows, steps)

@@ -17,7 +17,7 @@ from fedkeel.engines.store import Store
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.site import Batches, Carry, Site, Usage
 from fedkeel.randomness import fold
-from fedkeel.vector import Vector
+from fedkeel.vector import Key, Scalar, Vector
 
 Compute = Callable[[Any, Any], Any]
 """A function of (batch, weights)."""
@@ -28,7 +28,7 @@ MOST_DRAWN_AHEAD = 2**20
 class CompiledSite(Site):
     """Padding repeats the site's own rows with weight zero, so it brings no NaN and no other site's data."""
 
-    def __init__(self, store: Store, shape: Shape, index: Any, key: Any) -> None:
+    def __init__(self, store: Store, shape: Shape, index: Scalar, key: Key) -> None:
         self.store, self.shape, self.objective = store, shape, store.objective
         self.index, self.weight, self.key = index, store.weights[index], fold(key, index)
         self.rows = store.most if store.fewest == store.most else store.rows[index]
@@ -55,7 +55,7 @@ class CompiledSite(Site):
         dtype = self.store.weights.dtype
         return counted.astype(dtype) / jnp.asarray(total, dtype)
 
-    def _chunk(self, number: Any) -> tuple[Any, Any]:
+    def _chunk(self, number: Scalar) -> tuple[Any, Any]:
         at = number * self.shape.chunk + jnp.arange(self.shape.chunk)
         unpadded = self.store.fewest == self.store.most == self.shape.chunk
         return self._take(jnp.minimum(at, self.rows - 1)), None if unpadded else self._weights(
@@ -82,7 +82,7 @@ class CompiledSite(Site):
         ahead = isinstance(batches.steps, int | np.integer) and 0 < batches.steps * width <= MOST_DRAWN_AHEAD
         table = draw(self, self.key, batches, jnp.arange(batches.steps), width) if ahead else None
 
-        def on_batch(step: Any, compute: Compute) -> Any:
+        def on_batch(step: Scalar, compute: Compute) -> Any:
             lines, line = (
                 (table, step) if table else (draw(self, self.key, batches, jnp.asarray([step]), width), 0)
             )
@@ -105,7 +105,7 @@ class CompiledSite(Site):
         flip = first_layer_flip(state.model, self.store.blocks, batches.steps)
         optimizer = flip(optimizer)
 
-        def step(number: Any, state: LoopState) -> LoopState:
+        def step(number: Scalar, state: LoopState) -> LoopState:
             model = flip(state.model)
             gradient = on_batch(number, lambda *batch: self._function("gradient")(model, *batch))
             return optimizer.advance(state, flip(gradient), self.objective.unused)

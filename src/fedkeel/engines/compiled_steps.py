@@ -11,7 +11,7 @@ from fedkeel.engines.rewrites import first_layer_flip, for_device
 from fedkeel.engines.store import aligned_room
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.problems.objective import Objective
-from fedkeel.vector import Key, Scalar, Tree, on_host, scalar_for
+from fedkeel.vector import Array, Batch, Key, Scalar, Tree, on_host, scalar_for
 
 MOST_STEPS = 128
 MOST_BYTES = 2**21  # of the rows of one call
@@ -33,7 +33,7 @@ def compiled_steps(
     objective: Objective,
     optimizer: LocalOptimizer,
     state: LoopState,
-    buffers: Any,
+    buffers: Tree,
     data: Any,
     steps: list[LocalStep],
     alone: bool,
@@ -69,20 +69,20 @@ def _steps(
     objective: Objective,
     optimizer: LocalOptimizer,
     carry: Any,
-    block: Any,
-    keys: Any,
-    scales: Any,
+    block: Batch,
+    keys: Array,
+    scales: Array,
     count: Any,
 ) -> Any:
     batches = jax.tree.map(lambda column: column.reshape(len(keys), -1, *column.shape[1:]), block)
     flip = first_layer_flip(carry[0].model, block, len(keys))
     optimizer = flip(optimizer)
 
-    def train(model: Any, buffers: Any, key: Any, batch: Any) -> Any:
+    def train(model: Any, buffers: Tree, key: Key, batch: Batch) -> Any:
         gradient, after = objective.given(buffers, key).train(flip(model), batch, None)
         return flip(gradient), after
 
-    def step(number: Any, carry: Any) -> Any:
+    def step(number: Scalar, carry: Any) -> Any:
         (state, buffers), batch = carry, jax.tree.map(lambda column: column[number], batches)
         gradient, after = for_device(train, objective)(state.model, buffers, keys[number], batch)
         after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, buffers)

@@ -9,10 +9,12 @@ import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.problems.objective import Objective
-from fedkeel.vector import Vector, on_host
+from fedkeel.vector import Array, Batch, Vector, on_host
 
 
-def differentiable(objective: Objective, quantity: str, batch: Any, weights: Any) -> Callable[[Vector], Any]:
+def differentiable(
+    objective: Objective, quantity: str, batch: Batch, weights: Array | None
+) -> Callable[[Vector], Any]:
     """The loss, gradient or both as a function that an uncompiled `jax.jvp` can pass through."""
     if quantity not in ("loss", "gradient", "loss_and_gradient"):
         raise InputError(f"a round that uses {quantity} cannot be differentiated on this problem")

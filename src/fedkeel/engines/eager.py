@@ -15,7 +15,7 @@ from fedkeel.exchange.reduce import gather, merge, stack, weigh
 from fedkeel.exchange.request import Request
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import is_finite, on_host
+from fedkeel.vector import Key, Tree, is_finite, on_host
 
 
 class Answer(NamedTuple):
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     buffers: Buffers | None = None
 
 
-def serve(site: EagerSite, request: Request, memory: Any) -> tuple[Answer, Any]:
+def serve(site: EagerSite, request: Request, memory: Tree) -> tuple[Answer, Any]:
     """Run a client function at one site. Returns its answer, and the memory that it proposes to keep."""
     reply, memory = request.client(site, memory, *request.message)
     buffers = None if site.new_buffers is None else Buffers.of(on_host(site.new_buffers))
@@ -79,7 +79,7 @@ class EagerEngine(Engine):
             lambda part: collect(self.answers(request, part), self.problem.weights), parts, threaded
         )
 
-    def site(self, index: int, key: Any) -> EagerSite:
+    def site(self, index: int, key: Key) -> EagerSite:
         return self.site_type(self.problem, index, key, self.buffers)
 
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:

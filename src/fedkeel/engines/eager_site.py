@@ -19,7 +19,7 @@ from fedkeel.methods.site import Batches, Carry, Site
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.randomness import fold
-from fedkeel.vector import Batch, Key, Scalar, Vector, is_traced, on_host
+from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector, is_traced, on_host
 
 
 class EagerSite(Site):
@@ -29,10 +29,10 @@ class EagerSite(Site):
         self,
         problem: Problem,
         slot: int,
-        key: Any,
-        buffers: Any,
+        key: Key,
+        buffers: Tree,
         index: int | None = None,
-        weight: Any = None,
+        weight: Scalar = None,
     ) -> None:
         self.problem, self.objective, self.data = problem, problem.objective, problem.clients[slot]
         self.rows = int(problem.rows[slot])
@@ -44,7 +44,7 @@ class EagerSite(Site):
         self._exchange_key = key
 
     @functools.cached_property
-    def key(self) -> Any:  # type: ignore[override]
+    def key(self) -> Key:
         return fold(self._exchange_key, self.index)
 
     def loop(self, go_on: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -87,7 +87,7 @@ class EagerSite(Site):
         return scaled(on_host(self._on(objective, quantity, vectors, rows)), scale)
 
     def _on(self, objective: Objective, quantity: str, vectors: tuple[Vector, ...], rows: Any) -> Any:
-        def compute(batch: Any, weights: Any) -> Any:
+        def compute(batch: Batch, weights: Array | None) -> Any:
             if not objective.jittable and is_traced(vectors):
                 return differentiable(objective, quantity, batch, weights)(*vectors)
             return getattr(objective, quantity)(*vectors, batch, weights)

@@ -18,7 +18,7 @@ from fedkeel.exchange.reduce import EACH, MAX, MIN, TOTAL, Reduction, by_field, 
 from fedkeel.exchange.task import Task
 from fedkeel.methods.site import Usage
 from fedkeel.problems.draws import check_traceable
-from fedkeel.vector import Tree, namespace
+from fedkeel.vector import Array, Key, Tree, namespace
 
 NOBODY = 2**31 - 1  # an index above every client's
 
@@ -29,24 +29,31 @@ class GroupReplies:
     """What a group returns. Apart from `total` and `bytes_each`, all has a leading axis over its clients."""
 
     total: Any
-    memory: Any
-    tally: Any
+    memory: Tree
+    tally: Array
     """Per client present: its rows' gradients and Hessians, and 1 if its reply was not finite."""
     bytes_each: int = field(metadata={"static": True})
 
 
 class _Slice(NamedTuple):
-    indices: Any
-    present: Any
-    memory: Any
+    indices: Array
+    present: Array
+    memory: Tree
 
 
-def _all_finite(tree: Any) -> Any:
+def _all_finite(tree: Tree) -> Any:
     return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), True)
 
 
 def run_group(
-    store: Store, group: Group, task: Task, name: str, memory: Any, message: Any, key: Any, check: bool = True
+    store: Store,
+    group: Group,
+    task: Task,
+    name: str,
+    memory: Tree,
+    message: Any,
+    key: Key,
+    check: bool = True,
 ) -> GroupReplies:
     """Without `check`, the tally does not say whose reply was not finite, which saves a pass over each."""
     turns, width = group.shape.turns, group.shape.width
@@ -57,7 +64,8 @@ def run_group(
 
         def served() -> tuple[Any, Tree, Usage]:
             site = CompiledSite(store, group.shape, client.indices, key)
-            return *getattr(task, name)(site, client.memory, *message), site.counts()
+            reply, kept = getattr(task, name)(site, client.memory, *message)
+            return reply, kept, site.counts()
 
         if not task.built_in:
             check_traceable(served, f"{type(task).__name__}.{name}")

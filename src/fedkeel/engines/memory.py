@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedkeel.vector import Array, Tree
+
 
 class StackedMemory:
     """One array for all, from which many small clients are gathered at once."""
@@ -66,8 +68,8 @@ class SeparateMemory:
         return np.array(sorted(self.own), np.intp)
 
 
-def _one_line(memory: Any) -> Any:
-    def line(leaf: Any) -> np.ndarray:
+def _one_line(memory: Tree) -> Any:
+    def line(leaf: Array) -> np.ndarray:
         return np.array(leaf, jax.dtypes.canonicalize_dtype(np.result_type(leaf)))[None]
 
     return jax.tree.map(line, memory)

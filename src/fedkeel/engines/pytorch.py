@@ -20,7 +20,7 @@ from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.objective import PIECE
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.vector import Vector, is_traced
+from fedkeel.vector import Array, Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
 
@@ -54,7 +54,7 @@ class TorchSite(EagerSite):
         end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))
         return jax.tree.map(data.as_array, state._replace(model=end))
 
-    def _on_device(self, leaf: Any) -> Any:
+    def _on_device(self, leaf: Array) -> Any:
         return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
 
     def batches(self, lines: list[Any]) -> Iterator[Any]:

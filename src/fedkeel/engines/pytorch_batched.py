@@ -23,7 +23,7 @@ from fedkeel.methods.site import Batches
 from fedkeel.problems.arrays import form
 from fedkeel.problems.objective import PIECE
 from fedkeel.problems.pytorch import data
-from fedkeel.vector import Tree, Vector, is_traced
+from fedkeel.vector import Batch, Key, Tree, Vector, is_traced
 
 MOST_VALUES = 2**27  # of the models that are on the device at once
 MOST_ROWS = 8 * PIECE  # in one step of all clients together
@@ -67,8 +67,8 @@ class _ResumingSite(TorchSite):
 
 
 def _same(a: Tree, b: Tree) -> bool:
-    alike = jax.tree.structure(a) == jax.tree.structure(b)
-    return alike and jax.tree.all(jax.tree.map(lambda u, v: u is v or np.array_equal(u, v), a, b))
+    (these, structure), (those, other) = map(jax.tree.flatten, (a, b))
+    return str(structure) == str(other) and all(map(np.array_equal, these, those))
 
 
 class BatchedTorchEngine(TorchEngine):
@@ -84,7 +84,7 @@ class BatchedTorchEngine(TorchEngine):
             self._finished = self._loops_together(request, block) if request.remember else {}
             yield from super().answers(request, block)
 
-    def site(self, index: int, key: Any) -> _ResumingSite:
+    def site(self, index: int, key: Key) -> _ResumingSite:
         site = _ResumingSite(self.problem, index, key, self.buffers)
         site.finished = self._finished.pop(index, None)
         return site
@@ -122,7 +122,7 @@ def _loops_at_once(loops: list[PausedLoop]) -> dict[int, FinishedLoop]:
     objective, network = first.objective, first.objective.network
     module = network.loaded(loops[0].state.model, first.buffers).module
 
-    def loss(leaves: tuple[Any, ...], buffers: Any, batch: Any) -> Any:
+    def loss(leaves: tuple[Any, ...], buffers: Tree, batch: Batch) -> Any:
         values = dict(zip(network.names, leaves, strict=True)) | (buffers or {})
         return network.loss(
             torch.func.functional_call(module, values, *network.arguments(batch[0])), batch[1]

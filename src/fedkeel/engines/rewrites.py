@@ -13,10 +13,9 @@ import numpy as np
 from jax import lax
 
 from fedkeel.problems.objective import Objective
-from fedkeel.vector import Vector
+from fedkeel.vector import Array, Scalar, Vector
 
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
-LARGE_LAYER = 2**18  # weights that do not fit a core's cache
 LARGEST_TILE = 16
 FLIPPED_LAYER, NARROWEST_FLIPPED = 2**16, 64
 FEWEST_FLIPPED_STEPS = 8  # which repay two transposes
@@ -27,16 +26,16 @@ def for_device(function: Callable[..., Any], objective: Objective) -> Callable[.
     return rewritten(function) if objective.convolves and jax.default_backend() == "cpu" else function
 
 
-def first_layer_flip(model: Vector, rows: Any, steps: Any) -> Callable[[Any], Any]:
+def first_layer_flip(model: Vector, rows: Any, steps: Scalar) -> Callable[[Any], Any]:
     """A function that transposes, in every vector of a tree, a first dense layer stored as (out, in).
 
-    It is its own inverse. XLA's product is a third quicker with (in, out) weights. A later layer is
-    multiplied both ways in each step, so it has nothing to gain.
+    It is its own inverse. XLA's product is quicker with (in, out) weights, by 3% of an MLP's round. A later
+    layer is multiplied both ways in each step, so it has nothing to gain.
     """
     widths = {math.prod(column.shape[1:]) for column in jax.tree.leaves(rows)}
     repays = jax.default_backend() == "cpu" and isinstance(steps, int) and steps >= FEWEST_FLIPPED_STEPS
 
-    def is_first_layer(leaf: Any) -> bool:
+    def is_first_layer(leaf: Array) -> bool:
         wide = leaf.ndim == 2 and leaf.size >= FLIPPED_LAYER and min(leaf.shape) >= NARROWEST_FLIPPED
         return wide and leaf.shape[1] in widths and leaf.shape[0] not in widths
 
@@ -66,7 +65,6 @@ def _evaluate(program: Any, inputs: list[Any]) -> list[Any]:
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *inputs], strict=True)
     )
-    flipped = {id(e.outvars[0]) for e in jaxpr.eqns if e.primitive is lax.transpose_p}
 
     def read(variables: Any) -> list[Any]:  # a literal holds its own value
         return [v.val if hasattr(v, "val") else values[v] for v in variables]
@@ -80,8 +78,6 @@ def _evaluate(program: Any, inputs: list[Any]) -> list[Any]:
             results = [_channels_last(*operands, **settings)]
         elif primitive is lax.select_and_scatter_add_p and _is_tiled_max_pool(**settings):
             results = [_to_first_largest(*operands, window=settings["window_dimensions"])]
-        elif primitive is lax.dot_general_p:
-            results = [_weights_first(*operands, flipped=id(equation.invars[1]) in flipped, **settings)]
         else:
             results = primitive.bind(*operands, **primitive.get_bind_params(settings))
             results = results if primitive.multiple_results else [results]
@@ -89,7 +85,7 @@ def _evaluate(program: Any, inputs: list[Any]) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-def _channels_last(rows: Any, kernel: Any, *, dimension_numbers: Any, **settings: Any) -> Any:
+def _channels_last(rows: Any, kernel: Array, *, dimension_numbers: Any, **settings: Any) -> Any:
     """A convolution of (N, H, W, C) rows and (H, W, I, O) kernels. Other layouts are 25 times slower."""
     # Each layout lists its two named axes and then its spatial ones.
     (batch, channel, *space), (out, in_, *window), (out_batch, out_channel, *out_space) = dimension_numbers
@@ -103,23 +99,12 @@ def _channels_last(rows: Any, kernel: Any, *, dimension_numbers: Any, **settings
     return lax.optimization_barrier(result).transpose(np.argsort((out_batch, *out_space, out_channel)))
 
 
-def _weights_first(rows: Any, weights: Any, *, flipped: bool, dimension_numbers: Any, **settings: Any) -> Any:
-    """x Wᵀ as (W xᵀ)ᵀ. The right factor is repacked at each product, so it should be the small one."""
-    ((row_axis, weight_axis), batch), large = dimension_numbers, weights.size >= max(LARGE_LAYER, rows.size)
-    along_memory = weight_axis == ((0,) if flipped else (1,))
-    if not (large and rows.ndim == weights.ndim == 2 and batch == ((), ()) and along_memory):
-        return lax.dot_general_p.bind(rows, weights, dimension_numbers=dimension_numbers, **settings)
-    swapped = (weight_axis, row_axis), batch
-    product = lax.dot_general_p.bind(weights, rows, dimension_numbers=swapped, **settings)
-    return lax.optimization_barrier(product).T
-
-
 def _is_tiled_max_pool(select_prim: Any, window_dimensions: Any, window_strides: Any, padding: Any) -> bool:
     tiles = window_dimensions == window_strides and not np.any(padding)
     return select_prim is lax.ge_p and tiles and np.prod(window_dimensions) <= LARGEST_TILE
 
 
-def _to_first_largest(slopes: Any, image: Any, *, window: tuple[int, ...]) -> Any:
+def _to_first_largest(slopes: Array, image: Array, *, window: tuple[int, ...]) -> Any:
     """The gradient of max pooling: each tile's slope goes to the first of its largest values."""
     covered = tuple(np.multiply(slopes.shape, window))
     tiles = image[tuple(map(slice, covered))].reshape(np.column_stack([slopes.shape, window]).ravel())

@@ -20,7 +20,7 @@ from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method
 from fedkeel.problems.draws import check_traceable
-from fedkeel.vector import Vector, on_host
+from fedkeel.vector import Array, Key, Scalar, Vector, on_host
 
 MOST_ROUNDS = 256
 MOST_VALUES = 2**20  # of the models that one call returns
@@ -101,12 +101,12 @@ class ScannedRounds(Rounds):
 
 
 def scan(
-    federated: Federated, method: Method, whole: Whole, seed_key: Any, done: Any, count: Any, capacity: int
+    federated: Federated, method: Method, whole: Whole, seed_key: Key, done: Scalar, count: Any, capacity: int
 ) -> tuple[Any, Whole, Any, Record]:
     """Up to `count` rounds, ending after one that is not finite."""
 
     @jax.jit  # so that asking for its shapes does not trace it twice
-    def one(whole: Whole, taken: Any) -> tuple[Whole, tuple[Any, Record]]:
+    def one(whole: Whole, taken: Scalar) -> tuple[Whole, tuple[Any, Record]]:
         whole, record = whole_round(federated, method, whole, seed_key, done + taken + 1)
         return whole, (whole.state.model.flat(), record)
 
@@ -130,9 +130,9 @@ def scan(
 
 
 def _evaluate(
-    federated: Federated, evaluation: Evaluation, seed_key: Any, template: Vector, models: Any, count: Any
+    federated: Federated, evaluation: Evaluation, seed_key: Key, template: Vector, models: Array, count: Any
 ) -> Any:
-    def at(number: Any, seen: Any) -> Any:
+    def at(number: Scalar, seen: Any) -> Any:
         pooled = whole_evaluation(federated, evaluation.client, seed_key, template.like(models[number]))
         return seen.at[number].set(jnp.asarray(summary(pooled), seen.dtype))
 

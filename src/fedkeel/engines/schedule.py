@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from fedkeel.engines.compiler import Tuning
 from fedkeel.engines.engine import CORES
 from fedkeel.problems.problem import Problem
+from fedkeel.vector import Array
 
 CPU_VALUES = 2**17  # the values that clients run side by side may touch, so that they stay in a core's cache
 ACCELERATOR_VALUES = 2**26
@@ -35,8 +36,8 @@ class Shape(NamedTuple):
 class Group:
     """The clients of one compiled call, filled up with absent copies of the last."""
 
-    indices: Any
-    present: Any
+    indices: Array
+    present: Array
     shape: Shape = field(metadata={"static": True})
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
+from fedkeel.vector import Array, Tree
 
 _ALIGNMENT = 64
 STREAMED_SHARE = 1 / 20
@@ -28,10 +29,10 @@ class Store:
     """One block of rows per client, end to end and unpadded. A site indexes only its own block."""
 
     objective: Objective
-    blocks: Any
-    starts: Any
+    blocks: Tree
+    starts: Array
     rows: Any
-    weights: Any
+    weights: Array
     fewest: int = field(metadata=_STATIC)
     most: int = field(metadata=_STATIC)
     divisor: int = field(metadata=_STATIC)

@@ -17,6 +17,7 @@ from fedkeel.exchange.reduce import finish, merge
 from fedkeel.exchange.task import ClientFunction, task_and_name
 from fedkeel.methods.base import Method, Observed
 from fedkeel.randomness import fold
+from fedkeel.vector import Key, Scalar
 
 
 class Federated(NamedTuple):
@@ -38,9 +39,9 @@ class Whole(NamedTuple):
 @dataclass(frozen=True)
 class Record:
     observed: Observed
-    gradients: Any
-    hessians: Any
-    failing_site: Any
+    gradients: Scalar
+    hessians: Scalar
+    failing_site: Scalar
     """The first client whose reply was not finite, or NOBODY."""
     traffic: Ledger = field(metadata={"static": True})
     columns: tuple[str, ...] = field(metadata={"static": True})
@@ -53,7 +54,7 @@ class TracedClients:
     buffers = None
 
     def __init__(
-        self, federated: Federated, memory: list[Any], seed_key: Any, round_: Any, sampled: bool = False
+        self, federated: Federated, memory: list[Any], seed_key: Key, round_: Scalar, sampled: bool = False
     ) -> None:
         self.store, self.groups = federated
         self.count, self.round, self.key = len(self.store.rows), round_, fold(seed_key, round_)
@@ -92,7 +93,7 @@ class TracedClients:
 
 
 def whole_round(
-    federated: Federated, method: Method, whole: Whole, seed_key: Any, round_: Any, sampled: bool = False
+    federated: Federated, method: Method, whole: Whole, seed_key: Key, round_: Scalar, sampled: bool = False
 ) -> tuple[Whole, Record]:
     clients = TracedClients(federated, whole.memory, seed_key, round_, sampled)
     state, observed = method.round(clients, whole.state)
@@ -102,6 +103,6 @@ def whole_round(
     return after, clients.record(observed)
 
 
-def whole_evaluation(federated: Federated, client: ClientFunction, seed_key: Any, *message: Any) -> Any:
+def whole_evaluation(federated: Federated, client: ClientFunction, seed_key: Key, *message: Any) -> Any:
     """An uncharged exchange that uses no memory."""
     return TracedClients(federated, [None] * len(federated.groups), seed_key, 0).exchange(client, *message)

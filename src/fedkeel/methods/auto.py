@@ -10,7 +10,7 @@ docs/auto.md states the method. The first trial is the mean of the clients' own 
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from fedkeel.methods.local_solver import hessian_times, minimise, solve
 from fedkeel.methods.probes import MOST_PAIRS, as_probes, learn
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
-from fedkeel.vector import Vector, minimum, quotient, scalar_for
+from fedkeel.vector import Scalar, Vector, minimum, quotient, scalar_for
 
 LOCAL_STEPS = 32
 FIRST_PROX = 0.005  # times a client's curvature along its gradient
@@ -33,21 +33,21 @@ FIRST_SOLVING_ROUND = 12  # an easy problem is done by then, at a third of the l
 
 
 class Opening(NamedTuple):
-    loss: Annotated[Any, MEAN]
+    loss: Annotated[Scalar, MEAN]
     gradient: Annotated[Vector, MEAN]
     change: Annotated[Vector, MEAN]
     product: Annotated[Vector, MEAN]
-    curvature: Annotated[Any, MEAN]
-    prox: Annotated[Any, MEAN]
-    steps: Annotated[Any, MEAN]
+    curvature: Annotated[Scalar, MEAN]
+    prox: Annotated[Scalar, MEAN]
+    steps: Annotated[Scalar, MEAN]
 
 
 class Reply(NamedTuple):
-    loss: Annotated[Any, MEAN]
+    loss: Annotated[Scalar, MEAN]
     gradient: Annotated[Vector, MEAN]
     products: Annotated[tuple[Vector, ...], MEAN]
     solution: Annotated[Vector | None, MEAN] = None
-    steps: Annotated[Any, MEAN] = None
+    steps: Annotated[Scalar, MEAN] = None
 
 
 @saved_as("auto.State")
@@ -81,7 +81,7 @@ class Auto(Method):
         return Reply(*site.loss_and_gradient(x), products), None
 
     def client_solve(
-        self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...], target: Vector, prox: Any
+        self, site: Site, memory: None, x: Vector, probes: tuple[Vector, ...], target: Vector, prox: Scalar
     ) -> tuple[Reply, None]:
         solution, steps = solve(site, x, target, prox, self.local_steps or LOCAL_STEPS)
         return self.client(site, memory, x, probes)[0]._replace(solution=solution, steps=steps * 1.0), None

@@ -27,7 +27,7 @@ from fedkeel.methods.noisy_guard import NoisyGuard
 from fedkeel.methods.settling import Settling
 from fedkeel.methods.site import Site
 from fedkeel.methods.whitening import whiten
-from fedkeel.vector import Vector
+from fedkeel.vector import Scalar, Vector
 
 LOCAL_STEPS = 40
 STEPS_PER_PROBE = 40  # a probe takes three batches, so probing adds 7.5% to the local work
@@ -43,10 +43,10 @@ class ClientMemory(NamedTuple):
 
 class Reply(NamedTuple):
     change: Annotated[Vector, MEAN]
-    square: Annotated[Any, MEAN]
+    square: Annotated[Scalar, MEAN]
     control_change: Annotated[Vector, SUM]
-    step: Annotated[Any, MEAN]
-    loss: Annotated[Any, MEAN] = None
+    step: Annotated[Scalar, MEAN]
+    loss: Annotated[Scalar, MEAN] = None
     scale: Annotated[Scale | None, MEAN] = None
 
 

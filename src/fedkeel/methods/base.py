@@ -12,7 +12,7 @@ from fedkeel.exchange.stable_names import saved_as
 from fedkeel.exchange.task import ClientFunction, Task
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.values import check_choice, fields, given_fields
-from fedkeel.vector import Vector
+from fedkeel.vector import Key, Scalar, Tree, Vector
 
 Observed = dict[str, Any]
 """Numbers that a round noticed, which become columns of the history."""
@@ -30,13 +30,13 @@ class Clients(Protocol):
     """All clients, present or not."""
     sampled: bool
     """Whether a round may leave some out."""
-    round: Any
+    round: Scalar
     """1 for the first round; 0 in `Method.start`, where every client is present."""
-    buffers: Any
+    buffers: Tree
     """The model's buffers. A method that returns to an earlier model puts back those of that time."""
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Key:
         """32 random bits for the server's own choices, new in each round."""
 
     def exchange(self, client: ClientFunction, *message: Any) -> Any:
@@ -130,7 +130,7 @@ class Method(Task):
         """The method to run where the loss may draw random numbers, as dropout does."""
         return self
 
-    def memory(self, model: Vector) -> Any:
+    def memory(self, model: Vector) -> Tree:
         """What each client remembers at first: a pytree whose shapes then stay the same."""
         return None
 

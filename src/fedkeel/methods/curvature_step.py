@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedkeel.exchange.stable_names import saved_as
 from fedkeel.methods.local_solver import hessian_times
 from fedkeel.methods.site import Site
-from fedkeel.vector import Vector, maximum, minimum, quotient, where
+from fedkeel.vector import Scalar, Vector, maximum, minimum, quotient, where
 
 STEP = 1.3  # over the curvature; 2 is the edge of stability
 REACH = 0.1  # the longest local step as a share of the model's length, where curvature says too little
@@ -21,8 +21,8 @@ FALL_PROBES = 6
 class Scale(NamedTuple):
     """What sets a local step's size and its greatest length. Zero is unknown."""
 
-    curvature: Any = 0.0
-    gradient_square: Any = 0.0
+    curvature: Scalar = 0.0
+    gradient_square: Scalar = 0.0
 
     def following(self, measured: Scale, probes: int) -> Scale:
         """The server's running mean, after that many `probes`."""
@@ -38,8 +38,8 @@ class Scale(NamedTuple):
 class Pace(NamedTuple):
     """The server's factors on the step and on the clip."""
 
-    gain: Any
-    slack: Any
+    gain: Scalar
+    slack: Scalar
 
     @classmethod
     def after(cls, rounds: int, guard_gain: float, settling_gain: float, minibatches: bool) -> Pace:
@@ -50,7 +50,7 @@ class Pace(NamedTuple):
         return cls(gain, (1 + rounds / LOOSENING_ROUNDS) / settling_gain**0.5)
 
 
-def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Any, Scale]:
+def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Scalar, Scale]:
     """A batch's loss, and the scale by 2 steps of power iteration from its gradient. It takes 3 batches."""
     loss, gradient = site.loss_and_gradient(x, batch_size)
     image = gradient
@@ -59,7 +59,7 @@ def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Any, Scale]:
     return loss, Scale(image.norm(), gradient.square())
 
 
-def step_and_clip(x: Vector, own: Scale, pooled: Scale, pace: Pace) -> tuple[Any, Any]:
+def step_and_clip(x: Vector, own: Scale, pooled: Scale, pace: Pace) -> tuple[Scalar, Scalar]:
     curvature, square = map(maximum, own, pooled)  # a stiff client slows only itself
     length, reach = square**0.5, pace.gain * REACH * maximum(x.norm(), 1)
     step = where(curvature > 0, quotient(pace.gain * STEP, curvature), quotient(reach, length))

@@ -12,18 +12,18 @@ from fedkeel.methods.base import Clients, Observed
 from fedkeel.methods.local import LocalMethod, spread
 from fedkeel.methods.site import Path, Site
 from fedkeel.values import check_number
-from fedkeel.vector import Vector
+from fedkeel.vector import Scalar, Tree, Vector
 
 
 class Reply(NamedTuple):
     change: Annotated[Vector, MEAN]
-    square: Annotated[Any, MEAN]
+    square: Annotated[Scalar, MEAN]
 
 
 @saved_as("fedavg.State")
 class State(NamedTuple):
     model: Vector
-    optimizer: Any
+    optimizer: Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class FedAvg(LocalMethod):
     def start(self, clients: Clients, model: Vector) -> State:
         return State(model, self.start_server(model))
 
-    def client(self, site: Site, memory: None, x: Vector, step: Any) -> tuple[Reply, None]:
+    def client(self, site: Site, memory: None, x: Vector, step: Scalar) -> tuple[Reply, None]:
         change = self.descend(site, x, step).end - x
         return Reply(change, change.square()), None
 
@@ -53,5 +53,5 @@ class FedProx(FedAvg):
         super().__post_init__()
         check_number("mu", self.mu, zero=True)
 
-    def descend(self, site: Site, x: Vector, scheduled_step: Any = None, **more: Any) -> Path:
+    def descend(self, site: Site, x: Vector, scheduled_step: Scalar = None, **more: Any) -> Path:
         return super().descend(site, x, scheduled_step, prox=self.mu, **more)

@@ -8,7 +8,7 @@ a_i is the sum of the factors that client i's K gradients have in y_i − x, and
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MEAN
@@ -17,13 +17,13 @@ from fedkeel.methods.fedavg import State
 from fedkeel.methods.local import LocalMethod, spread
 from fedkeel.methods.site import Site
 from fedkeel.values import check_number
-from fedkeel.vector import Vector, where
+from fedkeel.vector import Scalar, Vector, where
 
 
 class Reply(NamedTuple):
     change_per_step: Annotated[Vector, MEAN]
-    square: Annotated[Any, MEAN]
-    effective_steps: Annotated[Any, MEAN]
+    square: Annotated[Scalar, MEAN]
+    effective_steps: Annotated[Scalar, MEAN]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,14 +39,14 @@ class FedNova(LocalMethod):
     def start(self, clients: Clients, model: Vector) -> State:
         return State(model, self.start_server(model))
 
-    def client(self, site: Site, memory: None, x: Vector, step: Any) -> tuple[Reply, None]:
+    def client(self, site: Site, memory: None, x: Vector, step: Scalar) -> tuple[Reply, None]:
         path = self.descend(site, x, step, prox=self.mu)
         work = steps = path.steps  # a_i, and the client's part of τ
         if self.momentum is not None:
             rho = self.momentum
             work = steps = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
         elif self.mu is not None:
-            eta: Any = self.step if step is None else step
+            eta: Scalar = self.step if step is None else step
             pull = self.mu * eta
             work = where(pull > 0, (1 - (1 - pull) ** steps) / where(pull > 0, pull, 1), steps)
         change = (path.end - x) / work

@@ -8,7 +8,7 @@ FedOpt (Reddi et al., 2021, Algorithm 2):  m ← β₁m + (1 − β₁)Δ, and x
     FedYogi     v ← v − (1 − β₂)Δ² sign(v − Δ²)
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 from fedkeel.errors import InputError
@@ -30,7 +30,7 @@ class _OwnOptimizer(FedAvg):
 
     def without_optimizer(self) -> LocalMethod:
         settings = {field.name: getattr(self, field.name) for field in fields(FedAvg)}
-        return FedAvg(**settings | {"server_step": 1})
+        return replace(FedAvg(**settings), server_step=1)
 
 
 @dataclass(frozen=True, kw_only=True)

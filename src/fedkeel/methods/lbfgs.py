@@ -5,7 +5,7 @@ a line search, the guard limits the step's length and takes each exchange as one
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
 from fedkeel.exchange.stable_names import saved_as
@@ -13,11 +13,11 @@ from fedkeel.methods.base import Clients, Method, Observed, finite_reply
 from fedkeel.methods.guard import Search, Visited, flatten
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count
-from fedkeel.vector import Vector
+from fedkeel.vector import Scalar, Vector
 
 
 class Reply(NamedTuple):
-    loss: Annotated[Any, MEAN]
+    loss: Annotated[Scalar, MEAN]
     gradient: Annotated[Vector, MEAN]
 
 

@@ -12,7 +12,7 @@ from fedkeel.methods.local_optimizers import LOCAL_OPTIMIZERS
 from fedkeel.methods.local_work import LocalWork, Step
 from fedkeel.methods.site import Path, Site
 from fedkeel.values import check_choice, check_count, check_number
-from fedkeel.vector import Vector, is_traced, maximum, on_host, sqrt
+from fedkeel.vector import Scalar, Tree, Vector, is_traced, maximum, on_host, sqrt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class LocalMethod(Method):
             raise InputError(f"the schedule gives a step of {step}; each must be finite and at least 0")
         return step
 
-    def descend(self, site: Site, x: Vector, scheduled_step: Any = None, **more: Any) -> Path:
+    def descend(self, site: Site, x: Vector, scheduled_step: Scalar = None, **more: Any) -> Path:
         """The local steps with these settings. `more` goes to `Site.descend`, and may replace `steps`."""
         return site.descend(
             x,
@@ -108,11 +108,11 @@ class LocalMethod(Method):
         """The method with the same local steps and a plain server. Both rest at the same models."""
         return replace(self, server_optimizer=None)
 
-    def start_server(self, model: Vector) -> Any:
+    def start_server(self, model: Vector) -> Tree:
         """The first state of the server's optimiser."""
         return None if self.optimizer is None else on_host(self.optimizer.init(model.tree))
 
-    def move_server(self, model: Vector, change: Vector, optimizer: Any) -> tuple[Vector, Any]:
+    def move_server(self, model: Vector, change: Vector, optimizer: Tree) -> tuple[Vector, Any]:
         """The next model and optimiser state, given the clients' mean change."""
         if self.optimizer is not None:
             from_optax = type(self.optimizer).__module__.startswith("optax")
@@ -123,6 +123,6 @@ class LocalMethod(Method):
         return model + self.server_step * change, optimizer
 
 
-def spread(change: Vector, square: Any) -> Observed:
+def spread(change: Vector, square: Scalar) -> Observed:
     """How the clients' endpoints lie, from the means of y_i − x and of its squared length."""
     return {"disagreement": maximum(square - change.square(), 0), "drift": sqrt(square)}

@@ -1,5 +1,6 @@
 """The local optimisers that users name, as chains of stages. Their steps are those of `torch.optim`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +51,7 @@ def stages(
     """The chain for the keywords of `Site.descend`."""
     check_choice("local_optimizer", local_optimizer, LOCAL_OPTIMIZERS)
 
-    def given(kind: type[Stage], setting: Scalar | Vector | None, *more: Vector) -> list[Stage]:
+    def given(kind: Callable[..., Stage], setting: Scalar | Vector | None, *more: Vector) -> list[Stage]:
         return [] if setting is None else [kind(setting, *more)]
 
     # Clipping follows the correction, so that the pooled minimiser stays a fixed point.

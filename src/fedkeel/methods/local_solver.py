@@ -1,10 +1,10 @@
 """The local work of Auto's clients, which needs no step size. It runs traced or on NumPy alike."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedkeel.methods.site import Site
-from fedkeel.vector import Vector, quotient, where
+from fedkeel.vector import Scalar, Vector, quotient, where
 
 RESIDUAL = 0.03
 """A local solution only has to point the way, since the server corrects it."""
@@ -22,15 +22,15 @@ class Iterate(NamedTuple):
     solution: Vector
     residual: Vector
     direction: Vector
-    steps: Any
-    convex: Any
+    steps: Scalar
+    convex: Scalar
 
 
-def solve(site: Site, x: Vector, target: Vector, prox: Any, most_steps: Any) -> tuple[Vector, Any]:
+def solve(site: Site, x: Vector, target: Vector, prox: Scalar, most_steps: Scalar) -> tuple[Vector, Scalar]:
     """(H_i + prox·I)⁻¹·target by conjugate gradients, and the steps taken. Negative curvature ends it."""
     enough = RESIDUAL**2 * target.square()
 
-    def go_on(at: Iterate) -> Any:
+    def go_on(at: Iterate) -> Scalar:
         return at.convex & (at.steps < most_steps) & (at.residual.square() > enough)
 
     def advance(at: Iterate) -> Iterate:
@@ -47,22 +47,22 @@ def solve(site: Site, x: Vector, target: Vector, prox: Any, most_steps: Any) -> 
 
 class Descent(NamedTuple):
     model: Vector
-    value: Any
+    value: Scalar
     gradient: Vector
-    share: Any
+    share: Scalar
     """Of the full Newton step; cut after each step that raised the value."""
-    steps: Any
-    tries: Any
+    steps: Scalar
+    tries: Scalar
 
 
 def minimise(
-    site: Site, x: Vector, loss: Any, gradient: Vector, prox: Any, most_steps: int
-) -> tuple[Vector, Any]:
+    site: Site, x: Vector, loss: Scalar, gradient: Vector, prox: Scalar, most_steps: int
+) -> tuple[Vector, Scalar]:
     """Roughly argmin f_i(y) + (prox/2)‖y − x‖², by a few damped Newton steps, and the products they took."""
     tries = min(NEWTON_STEPS, most_steps)
     enough = RESIDUAL**4 * gradient.square()
 
-    def go_on(at: Descent) -> Any:
+    def go_on(at: Descent) -> Scalar:
         return (at.tries < tries) & (at.gradient.square() > enough)
 
     def advance(at: Descent) -> Descent:

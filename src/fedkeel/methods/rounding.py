@@ -1,11 +1,9 @@
 """What floating-point rounding hides from a server that compares losses and models."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
-from fedkeel.vector import Vector
+from fedkeel.vector import Scalar, Vector
 
 
 def rounding_of(model: Vector) -> float:
@@ -14,7 +12,7 @@ def rounding_of(model: Vector) -> float:
     return max(0 if dtype.hasobject else float(jnp.finfo(dtype).eps) for dtype in types)
 
 
-def loss_change(before: Any, after: Any, mean_slope: Any, rounding: float) -> Any:
+def loss_change(before: Scalar, after: Scalar, mean_slope: Scalar, rounding: float) -> Scalar:
     """`after − before`, or where that may be mere rounding, the trapezoid rule's value of it.
 
     `mean_slope` is the move times the mean of the gradients at its ends. It is exact for a quadratic,

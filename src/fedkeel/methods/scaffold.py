@@ -16,12 +16,12 @@ from fedkeel.methods.local import LocalMethod, spread
 from fedkeel.methods.secants import Squares, secants, usual_square
 from fedkeel.methods.site import Site
 from fedkeel.values import check_choice, check_count
-from fedkeel.vector import Scalar, Vector, sqrt
+from fedkeel.vector import Scalar, Tree, Vector, sqrt
 
 
 class Reply(NamedTuple):
     change: Annotated[Vector | None, MEAN] = None
-    square: Annotated[Any, MEAN] = None
+    square: Annotated[Scalar, MEAN] = None
     control_change: Annotated[Vector | None, SUM] = None  # Σ p_i, so c stays the mean over all clients
     squares: Annotated[Squares | None, MEAN] = None  # of the control's change, for the secants
 
@@ -31,7 +31,7 @@ class State(NamedTuple):
     model: Vector
     control: Vector
     control_point: Vector  # the server model from which the controls were last refreshed
-    optimizer: Any
+    optimizer: Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,8 @@ class Scaffold(LocalMethod):
         return State(model, control, model, self.start_server(model))
 
     def client(
-        self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any, unit: Scalar = None
-    ) -> tuple[Reply, Any]:
+        self, site: Site, own: Vector, x: Vector, shared: Vector, step: Scalar, unit: Scalar = None
+    ) -> tuple[Reply, Tree]:
         path = self.descend(site, x, step, offset=shared - own, mean_gradient=self.controls == "path")  # (3)
         reply = Reply()
         if self.controls == "lagged":  # (4), Option I

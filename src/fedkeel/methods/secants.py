@@ -8,7 +8,7 @@ from fedkeel.exchange.task import Task
 from fedkeel.methods.base import Clients, Method, Observed
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.methods.site import Site
-from fedkeel.vector import Scalar, Vector, maximum, quotient, ratio, scalar_for, sqrt
+from fedkeel.vector import Scalar, Tree, Vector, maximum, quotient, ratio, scalar_for, sqrt
 
 POWER = 4
 MOST_RELATIVE_SQUARE = 1e4  # so that a weight stays within float32
@@ -63,7 +63,7 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe(Task):
-    def client(self, site: Site, memory: Any, before: Vector, after: Vector) -> tuple[Reply, Any]:
+    def client(self, site: Site, memory: Tree, before: Vector, after: Vector) -> tuple[Reply, Tree]:
         change = site.gradient(after) - site.gradient(before)
         return Reply(change, Squares.of(change, usual_square(after - before, None))), memory
 
@@ -90,7 +90,7 @@ class WithSecants(Method):
     def built_in(self) -> bool:
         return self.method.built_in
 
-    def memory(self, model: Vector) -> Any:
+    def memory(self, model: Vector) -> Tree:
         return self.method.memory(model)
 
     def start(self, clients: Clients, model: Vector) -> Any:

@@ -17,7 +17,7 @@ from fedkeel.methods.local import LocalMethod
 from fedkeel.methods.site import Site
 from fedkeel.randomness import below, fold
 from fedkeel.values import check_count
-from fedkeel.vector import Vector, namespace, where
+from fedkeel.vector import Scalar, Tree, Vector, namespace, where
 
 CHOICE, KEEP, PLACE = range(-3, 0)  # the server's random draws, apart from the exchanges' 1, 2, …
 
@@ -32,7 +32,7 @@ class Reply(NamedTuple):
 class State(NamedTuple):
     model: Vector
     control: Vector
-    optimizer: Any
+    optimizer: Tree
     draw: Vector | None
 
 
@@ -68,9 +68,9 @@ class ClientSelection(LocalMethod):
         return Reply(refreshed), refreshed
 
     def client(
-        self, site: Site, own: Vector, x: Vector, shared: Vector, step: Any, chosen: Any, draw: Any
+        self, site: Site, own: Vector, x: Vector, shared: Vector, step: Scalar, chosen: Scalar, draw: Any
     ) -> tuple[Reply, Vector]:
-        def change(steps: Any) -> Vector:
+        def change(steps: Scalar) -> Vector:
             taken = where(site.index == chosen, steps, 0)
             return self.descend(site, x, step, steps=taken, offset=shared - own).end - x
 

@@ -6,18 +6,18 @@ They are plain arithmetic on vectors, so that a round compiles nothing.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fedkeel.vector import Vector
+from fedkeel.vector import Scalar, Tree, Vector
 
 
 class Momentum(NamedTuple):
     """m ← β m + Δ, and the update is m."""
 
-    beta: Any
+    beta: Scalar
 
-    def init(self, params: Any) -> Vector:
+    def init(self, params: Tree) -> Vector:
         return Vector.of(params).zeros()
 
-    def update(self, gradient: Any, velocity: Vector, params: Any = None) -> tuple[Any, Vector]:
+    def update(self, gradient: Tree, velocity: Vector, params: Tree = None) -> tuple[Tree, Vector]:
         velocity = self.beta * velocity - Vector.of(gradient)
         return velocity.tree, velocity
 
@@ -25,16 +25,16 @@ class Momentum(NamedTuple):
 class Adaptive(NamedTuple):
     """m ← β₁ m + (1 − β₁) Δ, and the update is m/(√v + τ), from m = v = 0 and with no bias correction."""
 
-    beta1: Any
-    tau: Any
+    beta1: Scalar
+    tau: Scalar
     second_moment: Callable[[Vector, Vector], Vector]
     """The next v, from v and Δ²."""
 
-    def init(self, params: Any) -> tuple[Vector, Vector]:
+    def init(self, params: Tree) -> tuple[Vector, Vector]:
         zero = Vector.of(params).zeros()
         return zero, zero
 
-    def update(self, gradient: Any, moments: tuple[Vector, Vector], params: Any = None) -> tuple[Any, Any]:
+    def update(self, gradient: Tree, moments: tuple[Vector, Vector], params: Tree = None) -> tuple[Any, Any]:
         change = -Vector.of(gradient)
         first = self.beta1 * moments[0] + (1 - self.beta1) * change
         second = self.second_moment(moments[1], change * change)

@@ -16,21 +16,21 @@ Carry = TypeVar("Carry")
 class Usage(NamedTuple):
     """Rows that a site has worked on in this exchange."""
 
-    gradients: Any = 0
-    hessians: Any = 0
-    drawn: Any = 0
+    gradients: Scalar = 0
+    hessians: Scalar = 0
+    drawn: Scalar = 0
     """Its position in the shuffled stream of its rows."""
 
 
 class Batches(NamedTuple):
     """The batches of one local loop."""
 
-    steps: Any
+    steps: Scalar
     size: int | None
     by_epoch: bool = False
     """Whether a batch stops at the end of an epoch, so that the last one of each is short."""
 
-    def span(self, rows: Any, step: Any) -> tuple[Any, Any]:
+    def span(self, rows: Scalar, step: Scalar) -> tuple[Scalar, Scalar]:
         """Where the batch of `step` starts in the stream of rows, and its length."""
         size = rows if self.size is None else minimum(self.size, rows)
         if not self.by_epoch:
@@ -56,9 +56,9 @@ class Site(ABC):
     On the compiled engine values are traced: use `loop` and `fk.where`, not `while` and `if`, on them.
     """
 
-    rows: Any
-    weight: Any
-    index: Any
+    rows: Scalar
+    weight: Scalar
+    index: Scalar
     key: Key
     """Its own in each exchange, and fixed by the run's seed: `jax.random.key(site.key)` draws from it."""
     objective: Any
@@ -90,13 +90,13 @@ class Site(ABC):
             self.usage.drawn + (0 if batches.size is None else rows),
         )
 
-    def loss(self, x: Vector, batch_size: int | None = None) -> Any:
+    def loss(self, x: Vector, batch_size: int | None = None) -> Scalar:
         return self.evaluate("loss", x, batch_size=batch_size)
 
     def gradient(self, x: Vector, batch_size: int | None = None) -> Vector:
         return self.evaluate("gradient", x, batch_size=batch_size)
 
-    def loss_and_gradient(self, x: Vector, batch_size: int | None = None) -> tuple[Any, Vector]:
+    def loss_and_gradient(self, x: Vector, batch_size: int | None = None) -> tuple[Scalar, Vector]:
         return self.evaluate("loss_and_gradient", x, batch_size=batch_size)
 
     def hessian_product(self, x: Vector, direction: Vector, batch_size: int | None = None) -> Vector:
@@ -109,10 +109,10 @@ class Site(ABC):
     def descend(
         self,
         x: Vector,
-        step: Any,
-        steps: Any = None,
+        step: Scalar,
+        steps: Scalar = None,
         *,
-        epochs: Any = None,
+        epochs: Scalar = None,
         batch_size: int | None = None,
         anchor: Vector | None = None,
         mean_gradient: bool = False,

@@ -10,7 +10,7 @@ docs/trigger.md states the rule and proves its rate. With p the last good model,
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN, TOTAL
 from fedkeel.exchange.stable_names import saved_as
@@ -20,7 +20,7 @@ from fedkeel.methods.rounding import loss_change, rounding_of
 from fedkeel.methods.secants import Squares, secants, usual_square
 from fedkeel.methods.site import Site
 from fedkeel.values import check_count, check_number
-from fedkeel.vector import Vector, sqrt, where
+from fedkeel.vector import Scalar, Vector, sqrt, where
 
 Moves = tuple[tuple[Vector, Vector], ...]
 """The last accepted moves, newest first, each with the gradient's change over it; zero at first."""
@@ -40,31 +40,31 @@ class Control(NamedTuple):
 
 class Walk(NamedTuple):
     model: Vector
-    steps: Any
-    fresh: Any
+    steps: Scalar
+    fresh: Scalar
 
 
 class Reply(NamedTuple):
-    loss: Annotated[Any, MEAN]
+    loss: Annotated[Scalar, MEAN]
     gradient: Annotated[Vector, MEAN]
     change: Annotated[Vector, MEAN]
-    square: Annotated[Any, MEAN]
+    square: Annotated[Scalar, MEAN]
     squares: Annotated[Squares, MEAN]  # of the control's change, for the secants
-    steps: Annotated[Any, MEAN]
-    went_on: Annotated[Any, TOTAL]  # the clients that took more than one step
+    steps: Annotated[Scalar, MEAN]
+    went_on: Annotated[Scalar, TOTAL]  # the clients that took more than one step
 
 
 @saved_as("triggered.State")
 class State(NamedTuple):
     model: Vector
     """The last good model, which is also the control point."""
-    loss: Any
+    loss: Scalar
     gradient: Vector
     trial: Vector
     plain: bool
     """Whether the trial is one gradient step from the model."""
-    step: Any
-    threshold: Any
+    step: Scalar
+    threshold: Scalar
     dissimilarity: float
     """δ̂; NaN until two controls have been seen."""
     moves: Moves
@@ -95,13 +95,13 @@ class TriggeredScaffold(Method):
     needs_every_client: ClassVar[bool] = True
 
     def client(
-        self, site: Site, own: Control, x: Vector, shared: Vector, step: Any, staleness: Any
+        self, site: Site, own: Control, x: Vector, shared: Vector, step: Scalar, staleness: Scalar
     ) -> tuple[Reply, Control]:
         """`staleness` is (δ̂/θ)², or negative for a single step."""
         loss, gradient = site.loss_and_gradient(x)
         offset = shared - own.gradient
 
-        def go_on(at: Walk) -> Any:
+        def go_on(at: Walk) -> Scalar:
             return at.fresh & (at.steps < self.local_steps)
 
         def advance(at: Walk) -> Walk:
@@ -191,7 +191,7 @@ class TriggeredScaffold(Method):
         }
 
 
-def _rise(state: State, reply: Reply) -> Any:
+def _rise(state: State, reply: Reply) -> Scalar:
     """f(x) − f(p)."""
     mean_slope = (state.trial - state.model).dot(state.gradient + reply.gradient) / 2
     return loss_change(state.loss, reply.loss, mean_slope, rounding_of(state.model))
@@ -205,7 +205,7 @@ def _corrected(change: Vector, gradient: Vector, moves: Moves) -> Vector:
     return change
 
 
-def _plain(state: State, step: Any) -> State:
+def _plain(state: State, step: Scalar) -> State:
     return state._replace(trial=state.model - step * state.gradient, plain=True, step=step)
 
 

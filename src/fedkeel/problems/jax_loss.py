@@ -15,7 +15,7 @@ from fedkeel.errors import InputError
 from fedkeel.problems.arrays import nudged
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.trial import telling_rows
-from fedkeel.vector import Vector
+from fedkeel.vector import Array, Batch, Scalar, Vector
 
 EAGER_CHUNK = 128
 # For a check, whose cost is all compilation.
@@ -34,7 +34,7 @@ class JaxLoss(Objective):
 
     @classmethod
     def checked(
-        cls, function: Callable[..., Any], start: Vector, client: Any, couples_rows: bool = False
+        cls, function: Callable[..., Any], start: Vector, client: Batch, couples_rows: bool = False
     ) -> JaxLoss:
         """Trace `function` once, so that a mismatch of shapes is named before any work."""
         if not callable(function):
@@ -83,34 +83,34 @@ class JaxLoss(Objective):
         return problem.cache["couples rows"]
 
     @functools.partial(jax.jit, compiler_options=RUN_ONCE)
-    def _both_ways(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+    def _both_ways(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         return self.mean(x, batch), self._by_row(x, batch).mean()
 
-    def mean(self, x: Vector, batch: Any) -> Any:
+    def mean(self, x: Vector, batch: Batch) -> Scalar:
         return self.function(x.tree, batch)
 
-    def _by_row(self, x: Vector, batch: Any) -> Any:
+    def _by_row(self, x: Vector, batch: Batch) -> Any:
         return jax.vmap(lambda row: self.mean(x, jax.tree.map(lambda v: v[None], row)))(batch)
 
-    def _value(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def _value(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:
         return self.mean(x, batch) if weights is None else self._by_row(x, batch) @ weights
 
     @jax.jit
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def loss(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:
         return self._value(x, batch, weights)
 
     @jax.jit
-    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+    def gradient(self, x: Vector, batch: Batch, weights: Array | None) -> Vector:
         return jax.grad(self._value)(x, batch, weights)
 
     @jax.jit
-    def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
+    def loss_and_gradient(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Any, Vector]:
         return jax.value_and_grad(self._value)(x, batch, weights)
 
     @jax.jit
-    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+    def hessian_product(self, x: Vector, direction: Vector, batch: Batch, weights: Array | None) -> Vector:
         return jax.jvp(lambda y: self.gradient(y, batch, weights), (x,), (direction,))[1]
 
     @jax.jit
-    def hessian(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def hessian(self, x: Vector, batch: Batch, weights: Array | None) -> Array:
         return jax.hessian(lambda flat: self._value(x.like(flat), batch, weights))(x.flat())

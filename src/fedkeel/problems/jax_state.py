@@ -14,7 +14,7 @@ from fedkeel.errors import InputError
 from fedkeel.problems.draws import is_key
 from fedkeel.problems.jax_loss import EAGER_CHUNK, JaxLoss
 from fedkeel.problems.keywords import call, wanted
-from fedkeel.vector import Vector
+from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector
 
 ANY_KEY = np.uint32(0)
 
@@ -23,19 +23,19 @@ ANY_KEY = np.uint32(0)
 class StatefulLoss(JaxLoss):
     """Derivatives are taken in training mode, on whole batches. The loss alone is in evaluation mode."""
 
-    buffers: Any = None
-    key: Any = ANY_KEY
+    buffers: Tree = None
+    key: Key = ANY_KEY
     training: bool = True
 
     @classmethod
     def tried(
-        cls, function: Callable[..., Any], start: Vector, client: Any, buffers: Any, couples_rows: bool
+        cls, function: Callable[..., Any], start: Vector, client: Batch, buffers: Tree, couples_rows: bool
     ) -> StatefulLoss:
         """Trace `function` in both modes, so that a fault in its form is named before any work."""
         if buffers is not None and not (callable(function) and "buffers" in wanted(function)):
             raise InputError("with buffers=, the loss must take them: loss(params, batch, buffers, ...)")
 
-        def training(params: Any, batch: Any) -> Any:
+        def training(params: Tree, batch: Batch) -> Any:
             value, after = _apart(call(function, params, batch, buffers, ANY_KEY, training=True))
             if _shapes(after) != _shapes(buffers):
                 raise ValueError(
@@ -58,7 +58,7 @@ class StatefulLoss(JaxLoss):
     def traced_counts(self) -> tuple[str, ...]:
         return "buffers", "key"
 
-    def given(self, buffers: Any, key: Any) -> StatefulLoss:
+    def given(self, buffers: Tree, key: Key) -> StatefulLoss:
         return dataclasses.replace(self, buffers=buffers, key=key)
 
     def engine(self, problem: Any) -> str:
@@ -75,24 +75,24 @@ class StatefulLoss(JaxLoss):
     def evaluating(self) -> StatefulLoss:
         return dataclasses.replace(self, training=False)
 
-    def _both(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+    def _both(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         return _apart(call(self.function, x.tree, batch, self.buffers, self.key, self.training))
 
-    def mean(self, x: Vector, batch: Any) -> Any:
+    def mean(self, x: Vector, batch: Batch) -> Scalar:
         return self._both(x, batch)[0]
 
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:  # type: ignore[override]
+    def loss(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:  # type: ignore[override]
         return JaxLoss.loss(self.evaluating(), x, batch, weights)
 
     @jax.jit
-    def train(self, x: Vector, batch: Any, weights: Any) -> tuple[Vector, Any]:
+    def train(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Vector, Any]:
         return jax.grad(self._both, has_aux=True)(x, batch)
 
 
-def checked_buffers(buffers: Any) -> Any:
+def checked_buffers(buffers: Tree) -> Any:
     """A private copy in NumPy arrays, which keep their types."""
 
-    def copied(path: Any, leaf: Any) -> np.ndarray:
+    def copied(path: Any, leaf: Array) -> np.ndarray:
         if is_key(leaf) or np.asarray(leaf).dtype.kind not in "biufV":
             raise InputError(
                 f"buffers{jax.tree_util.keystr(path)} is not an array of numbers; "
@@ -107,6 +107,6 @@ def _apart(returned: Any) -> tuple[Any, Any]:
     return returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
 
 
-def _shapes(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+def _shapes(tree: Tree) -> tuple[Any, list[tuple[int, ...]]]:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [np.shape(leaf) for leaf in leaves]

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from fedkeel.vector import Batch, Key, Tree
+
 
 def wanted(function: Callable[..., Any]) -> frozenset[str]:
     """A `key` or `buffers` that already has a value, as from `functools.partial`, is left to it."""
@@ -22,7 +24,7 @@ def wanted(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def call(
-    function: Callable[..., Any], params: Any, batch: Any, buffers: Any, key: Any, training: bool
+    function: Callable[..., Any], params: Tree, batch: Batch, buffers: Tree, key: Key, training: bool
 ) -> Any:
     """`key` is 32 random bits, which become a key of `jax.random`."""
     names = wanted(function)

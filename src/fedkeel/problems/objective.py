@@ -9,7 +9,7 @@ import numpy as np
 
 from fedkeel.problems.arrays import checked_clients
 from fedkeel.values import Value
-from fedkeel.vector import Batch, Vector, namespace
+from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector, namespace
 
 PIECE = 512
 
@@ -94,7 +94,7 @@ class Objective(Value):
         """This objective as held-out rows see it: in evaluation mode, and without a penalty."""
         return self
 
-    def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+    def outputs(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         """The model's outputs on a batch, and the batch's targets."""
         raise NotImplementedError
 
@@ -102,48 +102,50 @@ class Objective(Value):
         """The `outputs` of several batches as those of one."""
         return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
-    def count_rows(self, name: str, data: Any) -> int:
+    def count_rows(self, name: str, data: Batch) -> int:
         return jax.tree.leaves(data)[0].shape[0]
 
-    def take(self, data: Any, rows: Any) -> Any:
+    def take(self, data: Batch, rows: Any) -> Any:
         """The batch at the indices `rows` of a client's data."""
         return jax.tree.map(lambda column: column[rows], data)
 
-    def given(self, buffers: Any, key: Any) -> Objective:
+    def given(self, buffers: Tree, key: Key) -> Objective:
         """This objective with a model's buffers and a 32-bit random key, for those that use them."""
         return self
 
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def loss(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:
         raise NotImplementedError
 
-    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+    def gradient(self, x: Vector, batch: Batch, weights: Array | None) -> Vector:
         raise NotImplementedError
 
-    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+    def hessian_product(self, x: Vector, direction: Vector, batch: Batch, weights: Array | None) -> Vector:
         raise NotImplementedError
 
-    def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
+    def loss_and_gradient(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Any, Vector]:
         return self.loss(x, batch, weights), self.gradient(x, batch, weights)
 
-    def train(self, x: Vector, batch: Any, weights: Any) -> tuple[Vector, Any]:
+    def train(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Vector, Any]:
         """The gradient for a local step, and the buffers after it."""
         return self.gradient(x, batch, weights), None
 
-    def hessian(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def hessian(self, x: Vector, batch: Batch, weights: Array | None) -> Array:
         """The square matrix, in the order of `x.flat()`."""
         products = self.hessian_products(x, [x.like(unit) for unit in np.eye(x.size)], batch, weights)
         columns = [product.flat() for product in products]
         return namespace(*columns).stack(columns)
 
-    def hessian_products(self, x: Vector, directions: list[Vector], batch: Any, weights: Any) -> list[Vector]:
+    def hessian_products(
+        self, x: Vector, directions: list[Vector], batch: Batch, weights: Array | None
+    ) -> list[Vector]:
         return [self.hessian_product(x, direction, batch, weights) for direction in directions]
 
-    def curvature_bounds(self, data: Any) -> tuple[Any, Any] | None:
+    def curvature_bounds(self, data: Batch) -> tuple[Any, Any] | None:
         """Matrices (low, high) with low ⪯ H ⪯ high for one client's Hessian at every model, if known."""
         return None
 
 
-def row_mean(values: Any, weights: Any) -> Any:
+def row_mean(values: Any, weights: Array | None) -> Any:
     """The mean over the first axis, or the sum under `weights`."""
     if weights is None:
         return values.sum(axis=0) / len(values)

@@ -10,7 +10,7 @@ from fedkeel.errors import InputError
 from fedkeel.problems.arrays import numeric
 from fedkeel.problems.objective import Objective, row_mean
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import Vector
+from fedkeel.vector import Array, Batch, Scalar, Vector
 
 
 @dataclass(frozen=True)
@@ -19,26 +19,26 @@ class Quadratic(Objective):
 
     rational: ClassVar[bool] = True
 
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def loss(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:
         hessians, linear = batch
         return row_mean((hessians @ x.tree / 2 + linear) @ x.tree, weights)
 
-    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+    def gradient(self, x: Vector, batch: Batch, weights: Array | None) -> Vector:
         hessians, linear = batch
         return Vector.of(row_mean(hessians @ x.tree + linear, weights))
 
-    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+    def hessian_product(self, x: Vector, direction: Vector, batch: Batch, weights: Array | None) -> Vector:
         return Vector.of(row_mean(batch[0] @ direction.tree, weights))
 
-    def hessian(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def hessian(self, x: Vector, batch: Batch, weights: Array | None) -> Array:
         return row_mean(batch[0], weights)
 
-    def curvature_bounds(self, data: Any) -> tuple[Any, Any]:
+    def curvature_bounds(self, data: Batch) -> tuple[Any, Any]:
         hessian = data[0][0].astype(float)
         return hessian, hessian
 
 
-def quadratic(hessians: Any, linear: Any = None, weights: Sequence[Any] | None = None) -> Problem:
+def quadratic(hessians: Scalar, linear: Any = None, weights: Sequence[Any] | None = None) -> Problem:
     """Client i has the loss ½xᵀH_i x + b_iᵀx. The start is zero.
 
     Args:

@@ -15,7 +15,9 @@ from torch import nn
 from fedkeel.errors import InputError
 from fedkeel.problems.draws import moves_a_generator
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.network import Network, check_hooks
+from fedkeel.problems.pytorch.network import Network
+from fedkeel.problems.pytorch.refusals import check_graph, check_hooks
+from fedkeel.vector import Batch, Tree
 
 FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 BROADCAST = "Using a target size"  # PyTorch's warning that it compares each output with every target
@@ -26,7 +28,7 @@ class Behaviour(NamedTuple):
     draws: bool
     other_generators: bool
     """Whether it draws from Python's or NumPy's generator."""
-    buffers: Any
+    buffers: Tree
     """The buffers that it changes, at their start."""
     stateful: bool
     """Whether it changes the module's Python attributes."""
@@ -42,7 +44,7 @@ class Behaviour(NamedTuple):
         return not (self.other_generators or self.stateful or self.hooked or self.own_backward)
 
 
-def observe(network: Network, batch: Any, original: nn.Module, client: str) -> Behaviour:
+def observe(network: Network, batch: Batch, original: nn.Module, client: str) -> Behaviour:
     """Take the loss of a batch on a fresh copy of the user's module, `original`."""
     replica, tensors = network.fresh(), network.tensors(batch)
     module = replica.module
@@ -61,11 +63,7 @@ def observe(network: Network, batch: Any, original: nn.Module, client: str) -> B
         raise InputError("loss must return one number that depends on the parameters: the batch's mean")
     nodes = list(_graph(loss))
     check_hooks(module)  # which `forward` may have added
-    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
-        raise InputError(
-            "the module uses reentrant checkpointing, whose gradients only .backward() can take; "
-            "give torch.utils.checkpoint use_reentrant=False"
-        )
+    check_graph(nodes)
     used = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     if name := next((name for name, value in original.named_parameters() if id(value) in used), None):
         raise InputError(
@@ -90,7 +88,7 @@ def observe(network: Network, batch: Any, original: nn.Module, client: str) -> B
     )
 
 
-def fails_on_a_lone_row(network: Network, batch: Any) -> bool:
+def fails_on_a_lone_row(network: Network, batch: Batch) -> bool:
     """As it does where `squeeze()` takes the rows' axis with the outputs'."""
     row = network.tensors(jax.tree.map(lambda column: column[:1], batch))
     with network.own_random_state(), torch.no_grad(), warnings.catch_warnings():
@@ -102,7 +100,7 @@ def fails_on_a_lone_row(network: Network, batch: Any) -> bool:
     return False
 
 
-def draws_privately(network: Network, batch: Any) -> bool:
+def draws_privately(network: Network, batch: Batch) -> bool:
     """Whether the loss moves a generator that some user's code holds. A replay would repeat one draw."""
 
     def loss() -> None:

@@ -18,9 +18,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkeel.errors import InputError
 from fedkeel.problems.pytorch.data import as_array, count_rows
+from fedkeel.problems.pytorch.refusals import check_hooks, check_modes
 from fedkeel.vector import Vector
-
-INFERENCE = "fedkeel cannot train inside torch.inference_mode; call it outside that block"
 
 
 class Network:
@@ -37,8 +36,7 @@ class Network:
     """For each parameter, whether the trial rows gave it no gradient. Without branches, no rows do."""
 
     def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
-        if torch.is_inference_mode_enabled():  # before the copy, whose tensors could never train
-            raise InputError(INFERENCE)
+        check_modes()
         if not isinstance(module, nn.Module):
             raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -65,7 +63,7 @@ class Network:
             self.device = torch.empty(0, device=device or first.device).device
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"PyTorch cannot use the device {device!r}: {error}") from None
-        self.check_context()
+        check_modes(self.device.type)
         self.module.to(self.device)
         self.loss = copy.deepcopy(loss).to(self.device) if isinstance(loss, nn.Module) else loss
         self.signature = inspect.signature(self.module.forward)
@@ -77,20 +75,12 @@ class Network:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, local=threading.local())
 
-    def check_context(self) -> None:
-        """Such modes belong to one thread, and neither other threads nor a replay would follow them."""
-        if torch.is_autocast_enabled(self.device.type):
-            raise InputError(
-                "fedkeel cannot train inside torch.autocast, which would keep its first cast of the weights; "
-                "put the autocast inside the module's forward"
-            )
-        if torch.is_inference_mode_enabled():
-            raise InputError(INFERENCE)
-
     def frozen(self, changing: Container[str]) -> dict[str, np.ndarray]:
         """The tensors that no run sends: frozen parameters, constant buffers and plain attributes."""
         module = self.module
-        tensors = {name: value for name, value in module.named_parameters() if not value.requires_grad}
+        tensors: dict[str, torch.Tensor] = {
+            name: value for name, value in module.named_parameters() if not value.requires_grad
+        }
         tensors |= {name: value for name, value in module.named_buffers() if name not in changing}
         for path, part in module.named_modules():
             if not (self.stateful or part._forward_pre_hooks):  # pruning computes a weight in such a hook
@@ -164,26 +154,6 @@ class Network:
             np.random.seed([int(key), 1])  # so that no two of the three give one stream
 
 
-def check_hooks(module: nn.Module) -> None:
-    """Gradients are taken without being accumulated in `.grad`, so a hook on that would never run."""
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter) and _hooks_accumulation(parameter):
-            raise InputError(
-                f"parameter {name} has a gradient-accumulation hook (register_post_accumulate_grad_hook or "
-                "the like), which fedkeel cannot run; use its register_hook to change its gradient"
-            )
-
-
-def _hooks_accumulation(parameter: nn.Parameter) -> bool:
-    if parameter._post_accumulate_grad_hooks:
-        return True
-    with torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-    # A node shows its hooks only through the handle of one more.
-    with node.register_hook(print) as after, node.register_prehook(print) as before:
-        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
-
-
 def _copied(module: nn.Module, shared: Sequence[torch.Tensor] = ()) -> nn.Module:
     """A deep copy with the gradient hooks, and the computed weights that pruning or `weight_norm` leave."""
     memo = {id(tensor): tensor for tensor in shared}
@@ -239,7 +209,7 @@ class Replica:
         self.network.local.unused = tuple(gradient is None for gradient in found)
         return [torch.zeros_like(v) if g is None else g for v, g in zip(self.values, found, strict=True)]
 
-    def derivatives(self, value: torch.Tensor, **graph: bool) -> tuple[torch.Tensor, ...]:
+    def derivatives(self, value: torch.Tensor, **graph: Any) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(value, self.parameters, materialize_grads=True, **graph)
 
     @contextlib.contextmanager

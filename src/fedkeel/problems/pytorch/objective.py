@@ -19,7 +19,7 @@ from fedkeel.problems.objective import PIECE, Objective
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network, Replica
 from fedkeel.problems.trial import split
-from fedkeel.vector import Batch, Vector
+from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector
 
 _GENERATOR_LOCK = threading.RLock()
 LAZY_PIECE = 64
@@ -48,8 +48,8 @@ class TorchLoss(Objective):
     joinable: bool = False
     """Whether, though the loss is not separable, the module's outputs on pieces can be put end to end."""
     batch_size: int | None = None
-    buffers: Any = None
-    key: Any = 0
+    buffers: Tree = None
+    key: Key = 0
 
     has_outputs: ClassVar[bool] = True
 
@@ -87,14 +87,14 @@ class TorchLoss(Objective):
         on_cpu = self.network.device.type == "cpu"
         return on_cpu and not (self.random or self.hooked) and problem.start.size >= THREADED_PARAMETERS
 
-    def count_rows(self, name: str, client: Any) -> int:
+    def count_rows(self, name: str, client: Batch) -> int:
         return data.count_rows(client)
 
-    def take(self, client: Any, rows: Any) -> Any:
+    def take(self, client: Batch, rows: Any) -> Any:
         with self.seeded(stream=1):
             return data.take(client, rows)
 
-    def given(self, buffers: Any, key: Any) -> TorchLoss:
+    def given(self, buffers: Tree, key: Key) -> TorchLoss:
         return dataclasses.replace(self, buffers=buffers, key=key)
 
     @contextlib.contextmanager
@@ -106,7 +106,7 @@ class TorchLoss(Objective):
             self.network.seed(int(self.key) ^ stream)
             yield
 
-    def _pieces(self, batch: Batch, weights: Any, training: bool) -> Iterator[tuple[Any, float]]:
+    def _pieces(self, batch: Batch, weights: Array | None, training: bool) -> Iterator[tuple[Any, float]]:
         """The batch as tensors, in pieces with their shares. Batch statistics see all rows held in memory.
 
         `weights` are what the rows count for in the loss's own mean, and sum to 1.
@@ -122,8 +122,8 @@ class TorchLoss(Objective):
     def _mean(
         self,
         x: Vector,
-        batch: Any,
-        weights: Any,
+        batch: Batch,
+        weights: Array | None,
         compute: Callable[[Replica, Any], Any],
         training: bool = True,
     ) -> Any:
@@ -136,7 +136,7 @@ class TorchLoss(Objective):
             total = functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
         return [data.as_array(value) for value in total]
 
-    def loss(self, x: Vector, batch: Any, weights: Any) -> Any:
+    def loss(self, x: Vector, batch: Batch, weights: Array | None) -> Scalar:
         if self.joinable and weights is None and data.count_rows(batch) > self.piece(batch):
             return self.loss_of_joined(x, batch, self.piece(batch))
         return self._mean(x, batch, weights, lambda replica, piece: [replica.loss(piece)], training=False)[0]
@@ -148,7 +148,7 @@ class TorchLoss(Objective):
         with self.seeded(), torch.no_grad():
             return data.as_array(self.network.loss(*outputs))
 
-    def loss_and_gradient(self, x: Vector, batch: Any, weights: Any) -> tuple[Any, Vector]:
+    def loss_and_gradient(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Any, Vector]:
         def both(replica: Replica, piece: Any) -> list[torch.Tensor]:
             loss = replica.loss(piece)
             gradients = replica.gradients(loss)
@@ -160,16 +160,18 @@ class TorchLoss(Objective):
         self.network.local.unused = tuple(map(all, zip(*unused, strict=True)))
         return loss, Vector(gradient, x.structure)
 
-    def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
+    def gradient(self, x: Vector, batch: Batch, weights: Array | None) -> Vector:
         return self.loss_and_gradient(x, batch, weights)[1]
 
-    def train(self, x: Vector, batch: Any, weights: Any) -> tuple[Vector, Any]:
+    def train(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Vector, Any]:
         return self.gradient(x, batch, weights), self.network.replica().buffers(self.buffers)
 
-    def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+    def hessian_product(self, x: Vector, direction: Vector, batch: Batch, weights: Array | None) -> Vector:
         return self.hessian_products(x, [direction], batch, weights)[0]
 
-    def hessian_products(self, x: Vector, directions: list[Vector], batch: Any, weights: Any) -> list[Vector]:
+    def hessian_products(
+        self, x: Vector, directions: list[Vector], batch: Batch, weights: Array | None
+    ) -> list[Vector]:
         def products(replica: Replica, piece: Any) -> Iterator[torch.Tensor]:
             # The fused attention kernels have no second derivative.
             with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -186,13 +188,13 @@ class TorchLoss(Objective):
                 raise
         return [self._by_differences(x, direction, batch, weights) for direction in directions]
 
-    def _by_differences(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
+    def _by_differences(self, x: Vector, direction: Vector, batch: Batch, weights: Array | None) -> Vector:
         """Some layers, such as EmbeddingBag, have no second derivative in PyTorch."""
         reach = torch.finfo(self.network.dtype).eps ** (1 / 3) / (direction.norm() or 1)
         ahead, behind = (self.gradient(x + side * direction, batch, weights) for side in (reach, -reach))
         return (ahead - behind) / (2 * reach)
 
-    def outputs(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+    def outputs(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         replica = self.network.loaded(x, self.buffers)
         inputs, targets = self.network.tensors(batch)
         with self.seeded(), replica.evaluating():

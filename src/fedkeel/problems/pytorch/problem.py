@@ -27,6 +27,7 @@ from fedkeel.problems.pytorch.behaviour import (
 from fedkeel.problems.pytorch.divisors import TorchDivisors
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
+from fedkeel.problems.pytorch.refusals import check_modes
 from fedkeel.problems.pytorch.verify import Reference, VerifiedSteps, verified_loss
 from fedkeel.problems.trial import batch_at, spaced, telling_places
 from fedkeel.vector import Batch, Vector
@@ -91,7 +92,7 @@ class TorchProblem(Problem):
         return self._steps.get(batch_size) if in_torch else super().in_loop(batch_size)
 
     def recheck(self) -> None:
-        self.network.check_context()
+        check_modes(self.network.device.type)
         self._steps.recheck()
 
     def count_every_row(self) -> None:

@@ -22,7 +22,7 @@ from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.operators import PLAIN, TRAINING, Operators, Untranslatable
 from fedkeel.randomness import coins, fold
-from fedkeel.vector import Vector
+from fedkeel.vector import Batch, Key, Tree, Vector
 
 DRAW = "bernoulli_"  # how dropout fills its mask
 
@@ -42,7 +42,7 @@ class Dispatch(TorchDispatchMode):
 class KeyedMasks(Dispatch):
     """Gives PyTorch the dropout masks that a replay with this key has."""
 
-    def __init__(self, key: Any) -> None:
+    def __init__(self, key: Key) -> None:
         super().__init__()
         self.keys = (fold(key, number) for number in itertools.count())
 
@@ -92,7 +92,7 @@ class Recorder(Dispatch):
             raise Untranslatable("a view of memory that was written in place")
         return Slot(id(value))
 
-    def replay(self, inputs: list[Any], key: Any, wanted: Any) -> Any:
+    def replay(self, inputs: list[Any], key: Key, wanted: Any) -> Any:
         """The values that the tensors `wanted` end with, given these inputs."""
         values, draws = dict(zip(self.inputs, inputs, strict=True)), itertools.count()
 
@@ -122,10 +122,10 @@ class Translated:
 
     network: Network
 
-    def __call__(self, params: Any, batch: Any) -> Any:
+    def __call__(self, params: Tree, batch: Batch) -> Any:
         return self.replayed(PLAIN, params, batch, None, ANY_KEY)[0]
 
-    def replayed(self, operators: Operators, params: Any, batch: Any, buffers: Any, key: Any) -> Any:
+    def replayed(self, operators: Operators, params: Tree, batch: Batch, buffers: Tree, key: Key) -> Any:
         """The loss, and the buffers after it."""
         replica, floating = self.network.replica(), jax.tree.leaves(params)[0].dtype
         # Signed integers are recorded as int64, where `.long()` does nothing, so they are replayed wide too.
@@ -165,5 +165,5 @@ class TranslatedStep(StatefulLoss):
     def unused(self) -> tuple[bool, ...]:
         return self.function.network.unused
 
-    def _both(self, x: Vector, batch: Any) -> tuple[Any, Any]:
+    def _both(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         return self.function.replayed(TRAINING, x.tree, batch, self.buffers, self.key)

@@ -16,7 +16,7 @@ from fedkeel.problems.jax_state import ANY_KEY
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, TranslatedLoss, TranslatedStep
-from fedkeel.vector import Vector
+from fedkeel.vector import Batch, Vector
 
 STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
 
@@ -26,7 +26,7 @@ class Reference(NamedTuple):
 
     own: TorchLoss
     x: Vector
-    batch: Any
+    batch: Batch
     tolerance: float
 
     def gradient(self) -> Vector:
@@ -78,7 +78,7 @@ def _verified_step(trial: Reference, batch_size: int) -> TranslatedStep | None:
     batches = [data.take(rows, (at + np.arange(batch_size)) % count) for at in range(0, count, batch_size)]
     train = _for_a_check(step.train)
 
-    def agrees(batch: Any) -> bool:
+    def agrees(batch: Batch) -> bool:
         gradient, buffers = jax.device_get(train(x, batch, None))
         with KeyedMasks(ANY_KEY):
             true_gradient, true_buffers = own.train(x, batch, None)
