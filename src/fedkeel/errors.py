@@ -12,6 +12,7 @@ class Unanswered(InputError):
 class NonFiniteReply(ArithmeticError):
     """A site replied with NaN or infinity. The exchange is on the ledger and changed nothing else."""
 
-    def __init__(self, site: str) -> None:
-        super().__init__(f"site {site} replied with a value that is not finite")
+    def __init__(self, site: str | None, cause: str = "") -> None:
+        """A secure sum does not show the site, and gives a `cause` instead."""
+        super().__init__(cause or f"site {site} replied with a value that is not finite")
         self.site = site

@@ -29,7 +29,8 @@ def replacing(path: str | os.PathLike[str], *, private: bool = False) -> Iterato
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        error.filename = os.fspath(path)
+        if error.errno:  # name the file that the user knows
+            error.filename = os.fspath(path)
         raise
     finally:
         draft.unlink(missing_ok=True)

@@ -11,11 +11,13 @@ import fedkeel as fk
 from fedkeel.deploy.analyst.federation import RemoteFederation
 from fedkeel.deploy.analyst.session import Refused, Session
 from fedkeel.deploy.protocol import Envelope
-from fedkeel.deploy.site.guards import Limits
+from fedkeel.deploy.site.data import SiteData
+from fedkeel.deploy.site.membership import Membership
 from fedkeel.deploy.site.node import Node
 from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.engines.federation import Recipe
 from fedkeel.exchange import wire
+from fedkeel.privacy.limits import Limits
 
 TIMEOUT = 60
 NO_LIMITS = Limits(1, 0)  # a quadratic client counts as one row
@@ -42,13 +44,18 @@ class Network:
         self.on_the_way = []
 
     @classmethod
-    def of(cls, problem, folder, homes=None):
+    def of(cls, problem, folder, homes=None, secure=False, limits=NO_LIMITS):
         """A site for each client of `problem`, or for each entry of `homes`: site → its clients' places."""
 
         def maker(site, places):
             (folder / f"{site}.data").write_text(site)
             sources = {problem.names[place]: problem.subset([place]) for place in places}
-            return lambda: Node(folder / f"{site}.data", lambda: sources, folder / site, NO_LIMITS)
+
+            def make():
+                data = SiteData(folder / f"{site}.data", lambda: sources, folder / site, "")
+                return Node(data, Membership(site, data.folder, limits, secure, None))
+
+            return make
 
         homes = homes or {name: [place] for place, name in enumerate(problem.names)}
         return cls({site: maker(site, places) for site, places in homes.items()})
@@ -143,7 +150,7 @@ def logistic_sites(rows=(40, 70, 120), columns=3, seed=0):
 def network_of(folder, tables, **settings):
     def maker(path):
         site = SiteSettings(data=str(path), folder=str(folder / path.stem), **settings)
-        return lambda: site.node(path.stem)
+        return lambda: site.node(path.stem, len(tables))
 
     network = Network({path.stem: maker(path) for path in written(folder, **tables)})
     network.record = []

@@ -27,7 +27,9 @@ def test_every_method_gives_the_bits_and_the_bill_of_the_eager_engine(method, tm
     there = fk.run(Network.of(problem, tmp_path).problem(), method, rounds=4)
     assert there.engine == "flower"
     assert there.params.tobytes() == here.params.tobytes()
-    assert there.ledger == here.ledger
+    uncharged = fk.run(Network.of(problem, tmp_path).problem(), method, rounds=4, eval_every=0, verify=False)
+    assert uncharged.ledger == here.ledger
+    assert there.ledger.exchanges >= here.ledger.exchanges + len(here.history)
     assert there.history["loss"].tolist() == here.history["loss"].tolist()
 
 
@@ -71,8 +73,7 @@ def test_a_separated_outcome_is_not_called_converged_across_sites(tmp_path):
     assert "no finite minimiser" in result.message
     log = (tmp_path / "a" / "site.log").read_text()
     assert "hessian=" not in log
-    unbilled = log.count(": exchange\n") - result.ledger.exchanges
-    assert f"took {unbilled} more exchanges" in result.message
+    assert log.count("    model: ") == result.ledger.exchanges + 3  # which ask for the model's size and start
 
 
 def test_the_coordinator_cannot_reach_the_rows(tmp_path):

@@ -45,7 +45,7 @@ def test_training_with_a_quorum_goes_on_without_a_silent_site_and_reports_it(net
     result = fk.run(problem, Mean(), rounds=1, **QUIET)
     assert result.params.item() == pytest.approx(1.75, abs=1e-15)
     assert result.history["absent"].iloc[-1] == 1
-    assert problem.federation.absences == [(1, "c", f"no reply in {TIMEOUT} s")]
+    assert problem.sites.absences == [(1, "c", f"no reply in {TIMEOUT} s")]
     assert network.now == TIMEOUT
 
 
@@ -86,7 +86,7 @@ def test_a_site_that_stays_away_is_waited_for_only_once(network):
     del network.links["c"]
     fk.run(problem, Mean(), rounds=10, **QUIET)
     assert network.now == TIMEOUT
-    assert {cause for _, _, cause in problem.federation.absences} == {"not connected"}
+    assert {cause for _, _, cause in problem.sites.absences} == {"not connected"}
 
 
 def test_a_repeated_and_a_stale_reply_are_not_averaged_in(network):
@@ -104,7 +104,7 @@ def test_a_repeated_and_a_stale_reply_are_not_averaged_in(network):
 
 def test_a_reply_that_came_too_late_changes_nothing_and_the_next_is_accepted(network):
     problem, late = network.problem(quorum=2), []
-    second = problem.federation.session.number + 2
+    second = problem.sites.session.number + 2
 
     def fault(site, request, reply):
         if site == "c" and request.number == second:
@@ -212,7 +212,7 @@ def test_a_malformed_reply_is_named_and_never_averaged_in(network, damage):
 @pytest.mark.parametrize("quorum", [None, 2])
 def test_a_reply_that_is_not_finite_ends_the_run_with_the_last_finite_model(network, value, quorum):
     problem = network.problem(quorum)
-    second = problem.federation.session.number + 2
+    second = problem.sites.session.number + 2
 
     def fault(site, request, reply):
         spoil = site == "b" and request.number == second

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from deploy.hospitals import FORMULA, table, written
 from deploy.simulated import network_of, refusal
+from fedkeel.deploy.site.guards import Limits
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +18,6 @@ import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy.analyst.session import Absent, Refused
 from fedkeel.deploy.protocol import Ask, Envelope, Release
-from fedkeel.deploy.site.guards import Limits
 from fedkeel.exchange import wire
 from fedkeel.exchange.task import Task
 from fedkeel.tables.agree.agreement import AskTypes

@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from deploy.simulated import Network, logistic_sites
+from deploy.simulated import AsGiven, Network, logistic_sites
 
 import fedkeel as fk
 
-CALL = {"method": fk.Scaffold(step=0.1, local_steps=3, batch_size=8), "rounds": 9, "clients_per_round": 2}
+CALL = {"method": fk.Scaffold(step=0.1, local_steps=3, batch_size=8), "rounds": 9, "clients_per_round": 2, "eval_every": 0}
 
 
 class Killed(Exception):
@@ -40,10 +40,11 @@ def network(tmp_path):
 
 @pytest.mark.parametrize("politely", [False, True])
 def test_a_coordinator_that_ran_past_its_last_save_resumes_from_it(network, tmp_path, politely):
-    problem = network.problem()
+    federation = network.connect()
+    problem = federation.problem(AsGiven())
     killed_after(6, problem, tmp_path / "saves")
     if politely:
-        problem.federation.close()
+        federation.close()
     assert_resumes(network, tmp_path / "saves", from_round=4)
 
 
@@ -84,8 +85,9 @@ def test_a_site_that_lost_its_memory_says_so_and_does_not_start_from_zero(networ
 
 
 def test_a_run_without_a_checkpoint_leaves_no_memory_at_the_sites(network, tmp_path):
-    problem = network.problem()
+    federation = network.connect()
+    problem = federation.problem(AsGiven())
     fk.run(problem, **CALL)
     assert list(tmp_path.glob("*/memory/*"))
-    problem.federation.close()
+    federation.close()
     assert not list(tmp_path.glob("*/memory/*"))

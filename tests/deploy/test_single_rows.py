@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from deploy.hospitals import FORMULA, table
 from deploy.simulated import network_of, refusal
+from fedkeel.deploy.site.guards import Limits
 
 import fedkeel as fk
 from fedkeel.deploy.analyst.session import Refused
-from fedkeel.deploy.site.guards import Limits
 from fedkeel.tables.analyses.validation import Score
 from fedkeel.tables.fitting.model import specify
 from fedkeel.tables.study import Study

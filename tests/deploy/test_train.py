@@ -66,7 +66,7 @@ def test_the_default_method_trains_with_a_quorum(train, capsys):
 
 def test_a_site_with_another_model_is_named(train, capsys):
     assert train(f"{SCAFFOLD} --engine flower", width="len(files[0].stem)") == 2
-    assert "site york: its model has other parameters than that of leeds" in capsys.readouterr().err
+    assert "site york: its model has other parameters, or other frozen weights, than that of leeds" in capsys.readouterr().err
 
 
 def test_a_site_of_two_rows_does_not_train(train, capsys):
@@ -81,4 +81,4 @@ def test_a_rehearsal_continues_from_its_checkpoint_with_the_sites_memory(train):
     assert train(f"{flags} --checkpoint saves --out resumed") == 0
     saved = (safetensors.numpy.load_file(f"{name}/weights.safetensors") for name in ("resumed", "unbroken"))
     np.testing.assert_equal(*saved)
-    assert Path("saves/sites/york/site.log").read_text().count(": exchange\n") == 3
+    assert Path("saves/sites/york/site.log").read_text().count("    asked: Scaffold") == 3

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fedkeel.tables.study import Study
 
 READING = ("columns", "sheet", "separator", "decimal", "encoding", "header_line")
-SITES_OWN = ("min_cell", "min_rows_per_parameter", "keep_sites")
+SITES_OWN = ("min_cell", "min_rows_per_parameter", "own_figures", "keep_sites")
 
 
 @Parameter(name="*", group=Group("Real sites", sort_key=20), negative="", show_default=False)
@@ -39,6 +39,8 @@ class DeployOptions:
     """In a rehearsal or a dry run on files, every site's smallest cell; 3 by default."""
     min_rows_per_parameter: float | None = None
     """Likewise, every site's fewest rows per parameter; 3 by default."""
+    own_figures: bool = False
+    """Likewise, let every site show its own figures, as --by-site and --validate need."""
     keep_sites: Path | None = None
     """A folder in which rehearsed sites keep their logs and memory."""
 
@@ -119,14 +121,16 @@ class DeployOptions:
         from fedkeel.deploy.analyst.federation import flower_transport, open_federation
         from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS
         from fedkeel.deploy.rehearsal import local_sites
-        from fedkeel.deploy.site.guards import Limits
+        from fedkeel.privacy.limits import Limits
 
         with contextlib.ExitStack() as stack:
             if self.federation is not None:
                 transport = flower_transport(self.federation)
             else:
-                chosen = {field.name: getattr(self, field.name) for field in fields(Limits)}
-                limits = Limits(**{name: limit for name, limit in chosen.items() if limit is not None})
+                chosen = {name: getattr(self, name) for name in Limits._fields}
+                limits = Limits(
+                    **{name: limit for name, limit in chosen.items() if limit is not None}
+                ).checked()
                 keep = self.keep_sites or (checkpoint and checkpoint / "sites")
                 sites = local_sites(
                     files, settings | {"limits": limits}, keep, flower=self.engine is not None

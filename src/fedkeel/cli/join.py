@@ -1,5 +1,6 @@
 """`fedkeel join`: a site's command."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +9,9 @@ from cyclopts import Parameter
 from fedkeel.cli.table_options import FILES
 from fedkeel.deploy.credentials import Invitation
 from fedkeel.deploy.processes import stay_joined
-from fedkeel.deploy.site.guards import Limits
-from fedkeel.deploy.site.settings import SiteSettings
+from fedkeel.deploy.site.settings import RELEASED, SiteSettings
 from fedkeel.errors import InputError
+from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 
 Listed = Annotated[tuple[str, ...], Parameter(negative="", show_default=False)]
 
@@ -22,8 +23,12 @@ def join(
     *,
     allow: Listed = (),
     site: str | None = None,
-    min_cell: int = Limits.min_cell,
-    min_rows_per_parameter: float = Limits.min_rows_per_parameter,
+    min_cell: int = MIN_CELL,
+    min_rows_per_parameter: float = MIN_ROWS_PER_PARAMETER,
+    own_figures: Annotated[bool, Parameter(negative="")] = False,
+    secure_sums: bool | None = None,
+    roster: str | None = None,
+    forget: Annotated[bool, Parameter(negative="")] = False,
     train: str | None = None,
     load: Listed = (),
     folder: Path | None = None,
@@ -41,8 +46,12 @@ def join(
         data: This site's table; with --train, whatever that function reads.
         allow: The columns that may be used, with commas between them. All others are hidden.
         site: The column that names each row's hospital, if the table holds several.
-        min_cell: Refuse a cell, a filter or a batch of fewer people than this.
+        min_cell: Refuse a cell or a batch of fewer people than this. At 1, single people may be shown.
         min_rows_per_parameter: Refuse a model with fewer rows than this for each parameter.
+        own_figures: Let this site's estimates, scores and counts be shown, when asked for by name.
+        secure_sums: Answer only within sums over three or more sites; the default if so many are invited.
+        roster: The fingerprint of the sites to add with. By default the first that is offered.
+        forget: Clear the record of released sums. Earlier results could then be set against later ones.
         train: MODULE:FUNCTION, the model that this site will train.
         load: A module of your own that defines further methods.
         folder: For the site's log and memory; by default beside the invitation, named NAME.site.
@@ -73,11 +82,15 @@ def join(
         invitation=str(invitation),
         data=str(data),
         folder=str(folder or invitation.with_suffix(".site")),
-        limits=Limits(min_cell, min_rows_per_parameter),
+        limits=Limits(min_cell, min_rows_per_parameter, own_figures).checked(),
+        secure=secure_sums,
+        roster=roster,
         allowed=allowed or None,
         site_column=site,
         reading={name: value for name, value in reading.items() if value is not None},
         train=train,
         load=list(load),
     )
+    if forget and (released := Path(settings.folder, RELEASED)).exists():
+        shutil.rmtree(released)
     return stay_joined(settings)

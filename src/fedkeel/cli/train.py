@@ -64,7 +64,7 @@ def train(
             problem, held_out = load_problem(target, files)
         every = int(not deploy.remote) if eval_every is None else eval_every
         result = fedkeel.run(problem, chosen, eval_every=every, **run.keywords(), **held_out)
-        absences = list(problem.federation.absences) if deploy.remote else []
+        absences = list(problem.sites.absences) if deploy.remote else []
 
     diverged = result.status == "diverged"
     folder = out and _save(result, out / "diverged" if diverged else out)  # never over a good model

@@ -9,20 +9,19 @@ from urllib.parse import quote, urlsplit
 from fedkeel import storage
 from fedkeel.errors import InputError
 
-FORMAT = 1
-
 
 @dataclass(frozen=True)
 class Credential:
     """Where the coordinator listens, and the only certificate authority to trust there."""
 
     KIND: ClassVar[str]
+    FORMAT: ClassVar[int] = 1
     address: str
     authority: str
 
     def write(self, path: Path) -> None:
         write_private(
-            path, json.dumps({"kind": self.KIND, "format": FORMAT, **asdict(self)}, indent=2) + "\n"
+            path, json.dumps({"kind": self.KIND, "format": self.FORMAT, **asdict(self)}, indent=2) + "\n"
         )
 
     @classmethod
@@ -31,14 +30,14 @@ class Credential:
         try:
             fields = dict(json.loads(path.read_bytes()))
             kind, version = fields.pop("kind"), fields.pop("format")
-            if kind == cls.KIND and version == FORMAT:
+            if kind == cls.KIND and version in range(1, cls.FORMAT + 1):
                 return cls(**fields)
         except (FileNotFoundError, IsADirectoryError, ValueError, TypeError, KeyError):
             raise InputError(advice) from None
         if kind != cls.KIND:
             raise InputError(f"{advice}: it is {kind}")
         raise InputError(
-            f"{path} has format {version}, and this fedkeel reads {FORMAT}; use matching versions"
+            f"{path} has format {version}, and this fedkeel reads {cls.FORMAT}; use matching versions"
         )
 
 
@@ -71,8 +70,11 @@ class Invitation(Credential):
     """Whoever holds this can answer as `site`."""
 
     KIND = "a site's invitation"
+    FORMAT = 2
     site: str
     key: str = field(repr=False)
+    sites: int = 0
+    """How many were invited, which decides whether the site insists on secure sums. Format 1 does not say."""
 
 
 def file_name(site: str) -> str:

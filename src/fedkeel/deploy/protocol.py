@@ -1,19 +1,20 @@
 """What the analyst and a site send each other: an envelope, and in it a body that `wire` has encoded."""
 
+import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
+import numpy as np
 
 import fedkeel
 from fedkeel.engines.federation import Recipe
 from fedkeel.errors import InputError
-from fedkeel.exchange.reduce import Reduction, by_field
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.methods.base import Method
-from fedkeel.vector import Vector
+from fedkeel.privacy.roster import Member
 
 
 class Malformed(InputError):
@@ -29,7 +30,8 @@ class Envelope:
     number: int
     """Counts the session's requests. A reply repeats both."""
     kind: str
-    """Of a request, what is asked for. Of a reply: "answer", "refusal" (it broke a guard) or "failure"."""
+    """Of a request, what is asked for. Of a reply: "answer", "refusal" (it broke a guard), "failure", or
+    "stranger" (the site does not have this session's keys, as after a restart)."""
     body: bytes = field(default=b"", repr=False)
     data: str = ""
     """The seal of the site's file: in a reply the present one, and in a request the one expected."""
@@ -58,32 +60,26 @@ class Envelope:
             raise Malformed("the message is malformed") from None
 
 
-class Ask(NamedTuple):
-    """Run `task.client(source, *message)` on each hospital's source, and merge the replies."""
-
-    task: Task
-    client: str
-    message: tuple[Any, ...]
+class Hello(NamedTuple):
+    """Opens a session."""
 
 
-class Build(NamedTuple):
-    """Build each hospital's part of a problem, and say what it is like."""
+class Greeting(NamedTuple):
+    member: Member
+    adds: bool
+    """Whether the site takes part in secure sums."""
+    roster: list[str]
+    """The sites with which it has agreed to add, if it has answered before."""
 
-    recipe: Recipe
 
+class Meeting(NamedTuple):
+    """The sites of this session's secure sums."""
 
-class Built(NamedTuple):
-    hospitals: list[str]
-    """Those that have rows."""
-    rows: list[int]
-    sizes: list[Any]
-    start: Vector | None
-    buffers: list[Any]
-    about: Any
+    members: list[Member]
 
 
 class Memory(NamedTuple):
-    """Which of a site's memories an exchange starts from.
+    """Which of the sites' memories an exchange starts from.
 
     Each exchange leaves a new version, named after its request. The analyst commits that version
     by naming it next time, so a reply that was lost, late or discarded changes nothing.
@@ -96,8 +92,8 @@ class Memory(NamedTuple):
     """Every version that may still be named, also by a checkpoint."""
 
 
-class Exchange(NamedTuple):
-    """One exchange of a run. `work` is encoded apart, since only the problem knows the model's structure."""
+class Run(NamedTuple):
+    """Whose rows a round or an evaluation works on."""
 
     recipe: Recipe
     indices: dict[str, int]
@@ -105,39 +101,66 @@ class Exchange(NamedTuple):
     total_size: float
     """Of all clients. A site works out its hospitals' weights itself."""
     memory: Memory | None
-    work: Any
 
 
 class Work(NamedTuple):
+    """A `Request` as it travels."""
+
     task: Task
     client: str
     message: tuple[Any, ...]
-    key: Any
-    buffers: list[Any]
-    method: Method | None
+    key: Any = None
+    buffers: Sequence[Any] = ()
+    method: Method | None = None
     """For the first memory; None where there is none."""
 
+    @property
+    def function(self) -> ClientFunction:
+        """No other attribute of a task than a client function can be called from outside."""
+        client = getattr(self.task, self.client)
+        task_and_name(client)
+        return client
 
-class Release(NamedTuple):
+
+class Call(NamedTuple):
+    """Every request for a figure. All sites are sent the same bytes, on which their masks depend."""
+
+    work: np.ndarray
+    """Encoded apart, since only the site's problem knows the structure of a model."""
+    run: Run | None = None
+    """None for a request to the sites' tables."""
+    dry: bool = False
+    """Whether the sites only say if they would answer."""
+    only: str | None = None
+    """The one site that need reply, where each would say the same."""
+    meeting: str = ""
+    """The digest of the `Meeting` that it relies on."""
+    present: Sequence[str] = ()
+    """The sites whose replies are added."""
+    steps: list[int] | None = None
+    """For a model's arrays; see `privacy.shares`."""
+
+
+class Withheld(NamedTuple):
+    """Sent in place of a reply that would have been read apart."""
+
+    cause: str
+    blank: Any
+    """The reply's form, with NaN for every value."""
+
+
+class Farewell(NamedTuple):
     """The session is over: of these runs' memories, keep only the versions listed."""
 
     keep: dict[str, list[str]]
 
 
-def bound(task: Task, name: str) -> ClientFunction:
-    """The client function that a request names. No other attribute of a task can be called from outside."""
-    client = getattr(task, name)
-    task_and_name(client)
-    return client
+def digest(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()
 
 
 def version_name(session: str, number: int) -> str:
     return f"{session}-{number}"
-
-
-def fields_reduced_by(reply: Any, *ways: Reduction) -> list[Any]:
-    """The values in those fields of a reply, as a flat list."""
-    return jax.tree.leaves(by_field(lambda how, value: value if how in ways else None, reply))
 
 
 def printable(text: str) -> str:

@@ -11,9 +11,9 @@ from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
 from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Absent, Transport
 from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.interrupts import heeding_ctrl_c
-from fedkeel.deploy.site.guards import Limits
 from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
+from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 
 File = str | PathLike[str]
 
@@ -23,8 +23,10 @@ def rehearse(
     files: Sequence[File] | Mapping[str, File],
     *,
     site: str | None = None,
-    min_cell: int = Limits.min_cell,
-    min_rows_per_parameter: float = Limits.min_rows_per_parameter,
+    min_cell: int = MIN_CELL,
+    min_rows_per_parameter: float = MIN_ROWS_PER_PARAMETER,
+    own_figures: bool = False,
+    secure_sums: bool | None = None,
     train: str | None = None,
     load: Iterable[str] = (),
     keep: File | None = None,
@@ -36,12 +38,19 @@ def rehearse(
 
     Args:
         files: a list of paths, or a name → path dict.
-        site, min_cell, min_rows_per_parameter, train, load, reading: as each site would give them to `join`.
+        site, min_cell, min_rows_per_parameter, own_figures, secure_sums, train, load, reading: as each site
+            would give them to `join`.
         keep: a folder for the sites' logs and memory, which a checkpoint needs. By default they are deleted.
         timeout, quorum: as in `fk.connect`.
     """
-    limits = Limits(min_cell, min_rows_per_parameter)
-    settings = {"limits": limits, "site_column": site, "reading": reading, "train": train, "load": list(load)}
+    limits = Limits(min_cell, min_rows_per_parameter, own_figures).checked()
+    settings: dict[str, Any] = {
+        "limits": limits,
+        "secure": secure_sums,
+        "site_column": site,
+        "reading": reading,
+    }
+    settings |= {"train": train, "load": list(load)}
     with (
         heeding_ctrl_c(),
         local_sites(files, settings, keep) as transport,
@@ -94,7 +103,7 @@ class _InProcess:
 
     def __init__(self, sites: Mapping[str, SiteSettings]) -> None:
         self.names = list(sites)
-        self.nodes = {name: settings.node(name) for name, settings in sites.items()}
+        self.nodes = {name: settings.node(name, len(sites)) for name, settings in sites.items()}
         self.replies: list[tuple[str, bytes]] = []
 
     def connections(self) -> Mapping[str, object]:

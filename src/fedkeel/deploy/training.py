@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedkeel.deploy.site.guards import Declined
 from fedkeel.engines.federation import Recipe
+from fedkeel.privacy.limits import Declined
 from fedkeel.problems.loading import leaf_names
 from fedkeel.problems.problem import Problem
 

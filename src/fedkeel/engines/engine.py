@@ -35,17 +35,23 @@ class Buffers(NamedTuple):
     @classmethod
     def of(cls, buffers: Any) -> Buffers:
         leaves = jax.tree.leaves(buffers)
-        counters = [leaf if leaf.dtype.kind in "biu" else None for leaf in leaves]
+        counters = [leaf if _counts(leaf) else None for leaf in leaves]
         return cls(
             [leaf if c is None else None for leaf, c in zip(leaves, counters, strict=True)], counters, 1.0
         )
 
+    def averaged(self) -> Buffers:
+        """A weighed part with its counters among the statistics, since a secure sum has no maximum."""
+        pairs = zip(self.statistics, self.counters, strict=True)
+        statistics = [mean if counter is None else counter * self.share for mean, counter in pairs]
+        return Buffers(statistics, [None] * len(statistics), self.share)
+
     def like(self, template: Any) -> Any:
-        parts = zip(self.statistics, self.counters, jax.tree.leaves(template), strict=True)
-        leaves = [
-            np.asarray(counter if mean is None else mean / float(self.share), old.dtype)
-            for mean, counter, old in parts
-        ]
+        def leaf(mean: Any, counter: Any, old: Any) -> np.ndarray:
+            value = counter if mean is None else mean / float(self.share)
+            return np.asarray(np.rint(value) if counter is None and _counts(old) else value, old.dtype)
+
+        leaves = list(map(leaf, self.statistics, self.counters, jax.tree.leaves(template)))
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
@@ -59,6 +65,8 @@ class PartialSum(NamedTuple):
     failing_site: int | None = None
     """The first of them whose reply was not finite."""
     buffers: Buffers | None = None
+    flaw: str | None = None
+    """Why a secure sum has no value, which is then NaN."""
 
     def joined(self, other: PartialSum) -> PartialSum:
         def concatenate(a: Any, b: Any) -> Any:
@@ -72,6 +80,7 @@ class PartialSum(NamedTuple):
             self.cost.plus(other.cost),
             min(failing, default=None),
             functools.reduce(merge, buffers) if buffers else None,
+            self.flaw or other.flaw,
         )
 
 
@@ -132,12 +141,15 @@ class Engine(ABC):
         if partial.failing_site is not None:
             self.discard()
             raise NonFiniteReply(self.problem.names[partial.failing_site])
+        if partial.flaw:
+            self.discard()
+            raise NonFiniteReply(None, partial.flaw)
         if partial.buffers is not None:
             self.buffers = partial.buffers.like(self.buffers)
         return finish(partial.total, partial.share)
 
     def evaluate(self, client: ClientFunction, *message: Any) -> Any:
-        """A simulation's view of all clients from outside: an uncharged exchange that leaves no trace."""
+        """An exchange with all clients that leaves no trace on the run. A simulation does not charge it."""
         self.evaluations += 1
         partial = self.carry(Request(client, message, self.seed_key, Purpose.EVALUATION), self.everyone)
         return finish(partial.total, partial.share)
@@ -187,6 +199,10 @@ class Engine(ABC):
 
     @abstractmethod
     def restore(self, snapshot: Any) -> None: ...
+
+
+def _counts(leaf: Any) -> bool:
+    return leaf.dtype.kind in "biu"
 
 
 @functools.cache

@@ -3,68 +3,91 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import finish, gather
+from fedkeel.exchange.request import Purpose, Request
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.problems.problem import Problem
 from fedkeel.values import fields
 
 
-class Recipe(Task):
+class SourceTask(Task):
+    """A task whose client functions take a site's source: `client(source, *message) -> reply`."""
+
+    names_only: ClassVar[bool] = False
+    """True if its reply says what the site's model is like, and holds no figure about its rows."""
+
+    def disclosure(self, *message: Any) -> Any:
+        """What its reply reveals of a table, for the guard to judge. A table answers no task without one."""
+        return None
+
+    def released(self, total: Any, min_cell: int) -> Any:
+        """What may leave of the total of the replies. If a task defines this, the sites read the total first.
+
+        The result must add to that of other sites. A `min_cell` of 1, as on files, hides nothing.
+        """
+        return total
+
+
+class Recipe(SourceTask):
     """How a site turns its source into its part of a problem."""
 
     def build(self, source: Any) -> Problem | None:
         """The site's one-client problem, or None if it has no rows to give."""
         raise NotImplementedError
 
+    def stand_in(self) -> Problem | None:
+        """A problem of the same form on made-up rows, where the recipe alone decides that form."""
+        return None
+
     def about(self, problem: Problem) -> Any:
-        """What else a real site tells the coordinator of that problem, as plain values."""
+        """What else a real site tells the analyst of that problem, as plain values."""
         return None
 
 
 class Federation(ABC):
-    """The only way from the coordinator to the sites' data."""
+    """The only way from the analyst to the sites' data."""
 
     engine: str | None = None
     """The name of the engine that carries every exchange, or None in a simulation."""
 
     excluded: Sequence[str] = ()
-    """Real sites that were invited but are not asked, and so are not among `names`."""
+    """Real sites that were invited and are left out."""
+
+    silent: Sequence[str] = ()
+    """Those of `names` that are left out but still take part in secure sums. A study must exclude them."""
+
+    secure_sums = False
+    """Whether every site adds its replies to the others' before they are read."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
         self.ledger = Ledger()
-        """The cost of `ask`. Each run keeps a ledger of its own."""
+        """The cost of `ask`, to which a fit adds that of its runs."""
+        self.shown_apart = 0
+        """The requests whose replies showed the sites' own figures."""
 
     def ask(self, client: ClientFunction, *message: Any) -> Any:
         """Run `client(source, *message) -> reply` at every site, and reduce with equal weights.
 
         EACH fields become lists in the order of `names`.
         """
-        task, _ = task_and_name(client)
-        sent = payload_bytes((message, [getattr(task, field.name) for field in fields(task)]))
-        received = 0
-
-        def counted(reply: Any) -> tuple[Any, int]:
-            nonlocal received
-            received += payload_bytes(reply)
-            return reply, 1
-
-        total = gather(map(counted, self.replies(client, message)))
-        self.ledger = self.ledger.plus(
-            Ledger(exchanges=1, bytes_up=received, bytes_down=sent * len(self.names))
-        )
+        total, cost = self.carry(Request(client, message, purpose=Purpose.TABLE))
+        self.ledger = self.ledger.plus(cost)
         return finish(total, len(self.names))
 
+    def foresee(self, client: ClientFunction, *message: Any) -> None:  # noqa: B027
+        """Raise what `ask` would for a refusal. Nothing is released, and the sites remember nothing."""
+
     @abstractmethod
-    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
-        """An iterable of every site's reply, in the order of `names`."""
+    def carry(self, request: Request) -> tuple[Any, Ledger]:
+        """The merged replies, and what they cost."""
 
     @abstractmethod
     def problem(self, recipe: Recipe) -> Problem:
@@ -72,14 +95,27 @@ class Federation(ABC):
 
 
 class LocalFederation(Federation):
-    """All sites in this process."""
+    """All sites in this process. Their replies are released as real sites' are, with no limits."""
 
     def __init__(self, sources: Mapping[str, Any]) -> None:
         super().__init__(list(sources))
         self.sources = dict(sources)
 
-    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
-        return (client(source, *message) for source in self.sources.values())
+    def carry(self, request: Request) -> tuple[Any, Ledger]:
+        task, _ = task_and_name(request.client)
+        sent = payload_bytes((request.message, [getattr(task, field.name) for field in fields(task)]))
+        received = 0
+
+        def replies() -> Iterator[tuple[Any, int]]:
+            nonlocal received
+            for source in self.sources.values():
+                reply = request.client(source, *request.message)
+                received += payload_bytes(reply)
+                yield reply, 1
+
+        total = gather(replies())
+        total = task.released(total, 1) if isinstance(task, SourceTask) else total
+        return total, Ledger(exchanges=1, bytes_up=received, bytes_down=sent * len(self.names))
 
     def problem(self, recipe: Recipe) -> Problem:
         parts = {

@@ -61,6 +61,13 @@ def by_field(function: Callable[..., Any], reply: Any, *others: Any) -> Any:
     return kind(*map(function, reductions(kind), reply, *others))
 
 
+def not_summed(reply: Any) -> list[str]:
+    """The fields that hold something other than a sum, and so show sites apart."""
+    kind: Any = type(reply)
+    declared = zip(reply._fields, reductions(kind), reply, strict=True)
+    return [name for name, how, value in declared if how not in (MEAN, SUM, TOTAL) and jax.tree.leaves(value)]
+
+
 def _scaled(operation: Callable[[Any, Any], Any], tree: Any, factor: Any) -> Any:
     return jax.tree.map(lambda leaf: operation(leaf, scalar_for(leaf, factor)), tree)
 

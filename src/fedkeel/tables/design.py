@@ -20,7 +20,6 @@ from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
-from fedkeel.tables.site.disclosure import disclose
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.matrix import level_codes, standardised
 from fedkeel.tables.site.source import Node, Source
@@ -103,13 +102,12 @@ class Design(Record):
         labels = [[f"{factor.name}={level}" for level in factor.levels] for factor in self.strata_factors]
         return tuple(map(", ".join, itertools.product(*labels))) if labels else ()
 
-    def used_rows(self, node: Node, purpose: str) -> Rows:
-        """A node's rows of the study, in the order of its sites, once its guard has allowed their use."""
-        rows = self.unchecked_rows(node)
-        node.check(lambda: disclose(purpose, rows, design=self))
-        return rows
+    def used_rows(self, node: Node) -> Rows:
+        """A table's rows of the study, in the order of its sites, less any that its guard withholds."""
+        rows = self.eligible_rows(node)
+        return replace(rows, positions=rows.positions[~node.withheld(self.study)[rows.positions]])
 
-    def unchecked_rows(self, node: Node) -> Rows:
+    def eligible_rows(self, node: Node) -> Rows:
         table = node.table(self.study)
         positions = table.complete.positions
         aside = table.at_sites(flow.site for flow in self.sites if flow.set_aside)
@@ -120,7 +118,7 @@ class Design(Record):
         return source.node.cached("arrays", self.json, lambda: self._arrays(source.node))[source.index]
 
     def _arrays(self, node: Node) -> list[Arrays]:
-        rows = self.used_rows(node, "fit")
+        rows = self.used_rows(node)
         whole = self.responses(rows)._replace(X=self._matrix(rows))
         if whole.time is not None:
             whole = whole._replace(time=merge_ties(whole.time))

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import functools
+import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from fedkeel.deploy.analyst.engine import Absence, RemoteProblem
-from fedkeel.deploy.analyst.replies import reply_form, require, tree_form, well_formed
-from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, Refused, Session, Transport
-from fedkeel.deploy.analyst.versions import Versions
-from fedkeel.deploy.credentials import Pass
-from fedkeel.deploy.protocol import Ask, Build, Built, Release, fields_reduced_by, printable
-from fedkeel.engines.federation import Federation, Recipe
-from fedkeel.errors import InputError
-from fedkeel.exchange import wire
-from fedkeel.exchange.reduce import EACH, MEAN, SUM, TOTAL, by_field
-from fedkeel.exchange.task import ClientFunction, task_and_name
-from fedkeel.values import check_count, check_number
-from fedkeel.vector import Vector, is_finite
+import numpy as np
 
-RELEASE_SECONDS = 5.0
+from fedkeel.deploy.analyst.engine import RemoteProblem
+from fedkeel.deploy.analyst.replies import reply_form, require
+from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, Session, Transport
+from fedkeel.deploy.analyst.sites import Answers, Sites, every
+from fedkeel.deploy.building import AskForm, AskSize, AskStart
+from fedkeel.deploy.credentials import Pass
+from fedkeel.deploy.protocol import Call, Farewell, Work
+from fedkeel.engines.federation import Federation, Recipe
+from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.exchange import wire
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.reduce import MEAN, SUM, TOTAL, by_field, merge, not_summed
+from fedkeel.exchange.request import Request
+from fedkeel.exchange.task import ClientFunction, task_and_name
+from fedkeel.values import check_count, check_number, fields
+from fedkeel.vector import is_finite
+
+FAREWELL_SECONDS = 5.0
+
+log = logging.getLogger("fedkeel")
 
 
 def connect(
@@ -39,7 +47,7 @@ def connect(
     Args:
         federation: the analyst's pass, or the federation's folder that holds it.
         timeout: the seconds to wait for a site in each exchange.
-        exclude_sites: sites that are not contacted at all.
+        exclude_sites: sites to leave out.
         quorum: for training only: how many sites must answer in each round. By default all must.
     """
     excluded = [exclude_sites] if isinstance(exclude_sites, str) else exclude_sites
@@ -65,20 +73,17 @@ def open_federation(
 
 
 class RemoteFederation(Federation):
-    """Sites behind a transport. A site (a node) holds one hospital or several; `names` lists the hospitals.
+    """Sites behind a transport. A site holds one hospital or several; `names` lists the hospitals.
 
     Args:
-        exclude: sites that are never contacted.
+        exclude: sites to leave out.
         quorum: how many sites must answer in a round of training. By default all must.
     """
 
     engine = "flower"
 
     def __init__(self, session: Session, exclude: Iterable[str] = (), quorum: int | None = None) -> None:
-        self.session, self.quorum, self.excluded = session, quorum, list(exclude)
-        self.absences: list[Absence] = []
-        """Each round that went on without a site."""
-        self.memories: list[Versions] = []  # of the runs whose sites remember anything
+        self.session, self.excluded = session, list(exclude)
         invited = session.transport.names
         if unknown := [site for site in self.excluded if site not in invited]:
             raise InputError(f"there is no site {unknown[0]} to exclude; the sites are {', '.join(invited)}")
@@ -88,99 +93,85 @@ class RemoteFederation(Federation):
         if quorum is not None and quorum > len(sites):
             raise InputError(f"the quorum is {quorum}, but there are only {len(sites)} sites")
 
-        self.hospitals: dict[str, list[str]] = self._from_all("hello", dict.fromkeys(sites), _hospitals_form)
-        super().__init__(list(itertools.chain(*self.hospitals.values())))
+        self.sites = Sites(session, invited, self.excluded, quorum)
+        self.hospitals, self.absences = self.sites.hospitals, self.sites.absences
+        super().__init__(every(self.hospitals))
+        self.silent = every({site: held for site, held in self.hospitals.items() if site in self.excluded})
+        self.secure_sums = self.sites.members == self.sites.names
+        if quorum is not None and len(sites) - min(map(len, self.sites.groups)) < quorum < len(sites):
+            log.warning(
+                "in secure sums, sites drop out in groups of three or more, so this quorum allows no absence"
+            )
         for hospital, count in Counter(self.names).items():
             if count > 1:
                 holders = " and ".join(site for site, held in self.hospitals.items() if hospital in held)
                 raise InputError(f"{holders} both hold a hospital named {hospital}; one must rename it")
 
-    def without(self, sites: Iterable[str]) -> RemoteFederation:
-        """The other sites, over the same connection."""
-        return RemoteFederation(self.session, [*self.excluded, *sites], self.quorum)
-
-    def refusals(
-        self, begin: Callable[[RemoteFederation], object]
-    ) -> tuple[dict[str, list[str]], InputError | None]:
-        """Each refusing site's reasons, and the fault that the other sites then met, if any.
-
-        `begin` holds a study's first exchanges. Some refusals come only once the levels are agreed, so it
-        is repeated without the sites that have refused until none does.
-        """
-        reasons: dict[str, list[str]] = {}
-        while len(reasons) < len(self.hospitals):
-            try:
-                begin(self.without(reasons) if reasons else self)
-                break
-            except Refused as refused:
-                reasons |= refused.reasons
-            except InputError as error:
-                return reasons, error
-        return {site: reasons[site] for site in self.hospitals if site in reasons}, None
-
-    def _from_all(
-        self, kind: str, requests: Mapping[str, Any], form: Callable[[str, Any], Hashable]
-    ) -> dict[str, Any]:
-        """Each site's answer to its request; all of them, or an error that names those missing."""
-        bodies = {site: wire.encode(request) for site, request in requests.items()}
-        replies = self.session.call(kind, bodies)
-        answers, malformed = well_formed(replies.bodies, form)
-        if replies.missing or malformed:
-            raise Absent(replies.missing | malformed, NEEDS_ALL)
-        return answers
-
-    def ask(self, client: ClientFunction, *message: Any) -> Any:
-        def per_hospital(how: Any, value: Any) -> Any:
-            return list(itertools.chain(*value)) if how is EACH else value
-
-        return by_field(per_hospital, super().ask(client, *message))
-
-    def replies(self, client: ClientFunction, message: tuple[Any, ...]) -> Any:
-        """One reply for each site, already merged over its hospitals, so that no small one stands alone."""
+    def _answers(self, request: Request, sites: Sequence[str] | None = None, **terms: Any) -> Answers:
+        """Those of all the sites asked, or an error that names those missing."""
 
         def form(site: str, reply: Any) -> Hashable:
             count = len(self.hospitals[site])
             return reply_form(reply, lambda each: require(type(each) is list and len(each) == count))
 
-        replies = self._from_all(
-            "ask", dict.fromkeys(self.hospitals, Ask(*task_and_name(client), message)), form
-        )
-        sums = {site: fields_reduced_by(reply, MEAN, SUM, TOTAL) for site, reply in replies.items()}
-        if spoilt := [site for site, values in sums.items() if not is_finite(values)]:
-            raise Absent(dict.fromkeys(spoilt, "its reply is not finite"), NEEDS_ALL)
-        return replies.values()
+        task, name = task_and_name(request.client)
+        work = np.frombuffer(wire.encode(Work(task, name, request.message)), np.uint8)
+        answers = self.sites.request(Call(work, **terms), sites or self.sites.names, form)
+        spoilt = [
+            site for site, reply in answers.clear.items() if not (answers.flaw or is_finite(_sums(reply)))
+        ]
+        if answers.missing or spoilt:
+            raise Absent(answers.missing | dict.fromkeys(spoilt, "its reply is not finite"), NEEDS_ALL)
+        sent = payload_bytes((request.message, [getattr(task, field.name) for field in fields(task)]))
+        cost = Ledger(1, bytes_up=payload_bytes(answers.clear), bytes_down=sent * len(self.sites.names))
+        return answers._replace(cost=answers.cost.plus(cost))
+
+    def foresee(self, client: ClientFunction, *message: Any) -> None:
+        self._answers(Request(client, message), dry=True)
+
+    def carry(self, request: Request) -> tuple[Any, Ledger]:
+        answers = self._answers(request)
+        if answers.flaw:
+            self.ledger = self.ledger.plus(answers.cost)
+            raise NonFiniteReply(None, answers.flaw)
+        replies = [*answers.clear.values(), *([] if answers.total is None else [answers.total])]
+        self.shown_apart += bool(not_summed(replies[0]))
+        return functools.reduce(merge, replies), answers.cost
 
     def problem(self, recipe: Recipe) -> RemoteProblem:
-        """The run starts from the model of the first site."""
-
-        def form(site: str, built: Built) -> None:
-            require(isinstance(built, Built) and set(built.hospitals) <= set(self.hospitals[site]))
-            require(len(built.hospitals) == len(built.rows) == len(built.sizes))
-            require(isinstance(built.start, Vector) or not built.hospitals)
-            require(is_finite(built) and all(size > 0 for size in [*built.rows, *built.sizes]))
-
-        builds = dict.fromkeys(self.hospitals, Build(recipe))
-        parts = {site: part for site, part in self._from_all("build", builds, form).items() if part.hospitals}
-        if not parts:
+        stand_in = recipe.stand_in()
+        # Only a table's guard needs the sites that are left out.
+        sites = [site for site in self.sites.names if stand_in is not None or site not in self.excluded]
+        sizes = self._charged(AskSize(recipe), sites)
+        parts = [([site], size) for site, size in sizes.clear.items()]
+        parts += [([site for site in sites if site not in sizes.clear], sizes.total)] * bool(sizes.total)
+        if not any(size.rows for _, size in parts):
             raise InputError("no site has any rows to use")
-        models = {site: (tree_form((part.start, part.buffers)), part.about) for site, part in parts.items()}
-        first = next(iter(models))
-        if odd := [site for site, model in models.items() if model != models[first]]:
-            causes = dict.fromkeys(odd, f"its model has other parameters than that of {first}")
-            raise Absent(causes, "Start every site with the same model.")
-        return RemoteProblem(self, recipe, parts)
+        if stand_in is not None:
+            return RemoteProblem(self.sites, recipe, parts, stand_in.start, [])
+        forms = self._charged(AskForm(recipe), sites).clear
+        first = sites[0]
+        if odd := [site for site in sites if _first(forms[site]) != _first(forms[first])]:
+            cause = f"its model has other parameters, or other frozen weights, than that of {first}"
+            raise Absent(dict.fromkeys(odd, cause), "Start every site with the same model.")
+        start = self._charged(AskStart(recipe), sites, only=first).clear[first]
+        return RemoteProblem(
+            self.sites, recipe, parts, start.model[0], start.buffers[0], forms[first].about[0]
+        )
+
+    def _charged(self, task: Any, sites: Sequence[str], **terms: Any) -> Answers:
+        answers = self._answers(Request(task.client, ()), sites, **terms)
+        self.ledger = self.ledger.plus(answers.cost)
+        return answers
 
     def close(self) -> None:
         """Let the sites drop the memory that no checkpoint needs, and disconnect."""
-        keep: dict[str, dict[str, list[str]]] = {}
-        for versions in self.memories:
-            for site in versions.members:
-                keep.setdefault(site, {})[versions.run] = versions.checkpointed(site)
+        keep = {versions.run: versions.checkpointed() for versions in self.sites.memories}
         try:
             if keep:
                 with contextlib.suppress(InputError):  # a site that misses this drops them with age
-                    bodies = {site: wire.encode(Release(runs)) for site, runs in keep.items()}
-                    self.session.call("release", bodies, quorum=0, timeout=RELEASE_SECONDS)
+                    body = wire.encode(Farewell(keep))
+                    self.session.call("farewell", self.sites.names, body, quorum=0, timeout=FAREWELL_SECONDS)
         finally:
             self.session.transport.close()
 
@@ -191,5 +182,10 @@ class RemoteFederation(Federation):
         self.close()
 
 
-def _hospitals_form(_: str, names: Any) -> None:
-    require(type(names) is list and names and all(printable(name) == name for name in names))
+def _sums(reply: Any) -> Any:
+    return by_field(lambda how, value: value if how in (MEAN, SUM, TOTAL) else None, reply)
+
+
+def _first(reply: Any) -> list[Any]:
+    """The per-hospital fields of a site's first hospital."""
+    return [each[0] for each in reply]

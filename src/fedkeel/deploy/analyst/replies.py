@@ -1,7 +1,8 @@
 """Telling which sites' replies have the form that can be reduced. NumPy would broadcast many that do not."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
 from typing import Any
 
 import jax
@@ -15,27 +16,30 @@ MALFORMED = "its reply was malformed"
 
 
 def well_formed(
-    bodies: Mapping[str, bytes], form: Callable[[str, Any], Hashable], model: Vector | None = None
+    bodies: Mapping[str, bytes],
+    form: Callable[[str, Any], Hashable],
+    model: Vector | None = None,
+    kind: Callable[[Any], Hashable] = lambda reply: None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The decoded replies that have the form of most, and a cause for each of the others.
+    """The decoded replies that have the form of most of their kind, and a cause for each of the others.
 
     `form(site, reply)` may raise anything for a reply that has none.
     """
-    replies, forms = {}, {}
+    replies, kinds = {}, defaultdict[Hashable, dict[str, Hashable]](dict)
     for site, body in bodies.items():
         try:
             reply = wire.decode(body, model)
-            forms[site], replies[site] = form(site, reply), reply
+            kinds[kind(reply)][site], replies[site] = form(site, reply), reply
         except (ValueError, TypeError, AttributeError, KeyError, IndexError, NameError):
             continue
-    ranked = Counter(forms.values()).most_common(2)
-    if len(ranked) == 2 and ranked[0][1] == ranked[1][1]:
-        return {}, {
-            site: "its reply has another shape than others'" if site in forms else MALFORMED
-            for site in bodies
-        }
-    good = {site: reply for site, reply in replies.items() if forms[site] == ranked[0][0]}
-    return good, {site: MALFORMED for site in bodies if site not in good}
+    causes = {site: MALFORMED for site in bodies if site not in replies}
+    for forms in filter(None, kinds.values()):
+        (usual, count), *others = Counter(forms.values()).most_common(2)
+        if others and others[0][1] == count:
+            causes |= dict.fromkeys(forms, "its reply has another shape than others'")
+        else:
+            causes |= {site: MALFORMED for site, own in forms.items() if own != usual}
+    return {site: reply for site, reply in replies.items() if site not in causes}, causes
 
 
 def reply_form(reply: Any, each: Callable[[Any], Hashable]) -> Hashable:
@@ -53,9 +57,19 @@ def reply_form(reply: Any, each: Callable[[Any], Hashable]) -> Hashable:
 
 def tree_form(tree: Any, skip_axes: int = 0) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
-    if any(np.asarray(leaf).dtype.kind in "OUSc" for leaf in leaves):
+    leaves = [0 if isinstance(leaf, Counter) else leaf for leaf in leaves]
+    if not all(map(_is_real, leaves)):
         raise TypeError("only real numbers can be reduced")
     return structure, tuple(np.shape(leaf)[skip_axes:] for leaf in leaves)
+
+
+def _is_real(leaf: Any) -> bool:
+    array = np.asarray(leaf)
+    return (
+        all(isinstance(v, Real) for v in array.flat)
+        if array.dtype == object
+        else array.dtype.kind not in "USc"
+    )
 
 
 def require(condition: Any) -> None:

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import fedkeel
@@ -13,9 +13,8 @@ from fedkeel.errors import Unanswered
 TIMEOUT_SECONDS = 300.0
 FIRST_RESEND_SECONDS = 20.0
 NOTICE_SECONDS = 60.0
-NEEDS_ALL = (
-    "The result needs every site, so there is none. Put this right, or leave sites out with --exclude-site."
-)
+MOST_NAMED = 6
+NEEDS_ALL = "The result needs every site, so there is none."
 
 log = logging.getLogger("fedkeel")
 
@@ -38,11 +37,26 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+def _by_text(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """The sites that gave each text. Those of a secure sum mostly speak with one voice."""
+    sites: dict[str, list[str]] = {}
+    for site, text in pairs:
+        sites.setdefault(text, []).append(site)
+    return sites
+
+
+def _named(sites: Sequence[str]) -> str:
+    if len(sites) > MOST_NAMED:
+        return f"sites {', '.join(sites[:MOST_NAMED])} and {len(sites) - MOST_NAMED} more"
+    return f"site{'s' * (len(sites) > 1)} {', '.join(sites)}"
+
+
 class Absent(Unanswered):
     """Sites that a result needs gave no answer. `causes` has the cause for each."""
 
     def __init__(self, causes: Mapping[str, str], consequence: str) -> None:
-        super().__init__("".join(f"site {site}: {cause}\n" for site, cause in causes.items()) + consequence)
+        lines = (f"{_named(sites)}: {cause}\n" for cause, sites in _by_text(causes.items()).items())
+        super().__init__("".join(lines) + consequence)
         self.causes, self.consequence = dict(causes), consequence
 
 
@@ -50,11 +64,14 @@ class Refused(Unanswered):
     """Sites declined a request under their own rules. `reasons` lists each one's."""
 
     def __init__(self, reasons: Mapping[str, Sequence[str]]) -> None:
-        lines = [f"site {site} refuses: {reason}" for site, listed in reasons.items() for reason in listed]
+        pairs = ((site, reason) for site, listed in reasons.items() for reason in listed)
+        self.causes = list(by_reason := _by_text(pairs))
+        """The different reasons."""
+        lines = [
+            f"{_named(sites)} refuse{'s' * (len(sites) == 1)}: {text}" for text, sites in by_reason.items()
+        ]
         super().__init__(
-            "\n".join(lines) + "\nThere is no result. Simplify the model, ask these sites to join with other "
-            "limits (or without --site, if a count by hospital is the cause), or leave them out with "
-            "--exclude-site, which changes the result. --dry-run lists every refusal of a formula."
+            "\n".join(lines) + "\nThere is no result. --dry-run tries a request and spends nothing."
         )
         self.reasons = {site: list(listed) for site, listed in reasons.items()}
 
@@ -64,6 +81,8 @@ class Replies(NamedTuple):
     """In the order of the request, whatever the order of arrival."""
     missing: dict[str, str]
     """Why each of the others has none."""
+    strangers: list[str]
+    """Those of them that must be met again."""
 
 
 class Session:
@@ -80,28 +99,29 @@ class Session:
     def call(
         self,
         kind: str,
-        bodies: Mapping[str, bytes],
+        sites: Sequence[str],
+        body: bytes,
         quorum: int | None = None,
         timeout: float | None = None,
     ) -> Replies:
-        """Send each site its body, and wait for all of them or for the time-out.
+        """Send the sites one body, and wait for all of them or for the time-out.
 
         With a `quorum`, do not wait again for a site that was silent last time and is still not connected.
         Raises where waiting cannot help: a refusal, another version, or a file that has changed.
         """
         self.number += 1
         requests = {
-            site: Envelope(self.id, self.number, kind, body, self.seals.get(site, ""))
-            for site, body in bodies.items()
+            site: Envelope(self.id, self.number, kind, body, self.seals.get(site, "")) for site in sites
         }
         replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout)
         self._silent = self._silent - set(replies) | set(silent)
-        replies = {site: replies[site] for site in bodies if site in replies}
+        replies = {site: replies[site] for site in sites if site in replies}
         self._check(replies)
         answers = {site: reply for site, reply in replies.items() if reply.kind == "answer"}
         self.seals.update({site: reply.data for site, reply in answers.items()})
         failed = {site: "; ".join(reply.reasons) for site, reply in replies.items() if site not in answers}
-        return Replies({site: reply.body for site, reply in answers.items()}, silent | failed)
+        strangers = [site for site, reply in replies.items() if reply.kind == "stranger"]
+        return Replies({site: reply.body for site, reply in answers.items()}, silent | failed, strangers)
 
     def _check(self, replies: Mapping[str, Envelope]) -> None:
         ours = fedkeel.__version__
@@ -145,9 +165,13 @@ class Session:
                 except Malformed:
                     garbled.add(site)
                     continue
-                if site in waiting and (reply.session, reply.number) == (self.id, self.number):
+                if (
+                    site in requests
+                    and site not in replies
+                    and (reply.session, reply.number) == (self.id, self.number)
+                ):
                     replies[site] = reply
-                    waiting.remove(site)
+            waiting = [site for site in waiting if site not in replies]
             if not waiting:
                 break
             if not arrived:

@@ -1,7 +1,7 @@
 """Which version of each site's memory counts, now and in each checkpoint."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedkeel.deploy.protocol import Memory, version_name
@@ -12,29 +12,19 @@ SAVES_KEPT = 2  # a run falls back on the save before a damaged one
 class Versions:
     """The analyst's record for one run: by client, the request whose memory counts."""
 
-    def __init__(self, homes: Sequence[tuple[str, str]]) -> None:
+    def __init__(self) -> None:
         self.run = secrets.token_hex(8)  # so a new run never meets an old one's memory
-        self.members: dict[str, list[int]] = {}
-        for index, (site, _) in enumerate(homes):
-            self.members.setdefault(site, []).append(index)
         self.committed: dict[int, str] = {}
         self.proposed: dict[int, str] = {}
         self.saves: list[dict[int, str]] = []
         self.saving: dict[int, str] = {}  # in a save that may or may not have reached the disk
 
-    def for_request(self, site: str, indices: Mapping[str, int]) -> Memory:
-        own = {
-            hospital: self.committed[index] for hospital, index in indices.items() if index in self.committed
-        }
-        return Memory(self.run, own, self._named(site, [self.committed, self.saving, *self.saves]))
+    def for_request(self, indices: Mapping[str, int]) -> Memory:
+        versions = {name: self.committed[index] for name, index in indices.items() if index in self.committed}
+        return Memory(self.run, versions, sorted({*self.committed.values(), *self.checkpointed()}))
 
-    def checkpointed(self, site: str) -> list[str]:
-        return self._named(site, [self.saving, *self.saves])
-
-    def _named(self, site: str, records: list[dict[int, str]]) -> list[str]:
-        return sorted(
-            {record[index] for record in records for index in self.members[site] if index in record}
-        )
+    def checkpointed(self) -> list[str]:
+        return sorted({version for save in (self.saving, *self.saves) for version in save.values()})
 
     def propose(self, clients: Iterable[int], session: str, number: int) -> None:
         self.proposed = dict.fromkeys(clients, version_name(session, number))

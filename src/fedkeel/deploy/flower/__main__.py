@@ -49,7 +49,7 @@ def run_supernode(told: Callable[[], str]) -> int:
     settings = SiteSettings.from_json(told())
     invitation = Invitation.read(Path(settings.invitation))
     try:
-        node = settings.node(invitation.site)
+        node = settings.node(invitation.site, invitation.sites)
     except (InputError, OSError):
         raise
     except Exception:  # in the operator's own code; starting again would not help

@@ -45,9 +45,10 @@ def invite(folder: Path, sites: Sequence[str]) -> list[Path]:
     roster = Roster.read(folder / Roster.FILE)
     _check_names(sites, taken=list(roster.sites))
     invitations = [folder / "invitations" / f"{file_name(site)}.json" for site in sites]
+    invited = len(roster.sites) + len(sites)
     for site, path in zip(sites, invitations, strict=True):
         key = _new_key()
-        Invitation(roster.address, roster.authority, site, _private_text(key)).write(path)
+        Invitation(roster.address, roster.authority, site, _private_text(key), invited).write(path)
         public = key.public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
         roster.sites[site] = public.decode()
     roster.write(folder / Roster.FILE)

@@ -11,11 +11,15 @@ from fedkeel.deploy.credentials import write_private
 
 
 class SiteData:
-    """`read()` gives a source for each hospital from `path`, a file or a folder."""
+    """`read()` gives a source for each hospital from `path`, a file or a folder.
+
+    `folder` holds what must outlast the process: the log, keys, and what runs and the guard remember.
+    """
 
     def __init__(
         self, path: Path, read: Callable[[], Mapping[str, Any]], folder: Path, settings: str
     ) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path, self.read, self.folder, self.settings = path.absolute(), read, folder.resolve(), settings
         if not (key := folder / "seal.key").exists():
             write_private(key, secrets.token_hex(32))

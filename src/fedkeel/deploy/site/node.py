@@ -1,49 +1,46 @@
-"""A site's side of every request: decode it, apply the guards, compute, log, and only then reply."""
+"""A site's side of every message: decode it, answer it, log what is sent, and only then reply."""
 
 import logging
 import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import fedkeel
-from fedkeel.deploy.protocol import Ask, Build, Envelope, Exchange, Malformed, Release
-from fedkeel.deploy.site.asks import merged_reply
+from fedkeel.deploy.protocol import Call, Envelope, Farewell, Hello, Malformed, Meeting
+from fedkeel.deploy.site.answer import Answering
 from fedkeel.deploy.site.data import SiteData
-from fedkeel.deploy.site.guards import Declined, Limits, Refusal
-from fedkeel.deploy.site.log import SiteLog, asked, shown
+from fedkeel.deploy.site.log import SiteLog
+from fedkeel.deploy.site.membership import Membership, Stranger
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.site.runs import Runs
 from fedkeel.exchange import wire
+from fedkeel.privacy.guard import Guard
+from fedkeel.privacy.limits import Declined, Refusal
+from fedkeel.privacy.pool import Continuation, Flawed, Masked, Pool, Pooling, Received
+from fedkeel.privacy.shares import Garbled
 
 console = logging.getLogger("fedkeel")
 
+MakeGuard = Callable[[Mapping[str, Any], Pool, dict[Any, Any], bool], Guard]
+
 
 class Node:
-    """Answers for the data at `path`, which `read()` turns into a source for each hospital.
+    """The process that answers for a site, from `data` and in the secure sums of its `membership`."""
 
-    `folder` holds what must outlast the process: the log, each run's memory, and the key of the data's seal.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        read: Callable[[], Mapping[str, Any]],
-        folder: Path,
-        limits: Limits,
-        settings: str = "",
-    ) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.data = SiteData(path, read, folder, settings)
-        self.data.refresh()
-        self.log = SiteLog(folder / "site.log")
+    def __init__(self, data: SiteData, membership: Membership, make_guard: MakeGuard = Guard) -> None:
+        self.data, self.membership, self.make_guard = data, membership, make_guard
+        data.refresh()
+        self.log = SiteLog(data.folder / "site.log")
         self.log.write(
-            None, started=f"fedkeel {fedkeel.__version__} on {path}", limits=str(limits), settings=settings
+            None,
+            started=f"fedkeel {fedkeel.__version__} on {data.path}",
+            limits=str(membership.limits),
+            settings=data.settings,
         )
-        self.limits = limits
-        self.memory_store = MemoryStore(folder / "memory")
-        self.runs = Runs(self.data, self.memory_store, limits)
+        self.memory_store = MemoryStore(data.folder / "memory")
+        self.runs = Runs(data, self.memory_store)
         self._last: tuple[object, bytes] = None, b""
+        self._open: tuple[Answering, Pooling[None]] | None = None  # the request that awaits a sum
 
     def answer(self, payload: bytes) -> bytes:
         """The reply to any bytes at all."""
@@ -63,11 +60,11 @@ class Node:
         kind, body = "failure", b""
         reasons: tuple[str, ...] = ()
         try:
-            answer, model = self._compute(request, entry)
-            body = wire.encode(answer, model)
-            kind, entry["sent"] = "answer", shown(answer)
+            kind, body = "answer", self._body(request, entry)
         except Refusal as refusal:
             kind, reasons = "refusal", refusal.reasons
+        except Stranger:
+            kind, reasons = "stranger", ("it does not have this session's keys",)
         except Exception as error:  # any error's own text may quote a row, so it stays here
             reasons = (public_cause(error),)
             entry["error, not sent"] = (
@@ -79,34 +76,59 @@ class Node:
         self.log.write(request, **entry)
         return Envelope(request.session, request.number, kind, body, self.data.seal, reasons)
 
-    def _compute(self, request: Envelope, entry: dict[str, str]) -> tuple[Any, Any]:
+    def _body(self, request: Envelope, entry: dict[str, str]) -> bytes:
         if request.version != fedkeel.__version__:
             raise Declined(f"it runs fedkeel {fedkeel.__version__}, not {request.version}")
+        seal = self.data.seal
         self.data.refresh()
+        if self.data.seal != seal:  # what the guard has let pass was for other rows
+            self._open = None
+            self.membership.forget()
         if request.data not in ("", self.data.seal):
             raise Declined("its data changed in mid-run")
+        hospitals = list(self.data.sources)
         match wire.decode(request.body):
-            case None:
+            case Hello():
                 console.info("the analyst began session %s", request.session)
                 self.memory_store.drop_abandoned()
-                return list(self.data.sources), None
-            case Ask() as ask:
-                entry |= asked(*ask)
-                return merged_reply(ask, self.data.sources, self.limits), None
-            case Build() as build:
-                entry["model"] = shown(build.recipe)
-                return self.runs.describe(build), None
-            case Exchange() as exchange:
-                return self.runs.serve(request, exchange, entry)
-            case Release(keep):
+                return wire.encode(self.membership.greet(request.session, hospitals))
+            case Meeting() as meeting:
+                self.membership.meet(request, meeting, hospitals, entry)
+                return wire.encode(None)
+            case Call() as call:
+                pool, admitted = self.membership.pool(request, call, hospitals)
+                guard = self.make_guard(self.data.sources, pool, admitted, call.dry)
+                answering = Answering(request, call, self.data.sources, self.runs, guard, {})
+                self._open = answering, answering.messages()
+                return self._next(None, entry)
+            case Continuation() as continuation:
+                if self._open is None or self._open[0].request.session != request.session:
+                    raise Stranger
+                self.membership.require_new(request)
+                return self._next(Received(continuation, request.number, request.body), entry)
+            case Farewell(keep):
                 for run, versions in keep.items():
                     self.memory_store.keep_only(run, versions, request.session, request.number)
-                return None, None
+                return wire.encode(None)
         raise Declined("it does not know this kind of request")
+
+    def _next(self, received: Any, entry: dict[str, str]) -> bytes:
+        """The open request's next message."""
+        assert self._open is not None
+        (answering, messages), self._open = self._open, None
+        try:
+            message = messages.send(received)
+        finally:
+            entry |= answering.entry
+            answering.entry.clear()
+        if isinstance(message, Masked):
+            self._open = answering, messages
+            entry.setdefault("sent", "a masked part of a sum" + " that only the sites read" * message.sealed)
+        return wire.encode(message, answering.model)
 
 
 def public_cause(error: Exception) -> str:
     """What the analyst may be told of an error."""
-    if isinstance(error, Declined | wire.WireError):
+    if isinstance(error, Declined | wire.WireError | Flawed | Garbled):
         return str(error)
     return getattr(error, "public", None) or f"it met a {type(error).__name__}, which its own log describes"

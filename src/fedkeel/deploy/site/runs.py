@@ -3,137 +3,158 @@
 import functools
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fedkeel.deploy.protocol import (
-    Build,
-    Built,
-    Envelope,
-    Exchange,
-    Work,
-    bound,
-    fields_reduced_by,
-    version_name,
-)
-from fedkeel.deploy.site.asks import check_held_out
+from fedkeel.deploy.protocol import Envelope, Run, Work, version_name
 from fedkeel.deploy.site.data import SiteData
-from fedkeel.deploy.site.guards import Declined, Limits
-from fedkeel.deploy.site.log import asked, shown
 from fedkeel.deploy.site.memory import MemoryStore
-from fedkeel.deploy.training import OwnModel
 from fedkeel.engines.choice import ENGINES, in_floats
 from fedkeel.engines.eager import Answer, collect, serve
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import PartialSum
 from fedkeel.engines.federation import Recipe
 from fedkeel.exchange import wire
-from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.reduce import not_summed
 from fedkeel.exchange.request import Request
-from fedkeel.methods.site import Batches
+from fedkeel.methods.site import Batches, Path
+from fedkeel.privacy.guard import Guard
+from fedkeel.privacy.limits import Declined
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, on_host
 
 
+class Served(NamedTuple):
+    partial: PartialSum
+    apart: bool
+    """Whether the request told hospitals apart that belong together."""
+    models: dict[str, list[np.ndarray]]
+    """For a table, the models that each hospital worked on."""
+
+
 class Runs:
-    def __init__(self, data: SiteData, memory_store: MemoryStore, limits: Limits) -> None:
-        self.data, self.memory_store, self.limits = data, memory_store, limits
-        self._built: tuple[object, dict[str, Problem]] = None, {}
+    def __init__(self, data: SiteData, memory_store: MemoryStore) -> None:
+        self.data, self.memory_store = data, memory_store
+        self._key: object = None
+        self._problems: dict[str, Problem] = {}  # of the hospitals that have rows for the last recipe
+        self._any: Problem
 
-    def problems(self, recipe: Recipe) -> dict[str, Problem]:
-        """The one-client problem of each hospital that has rows. Those of the last recipe are kept."""
-        if not isinstance(recipe, Recipe):
-            raise Declined("the request names no recipe for a problem")
-        key = self.data.seal, wire.encode(recipe)
-        if key != self._built[0]:
-            self._built = None, {}
-            check_held_out(recipe, self.data.sources, self.limits)
-            parts = {name: recipe.build(source) for name, source in self.data.sources.items()}
-            rows = sum(int(part.rows[0]) for part in parts.values() if part is not None)
-            if rows:
-                self.limits.check_batch(rows)
-            self._built = key, {name: _prepared(part) for name, part in parts.items() if part is not None}
-        return self._built[1]
+    def start(self, recipe: Recipe, guard: Guard) -> Vector:
+        """Build each hospital's one-client problem, and give the model that they start from."""
+        key = self.data.seal, wire.encode(recipe), guard.rows_chosen
+        if key != self._key:
+            self._key, self._problems = None, {}
+            for name, source in self.data.sources.items():
+                if (part := recipe.build(source)) is not None:
+                    self._problems[name] = _prepared(part)
+            stand_in = recipe.stand_in()
+            self._any = next(iter(self._problems.values())) if stand_in is None else _prepared(stand_in)
+            self._key = key
+        return self._any.start
 
-    def describe(self, build: Build) -> Built:
-        problems = self.problems(build.recipe)
-        if not problems:
-            return Built([], [], [], None, [], None)
-        parts = list(problems.values())
-        rows, sizes = [part.rows.item() for part in parts], [part.sizes.item() for part in parts]
-        first = parts[0]
-        buffers = jax.tree.leaves(first.buffers)
-        return Built(list(problems), rows, sizes, first.start, buffers, build.recipe.about(first))
-
-    def serve(
-        self, request: Envelope, exchange: Exchange, entry: dict[str, str]
-    ) -> tuple[PartialSum, Vector]:
-        """The merged partial of the hospitals asked, and the model that gives its vectors their structure."""
-        entry["model"] = shown(exchange.recipe)
-        held = self.problems(exchange.recipe)
-        first = held[next(iter(exchange.indices))]
-        work: Work = wire.decode(exchange.work.tobytes(), first.start)
-        entry |= asked(work.task, work.client, work.message, exchange.recipe)
-        self.limits.check_task(work.task)
-        if left_out := held.keys() - exchange.indices:  # by subtraction, those are shown apart too
-            entry["hospitals"] = shown(list(exchange.indices))
-            for side in (exchange.indices, left_out):
-                self.limits.check_apart(sum(int(held[name].rows[0]) for name in side), first.start.size)
-
+    def serve(self, request: Envelope, run: Run, work: Work, guard: Guard) -> Served:
+        """The merged answers of the hospitals asked. The memory that they propose is written first."""
+        asked = {name: index for name, index in run.indices.items() if name in self.data.sources}
+        if not asked:  # its share of a secure sum is still needed
+            asked = {"": 0}
         weights = {
-            i: np.float64(held[name].sizes[0]) / exchange.total_size for name, i in exchange.indices.items()
+            index: np.float64(self._problems[name].sizes[0] if name in self._problems else 0) / run.total_size
+            for name, index in asked.items()
         }
+        sites: dict[str, Any] = {}
         proposed: dict[str, Any] = {}
-        with jax.enable_x64(first.double), np.errstate(all="ignore"):
-            partial = collect(self._answers(exchange, work, weights, proposed), weights)  # type: ignore[arg-type]
-        if (memory := exchange.memory) is not None:
+        with jax.enable_x64(self._any.double), np.errstate(all="ignore"):
+            partial = collect(self._answers(run, work, guard, asked, weights, sites, proposed), weights)  # type: ignore[arg-type]
+        if (memory := run.memory) is not None:
             version = version_name(request.session, request.number)
-            self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), first.start))
+            self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), self._any.start))
             self.memory_store.keep_only(memory.run, memory.keep, request.session, request.number)
-        return partial, first.start
+        versions = {} if memory is None else memory.versions
+        treatments = {(name in run.indices, versions.get(name)) for name in guard.together}
+        told_apart = not_summed(partial.total) or any(site.told_apart for site in sites.values())
+        models = {name: site.models for name, site in sites.items() if name in self._problems}
+        return Served(partial, len(guard.together) > 1 and (len(treatments) > 1 or bool(told_apart)), models)
 
     def _answers(
-        self, exchange: Exchange, work: Work, weights: dict[int, Any], proposed: dict[str, Any]
+        self,
+        run: Run,
+        work: Work,
+        guard: Guard,
+        asked: dict[str, int],
+        weights: dict[int, Any],
+        sites: dict[str, Any],
+        proposed: dict[str, Any],
     ) -> Iterator[tuple[int, Answer]]:
-        """Each hospital's answer. The memory that it proposes goes into `proposed`."""
-        held = self._built[1]
-        first = next(iter(held.values()))
-        request = Request(bound(work.task, work.client), work.message, work.key)
+        first, key = self._any, guard.key(work.key)
+        request = Request(work.function, work.message, key)
         buffers = jax.tree.unflatten(jax.tree.structure(first.buffers), work.buffers)
-        parameters = 0 if isinstance(exchange.recipe, OwnModel) else first.start.size
-        site_type = _guarded_site(first.objective.engine(first), self.limits, parameters)
-        recall = functools.cache(functools.partial(self._recall, exchange, first.start))
-        for name, index in exchange.indices.items():
-            site, memory = site_type(held[name], 0, work.key, buffers, index, weights[index]), None
-            if exchange.memory is not None and work.method is not None:
-                version = exchange.memory.versions.get(name)
+        site_type = _watched_site(first.objective.engine(first))
+        recall = functools.cache(functools.partial(self._recall, run))
+        for name, index in asked.items():
+            problem, memory = self._problems.get(name, first), None
+            site = sites[name] = site_type(problem, 0, key, buffers, index, weights[index])
+            site.watch(guard, record=run.recipe.disclosure() is not None)
+            if name in self._problems:
+                guard.check_batch(site.rows, 0)
+            if run.memory is not None and work.method is not None:
+                version = run.memory.versions.get(name)
                 memory = work.method.memory(first.start) if version is None else recall(version)[name]
             answer, proposed[name] = serve(site, request, memory)
-            if len(held) > 1 and fields_reduced_by(answer.reply, EACH):
-                self.limits.check_apart(site.rows, first.start.size)
-            yield index, answer
+            # A hospital without rows has worked on made-up ones, only to learn the form of a reply.
+            yield index, answer if name in self._problems else jax.tree.map(np.zeros_like, answer)
 
-    def _recall(self, exchange: Any, model: Vector, version: str) -> dict[str, Any]:
+    def _recall(self, run: Any, version: str) -> dict[str, Any]:
         try:
-            return wire.decode(self.memory_store.read(exchange.memory.run, version), model)
+            return wire.decode(self.memory_store.read(run.memory.run, version), self._any.start)
         except (FileNotFoundError, wire.WireError):
             raise Declined("it has lost its memory of this run, which must start afresh") from None
 
 
 @functools.cache
-def _guarded_site(engine: str, limits: Limits, parameters: int) -> type[EagerSite]:
-    """The kind of site that this engine would use if it is an eager one, with a floor on its batches."""
+def _watched_site(engine: str) -> Any:
+    """The kind of site that this engine would use if it is an eager one, telling the guard what it does."""
     base = getattr(pkgutil.resolve_name(ENGINES[engine]), "site_type", EagerSite)
 
-    class GuardedSite(base):  # type: ignore[valid-type, misc]
+    class WatchedSite(base):  # type: ignore[valid-type, misc]
+        told_apart = False
+        """Whether the method has looked at which site this is, and so may reply for that one alone."""
+
+        @property
+        def index(self) -> int:
+            self.told_apart = True
+            return self._index
+
+        @index.setter
+        def index(self, index: int) -> None:
+            self._index = index
+
+        def watch(self, guard: Guard, record: bool) -> None:
+            self.guard, self.record, _ = guard, record, self.key  # which is made from the index, and kept
+            self.models: list[np.ndarray] = []
+            self.told_apart = False
+
         def batch_rows(self, batches: Batches) -> list[np.ndarray | None]:
             if batches.size is not None and batches.size < self.rows:
-                limits.check_batch(batches.size, parameters)
+                self.guard.check_batch(batches.size, self.problem.start.size)
             return super().batch_rows(batches)
 
-    return GuardedSite
+        def evaluate(self, quantity: str, *vectors: Vector, batch_size: int | None = None) -> Any:
+            self._note(vectors[0])
+            return super().evaluate(quantity, *vectors, batch_size=batch_size)
+
+        def descend(self, x: Vector, *arguments: Any, **terms: Any) -> Path:
+            self._note(x)
+            path = super().descend(x, *arguments, **terms)
+            self._note(path.end)
+            return path
+
+        def _note(self, model: Vector) -> None:
+            if self.record:
+                self.models.append(np.array(model.flat()))
+
+    return WatchedSite
 
 
 def _prepared(problem: Problem) -> Problem:

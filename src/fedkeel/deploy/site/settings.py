@@ -6,14 +6,18 @@ import importlib
 import json
 import sys
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedkeel.deploy.site.guards import Limits
 from fedkeel.errors import InputError
+from fedkeel.privacy.limits import Limits
 
 if TYPE_CHECKING:
     from fedkeel.deploy.site.node import Node
+
+RELEASED = "released"
+"""The folder in which a table's guard remembers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,10 @@ class SiteSettings:
     folder: str
     invitation: str = ""
     limits: Limits = field(default_factory=Limits)
+    secure: bool | None = None
+    """Whether it answers only within secure sums. By default it does once it knows of three sites."""
+    roster: str | None = None
+    """The fingerprint of the only roster that it accepts."""
     allowed: list[str] | None = None
     """The columns that may be used; None for all."""
     site_column: str | None = None
@@ -39,10 +47,14 @@ class SiteSettings:
     @classmethod
     def from_json(cls, text: str) -> SiteSettings:
         given = json.loads(text)
-        return cls(**given | {"limits": Limits(**given["limits"])})
+        return cls(**given | {"limits": Limits(*given["limits"])})
 
-    def node(self, name: str) -> Node:
+    def node(self, name: str, invited: int = 0) -> Node:
+        """`invited` is the number of sites that its invitation names."""
+        from fedkeel.deploy.site.data import SiteData
+        from fedkeel.deploy.site.membership import Membership
         from fedkeel.deploy.site.node import Node
+        from fedkeel.privacy.roster import LEAST_SITES
 
         if self.load:
             sys.path.append(str(Path.cwd()))
@@ -54,9 +66,15 @@ class SiteSettings:
         if not Path(self.data).exists():
             raise InputError(f"{self.data} does not exist")
         shaping = {key: getattr(self, key) for key in ("allowed", "site_column", "reading", "train")}
-        return Node(
-            Path(self.data), lambda: self._sources(name), Path(self.folder), self.limits, json.dumps(shaping)
-        )
+        data = SiteData(Path(self.data), lambda: self._sources(name), Path(self.folder), json.dumps(shaping))
+        secure = True if self.secure is None and (self.roster or invited >= LEAST_SITES) else self.secure
+        membership = Membership(name, data.folder, self.limits.checked(), secure, self.roster)
+        if self.train is not None:
+            return Node(data, membership)
+        from fedkeel.tables.guard.guard import TableGuard
+        from fedkeel.tables.guard.memory import ReleaseMemory
+
+        return Node(data, membership, partial(TableGuard, ReleaseMemory(data.folder / RELEASED, data.secret)))
 
     def _sources(self, name: str) -> dict[str, Any]:
         if self.train is not None:
@@ -66,9 +84,7 @@ class SiteSettings:
         from fedkeel.tables.site.source import open_node
         from fedkeel.tables.study import Study
 
-        sources = open_node(
-            Path(self.data), name, self.site_column, self.limits, self.allowed, **self.reading
-        )
+        sources = open_node(Path(self.data), name, self.site_column, True, self.allowed, **self.reading)
         # Read the table now, so that its operator hears of a fault before any analyst does.
         table = next(iter(sources.values())).node.table(Study())
         if unknown := [column for column in self.allowed or () if not table.has(column)]:

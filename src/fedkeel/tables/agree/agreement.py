@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 
+from fedkeel.engines.federation import SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import EACH
-from fedkeel.exchange.task import Task
 from fedkeel.tables.agree import levels
 from fedkeel.tables.agree.draft import draft, nodes_with_rows, variables
 from fedkeel.tables.design import Design
@@ -16,7 +16,7 @@ from fedkeel.tables.files.cells import matching
 from fedkeel.tables.flow import check_losses, listing
 from fedkeel.tables.formula.terms import Formula, parse_formula
 from fedkeel.tables.record import Record
-from fedkeel.tables.site.disclosure import disclose
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.matrix import column_moments
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.survey import Survey, take_survey
@@ -38,32 +38,38 @@ class ColumnMoments(Record):
 
 
 @dataclass(frozen=True)
-class AskTypes(Task):
+class AskTypes(SourceTask):
     study: str
     categories: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
     refuse_identifiers: bool = False
     """As a guarded node always does, so that an identifier's values never leave it."""
 
+    def disclosure(self) -> Disclosure:
+        return Disclosure(Study.from_json(self.study))
+
     def client(self, source: Source) -> NodeRecord:
         if not source.answers_for_node:
             return NodeRecord("")
         table = source.node.table(Study.from_json(self.study))
-        source.node.check(lambda: disclose("survey", table.complete, categories=self.categories))
         decided = dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False)
-        refuse_identifiers = self.refuse_identifiers or source.node.guard is not None
+        refuse_identifiers = self.refuse_identifiers or source.node.guarded
         return NodeRecord(take_survey(table, decided, refuse_identifiers).json)
 
 
 @dataclass(frozen=True)
-class AskMoments(Task):
+class AskMoments(SourceTask):
     design: str
+
+    def disclosure(self) -> Disclosure:
+        design = Design.from_json(self.design)
+        return Disclosure(design.study, design)
 
     def client(self, source: Source) -> NodeRecord:
         if not source.answers_for_node:
             return NodeRecord("")
         design = Design.from_json(self.design)
-        rows = design.used_rows(source.node, "moments")
+        rows = design.used_rows(source.node)
         weight, means, squares = column_moments(design, rows, weights=design.responses(rows).weights)
         return NodeRecord(ColumnMoments(weight, tuple(means.tolist()), tuple(squares.tolist())).json)
 

@@ -10,17 +10,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedkeel.engines.federation import LocalFederation
+from fedkeel.engines.federation import LocalFederation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import EACH
-from fedkeel.exchange.task import Task
-from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.likelihood import Likelihood
 from fedkeel.tables.fitting.model import Model, build_model
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.fitting.solve import solve
-from fedkeel.tables.site.disclosure import disclose
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 ROWS_PER_PARAMETER = 3
@@ -36,9 +34,12 @@ class OwnEstimates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FitAlone(Task):
+class FitAlone(SourceTask):
     recipe: TableRecipe
     robust: bool = False
+
+    def disclosure(self) -> Disclosure:
+        return replace(self.recipe.disclosure(), apart="some")
 
     def client(self, source: Source) -> OwnEstimates:
         alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
@@ -47,25 +48,13 @@ class FitAlone(Task):
             return OwnEstimates("too few rows")
         if cause := self.recipe.design.family.uninformative(self.recipe.design.arrays(source).y):
             return OwnEstimates(cause)
-        if _has_small_cell(self.recipe.design, source):
+        if not source.stands_alone:
             return OwnEstimates("too few rows in a cell")
         try:
             model = build_model(alone)
         except InputError:
             return OwnEstimates("no term varies")
         return OwnEstimates(_estimates(model, "robust" if self.robust else "classical"))
-
-
-def _has_small_cell(design: Design, source: Source) -> bool:
-    """The guard has judged the whole node, but a hospital's estimate for a rare level shows its patient."""
-    node = source.node
-    if node.min_cell <= 1 or len(node.table(design.study).sites) == 1:
-        return False
-    rows = design.unchecked_rows(node)
-    own = replace(rows, positions=rows.positions[rows.table.site_codes[rows.positions] == source.index])
-    found = disclose("fit", own, design=design)
-    counts = itertools.chain(found.singled_out.values(), *found.cells.values())
-    return any(0 < count < node.min_cell for count in counts)
 
 
 def _estimates(model: Model, errors: str) -> dict[str, tuple[float, float] | str] | str:

@@ -6,16 +6,15 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedkeel.engines.federation import Federation
+from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
-from fedkeel.exchange.task import Task
 from fedkeel.problems.arrays import numeric
 from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.analyses.life_table import FATES, LifeTable
@@ -23,7 +22,7 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.fitting.inference import ERRORS
 from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.fitting.model import Model
-from fedkeel.tables.site.disclosure import cell_sizes, disclose
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source, open_sites
 from fedkeel.tables.study import Study
 from fedkeel.tables.times import merge_ties, slack
@@ -40,16 +39,18 @@ class TimeCounts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CountTimes(Task):
+class CountTimes(SourceTask):
     design: str
 
-    shows_rows: ClassVar[str] = "exact survival curves send every row's time"
+    def disclosure(self) -> Disclosure:
+        design = Design.from_json(self.design)
+        return Disclosure(design.study, design, shows_rows="exact survival curves send every row's time")
 
     def client(self, source: Source) -> TimeCounts:
         if not source.answers_for_node:
             return TimeCounts(Counter())
         design = Design.from_json(self.design)
-        _, event, _, weights, _, time = design.responses(design.used_rows(source.node, "curves"))
+        _, event, _, weights, _, time = design.responses(design.used_rows(source.node))
         assert time is not None
         counted = slice(None) if weights is None else weights > 0
         return TimeCounts(Counter(zip(time[counted].tolist(), (event[counted] > 0).tolist(), strict=True)))
@@ -66,10 +67,14 @@ class IntervalCounts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CountIntervals(Task):
+class CountIntervals(SourceTask):
     design: str
     exact: bool = False
     """Whether the events at an interval's very end are counted apart, which makes smaller cells."""
+
+    def disclosure(self, *message: Any) -> Disclosure:
+        design = Design.from_json(self.design)
+        return Disclosure(design.study, design)
 
     def _cells(self, source: Source, grid: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:
         """The shape of the counts, and lines with each row's cell, weight and site."""
@@ -77,7 +82,7 @@ class CountIntervals(Task):
         shape = (len(design.strata) or 1, len(grid) + 1, len(FATES))
         if not source.answers_for_node:
             return shape, np.zeros((3, 0))
-        rows = design.used_rows(source.node, "curves")
+        rows = design.used_rows(source.node)
         _, event, _, weights, strata, time = design.responses(rows)
         assert time is not None
         near = slack(grid, grid)
@@ -87,8 +92,6 @@ class CountIntervals(Task):
         group = np.zeros(len(time), int) if strata is None else strata
         cell = np.ravel_multi_index((group, interval, fate), shape)
         weights = np.ones(len(cell)) if weights is None else weights
-        cells = {"an interval of the survival curves": cell_sizes([cell], weights > 0)}
-        source.node.check(lambda: dataclasses.replace(disclose("curves", rows, design=design), cells=cells))
         return shape, np.array([cell, weights, rows.table.site_codes[rows.positions]])
 
     def client(self, source: Source, grid: np.ndarray) -> IntervalCounts:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse, special
 
+from fedkeel.engines.federation import SourceTask
 from fedkeel.errors import InputError
-from fedkeel.exchange.task import Task
 from fedkeel.problems.gram import gram
 from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.design import Design
@@ -19,6 +19,7 @@ from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 
@@ -51,9 +52,12 @@ class WaldComparison(Comparison):
 
 
 @dataclass(frozen=True)
-class JointGram(Task):
+class JointGram(SourceTask):
     recipe: TableRecipe
     other: TableRecipe
+
+    def disclosure(self) -> Disclosure:
+        return dataclasses.replace(self.recipe.disclosure(), others=(self.other.disclosure(),))
 
     def client(self, source: Source) -> Total:
         first, second = self.recipe.rows(source).design, self.other.rows(source).design

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from fedkeel.engines.federation import SourceTask
 from fedkeel.errors import InputError, Unanswered
 from fedkeel.exchange.reduce import EACH, TOTAL
-from fedkeel.exchange.task import Task
 from fedkeel.tables.families.base import Scores
 from fedkeel.tables.families.concordance import auc_pairs
 from fedkeel.tables.fitting.model import Model, build_model
@@ -20,6 +20,7 @@ from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.results.prediction import predict
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 FEWEST_ROWS = 10
@@ -69,8 +70,11 @@ class SiteScores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Score(Task):
+class Score(SourceTask):
     recipe: TableRecipe
+
+    def disclosure(self, *message: Any) -> Disclosure:
+        return replace(self.recipe.disclosure(), apart="all")
 
     def client(self, source: Source, fits: dict[str, np.ndarray]) -> SiteScores:
         design, family = self.recipe.design, self.recipe.design.family
@@ -94,10 +98,12 @@ class Risks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CountRisks(Task):
+class CountRisks(SourceTask):
     recipe: TableRecipe
 
-    shows_rows: ClassVar[str] = "the AUC over all pairs sends every row's predicted risk"
+    def disclosure(self, *message: Any) -> Disclosure:
+        cause = "the AUC over all pairs sends every row's predicted risk"
+        return replace(self.recipe.disclosure(), shows_rows=cause)
 
     def client(self, source: Source, fits: dict[str, np.ndarray]) -> Risks:
         design, weights = self.recipe.design, Counter[tuple[float, float]]()

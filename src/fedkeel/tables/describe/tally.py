@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from fedkeel.exchange.task import Task
+from fedkeel.engines.federation import SourceTask
 from fedkeel.tables.agree.agreement import NodeRecord
 from fedkeel.tables.agree.spikes import Spikes
 from fedkeel.tables.describe.suppression import HIDDEN, suppress
@@ -16,10 +16,9 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.columns import Levels, Numbers
-from fedkeel.tables.site.disclosure import Disclosure, hospital_cells, set_apart_by_choice
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.keys import key_of
-from fedkeel.tables.site.singling_out import unlike_the_rest
 from fedkeel.tables.site.source import Node, Source
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study
@@ -56,11 +55,14 @@ class Tally(Record):
 
 
 @dataclass(frozen=True)
-class AskTally(Task):
+class AskTally(SourceTask):
     study: str
     by: str | None
     variables: tuple[str, ...]
     least: int
+
+    def disclosure(self) -> Disclosure:
+        return Disclosure(Study.from_json(self.study))
 
     def client(self, source: Source) -> NodeRecord:
         if not source.answers_for_node:
@@ -68,7 +70,6 @@ class AskTally(Task):
         node = source.node
         table = node.table(Study.from_json(self.study))
         tally = Grouping(table, self.by, self.least, node).tally(self.variables)
-        node.check(lambda: _disclosure(table, self.by, tally))
         return NodeRecord(tally.json)
 
 
@@ -76,7 +77,7 @@ class Grouping:
     """A table's chosen rows in groups, counted with every cell under `least` hidden."""
 
     def __init__(self, table: Table, by: str | None, least: int, node: Node) -> None:
-        guarded, self.min_cell = node.guard is not None, node.min_cell
+        guarded, self.min_cell = node.guarded, node.min_cell
         # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
         least = max(least, node.min_cell) * guarded
         self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
@@ -162,27 +163,11 @@ class Grouping:
         groups = np.split(values[np.argsort(self.codes[~absent], kind="stable")], np.cumsum(counts[0, :-2]))
         groups.append(values)
         if self.guarded:  # where nearly all rows are alike, the mean gives the values of the others
-            odd = [0 < unlike_the_rest(group) < min(self.min_cell, len(group) / 2) for group in groups]
+            odd = [
+                0
+                < int((group != np.median(group)).sum() if len(group) else 0)
+                < min(self.min_cell, len(group) / 2)
+                for group in groups
+            ]
             shown = suppress(np.where(odd, HIDDEN, shown)[None], self.least)[0]
         return tuple(Moments.of(groups[index]) if shown[index] >= 0 else None for index in self.sent)
-
-
-def _disclosure(table: Table, by: str | None, tally: Tally) -> Disclosure:
-    """The guard judges the cells that would really be sent."""
-    cells = {by or "site": [*tally.sizes]}
-    for name, variable in tally.variables.items():
-        cells[name] = [count for counts in (variable.levels or {}).values() for count in counts]
-        cells[name] += [moments.count for moments in variable.moments or () if moments]
-    sizes = {name: tuple(sorted(count for count in counts if count > 0)) for name, counts in cells.items()}
-    where = table.study.where
-    columns = tuple(dict.fromkeys([*tally.variables, *filter(None, [by]), *syntax.columns_in(where or "0")]))
-    return Disclosure(
-        "describe",
-        columns,
-        where,
-        (),
-        len(table.chosen),
-        0,
-        sizes | hospital_cells(table),
-        set_apart_by_choice(table),
-    )

@@ -118,6 +118,11 @@ class Family:
         """Whether rows that all have this outcome have an infinite intercept. A text is NaN."""
         return not self.least_squares
 
+    def row_weights(self, predictors: np.ndarray, rows: Any) -> np.ndarray:
+        """Each row's weight in the Hessian, from a column of predictors for each block."""
+        weights = self.row_loss.curvature(predictors[:, 0], rows.outcome)
+        return weights if rows.weight is None else weights * rows.weight
+
     def uninformative(self, y: np.ndarray) -> str:
         """Why a site with these outcomes has no estimates of its own, if it has none."""
         return "only one outcome value" * bool(np.ptp(y) == 0)

@@ -1,8 +1,11 @@
 """Cox's proportional hazards."""
 
+from typing import Any
+
 import numpy as np
 
 from fedkeel.problems.cox import Cox, Partial, SurvivalRows
+from fedkeel.problems.row_losses import LOGISTIC
 from fedkeel.tables.families.base import Arrays, Family, Scores, Totals
 from fedkeel.tables.families.concordance import concordance
 
@@ -13,6 +16,10 @@ class ProportionalHazards(Family):
     about_outcome = "The event is {outcome.name} = {outcome.event}, in {events}. Ties follow Efron."
     separation = "order the events perfectly"
     has_baseline = weights_are_sampling = True
+
+    def row_weights(self, predictors: np.ndarray, rows: Any) -> np.ndarray:
+        """Rows weigh by their rivals in a risk set. This bound falls off with the predictor as theirs do."""
+        return LOGISTIC.curvature(predictors, 0).sum(axis=1)
 
     def objective(self, ridge: float | np.ndarray, sparse: bool) -> Cox:
         return Cox(ridge)

@@ -1,11 +1,13 @@
 """Multinomial logistic regression, with the first level as the reference."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fedkeel.problems.linear import LinearRows
 from fedkeel.problems.multinomial import CROSS_ENTROPY, Softmax, all_probabilities, indicators
+from fedkeel.problems.row_losses import LOGISTIC
 from fedkeel.tables.families.base import Arrays, Family, Scores, Totals, mean_of
 
 
@@ -16,6 +18,10 @@ class Multinomial(Family):
     about_outcome = "Each level of {outcome.name} is compared with {outcome.levels[0]}."
     takes_offset = False
     biased_in_small_groups = True
+
+    def row_weights(self, predictors: np.ndarray, rows: Any) -> np.ndarray:
+        """That of each class against the reference."""
+        return LOGISTIC.curvature(predictors, 0).sum(axis=1)
 
     def blocks(self, levels: Sequence[str]) -> int:
         return len(levels) - 1

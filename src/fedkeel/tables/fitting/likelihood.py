@@ -8,19 +8,19 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.federation import Federation
+from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.exchange.reduce import TOTAL
-from fedkeel.exchange.task import Task
 from fedkeel.problems.cox import Partial, RiskMoments
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.families.base import NO_SPREAD, Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.times import TimeScale
 from fedkeel.vector import Vector, is_finite
 
-OVERFLOW = 1e300
+OVERFLOW = 1e30
 """Stands for a loss that is not finite, since such a reply is a fault."""
 
 
@@ -34,8 +34,6 @@ class LikelihoodTerms(NamedTuple):
     """Over rows for robust standard errors, and over sites for clustered ones."""
     overflows: Annotated[int, TOTAL] = 0
     """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
-    clusters: Annotated[int, TOTAL] = 0
-    """The sites whose own score is in `score_products`, which a node's guard needs to know."""
     spread: Annotated[np.ndarray, TOTAL] = NO_SPREAD
     """The sums of `Family.spread`."""
 
@@ -66,8 +64,15 @@ class Trend(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AskLikelihood(Task):
+class AskLikelihood(SourceTask):
     recipe: TableRecipe
+
+    def disclosure(self, params: np.ndarray, detail: Any) -> Disclosure:
+        return dataclasses.replace(
+            self.recipe.disclosure(),
+            models=(params,),
+            clustered=isinstance(detail, str) and detail == "cluster",
+        )
 
     def client(self, source: Source, params: np.ndarray, errors: str) -> LikelihoodTerms:
         rows, objective, x = (
@@ -87,20 +92,12 @@ class AskLikelihood(Task):
             elif errors == "cluster":
                 products = np.outer(score, score)
             hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
-            reply = LikelihoodTerms(count * loss, score, hessian, products, clusters=int(errors == "cluster"))
+            reply = LikelihoodTerms(count * loss, score, hessian, products)
             if not self.recipe.design.outcome.levels:  # a row's level alone shows no spread
                 weight = np.ones(count) if rows.weight is None else rows.weight * self.recipe.mean_weight
                 spread = self.recipe.design.family.spread(rows, params, weight)
                 reply = reply._replace(spread=np.clip(np.nan_to_num(spread), -OVERFLOW, OVERFLOW))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
-
-    def client_losses(self, source: Source, points: np.ndarray) -> Total:
-        rows, objective = self.recipe.rows(source), self.recipe.objective(penalised=False)
-        if not (count := rows.design.shape[0]):
-            return Total(np.zeros(len(points)))
-        with np.errstate(all="ignore"):
-            losses = [count * objective.loss(Vector.of(params), rows, None) for params in points]
-        return Total(np.fmin(losses, OVERFLOW))
 
     def client_product(self, source: Source, params: np.ndarray, direction: np.ndarray) -> Total:
         rows = self.recipe.rows(source)
@@ -119,6 +116,22 @@ class AskLikelihood(Task):
             scale = TimeScale.kaplan_meier(rows.time[counted], rows.event[counted], np.ones(counted.sum()))
         times = partial.sets.events.times
         return Trend.of(partial.moments(), times if isinstance(scale, str) else scale.at(times), event_sums)
+
+
+@dataclass(frozen=True)
+class AskLosses(SourceTask):
+    recipe: TableRecipe
+
+    def disclosure(self, points: np.ndarray) -> Disclosure:
+        return self.recipe.disclosure()
+
+    def client(self, source: Source, points: np.ndarray) -> Total:
+        rows, objective = self.recipe.rows(source), self.recipe.objective(penalised=False)
+        if not (count := rows.design.shape[0]):
+            return Total(np.zeros(len(points)))
+        with np.errstate(all="ignore"):
+            losses = [count * objective.loss(Vector.of(params), rows, None) for params in points]
+        return Total(np.fmin(losses, OVERFLOW))
 
 
 @dataclass(frozen=True)
@@ -143,7 +156,7 @@ class Likelihood:
 
     def losses(self, points: np.ndarray) -> np.ndarray:
         """At each line of parameters, the loss without its penalty, summed over all rows."""
-        return self.federation.ask(AskLikelihood(self.recipe).client_losses, points).value
+        return self.federation.ask(AskLosses(self.recipe).client, points).value
 
     def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
         return self.federation.ask(AskLikelihood(self.recipe).client_product, params, direction).value

@@ -11,6 +11,8 @@ from scipy import sparse
 from fedkeel.engines.federation import Recipe
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.design import Design
+from fedkeel.tables.families.base import Arrays
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 MOST_FOR_HESSIAN = 1000
@@ -96,6 +98,17 @@ class TableRecipe(Recipe):
         weight = None if arrays.weights is None else arrays.weights / self.mean_weight
         arrays = arrays._replace(X=design, weights=weight)
         return self.design.family.rows(arrays, self.outcome_centre, self.outcome_scale)
+
+    def disclosure(self) -> Disclosure:
+        return Disclosure(self.design.study, self.design, self, apart="all" if self.held_out else None)
+
+    def stand_in(self) -> Problem:
+        one = np.ones(1)
+        design = np.zeros((1, len(self.kept)))
+        arrays = Arrays(
+            sparse.csr_matrix(design) if self.design.sparse else design, 0 * one, None, None, None, one
+        )
+        return Problem(self.objective(), [self.design.family.rows(arrays, 0.0, 1.0)], np.zeros(self.size))
 
     def build(self, source: Source) -> Problem | None:
         rows = self.rows(source)

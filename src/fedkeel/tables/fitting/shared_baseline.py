@@ -7,15 +7,14 @@ and in each exchange their sums over the rows at risk at every one of those time
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.federation import Federation
+from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MAX, TOTAL, UNION
-from fedkeel.exchange.task import Task
 from fedkeel.problems.cox import RiskMoments, ScoreTerms, SurvivalRows
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
@@ -24,6 +23,7 @@ from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total, Trend
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.times import TimeScale, merge_ties, slack
 from fedkeel.vector import Vector
@@ -73,10 +73,12 @@ class RiskSums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ShareRisk(Task):
+class ShareRisk(SourceTask):
     recipe: TableRecipe
 
-    shows_rows: ClassVar[str] = "a shared baseline sends event times, and sums at each of them"
+    def disclosure(self, *message: Any) -> Disclosure:
+        cause = "a shared baseline sends event times, and sums at each of them"
+        return replace(self.recipe.disclosure(), shows_rows=cause)
 
     def client_times(self, source: Source) -> EventsSeen:
         strata, times = self.recipe.rows(source).risk_sets.events

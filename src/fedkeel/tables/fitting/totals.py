@@ -6,17 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedkeel.exchange.task import Task
+from fedkeel.engines.federation import SourceTask
 from fedkeel.problems.gram import gram
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 
 @dataclass(frozen=True)
-class AskTotals(Task):
+class AskTotals(SourceTask):
     recipe: TableRecipe
     with_gram: bool
+
+    def disclosure(self) -> Disclosure:
+        return self.recipe.disclosure()
 
     def client(self, source: Source) -> Totals:
         family, rows, blocks = self.recipe.design.family, self.recipe.rows(source), self.recipe.blocks

@@ -2,18 +2,18 @@
 
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.tables.files import Reading, Sheet, read_table
 from fedkeel.tables.files.formats import Data, check_table, table_name
 from fedkeel.tables.flow import listing
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.keys import key_of
 from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study, reading_of
@@ -21,7 +21,6 @@ from fedkeel.tables.study import Study, reading_of
 if TYPE_CHECKING:
     from fedkeel.engines.federation import Federation
 
-Guard = Callable[[Disclosure], None]
 Cached = TypeVar("Cached")
 
 
@@ -34,13 +33,34 @@ class Node:
         name: str,
         site_column: str | None,
         reading: Reading,
-        guard: Guard | None = None,
+        guarded: bool = False,
         allowed: Iterable[str] | None = None,
     ) -> None:
         self.data, self.name, self.site_column = data, name, site_column
-        self.reading, self.guard = reading, guard
+        self.reading, self.guarded = reading, guarded
         self.allowed = None if allowed is None else tuple(allowed)
         self._cache: dict[str, OrderedDict[Hashable, Any]] = {}
+        self._withheld: dict[str, np.ndarray] = {}
+        self.begin(None, 1)
+
+    def begin(self, label: str | None, min_cell: int) -> None:
+        """Take up a request, whose figures are added under `label` if hospitals may not be named."""
+        self._label, self.min_cell = label, min_cell
+        self.hidden: Collection[str] = ()
+        """The hospitals that the guard does not let stand alone."""
+
+    def shown_as(self, hospital: str) -> str:
+        """The name under which a hospital's figures are counted."""
+        return self._label or hospital
+
+    def withheld(self, study: Study) -> np.ndarray:
+        """The rows of the table that the guard keeps out of a study."""
+        return self._withheld.get(study.json, np.zeros(len(self.table(study).site_codes), bool))
+
+    def withhold(self, study: Study, rows: np.ndarray) -> None:
+        if not np.array_equal(rows, self.withheld(study)):
+            self._withheld[study.json] = rows
+            self._cache.pop("arrays", None)
 
     def cached(self, kind: str, key: Hashable, make: Callable[[], Cached], most: int = 2) -> Cached:
         """Compute something once. Only the latest few are held, so a long-lived site stays small."""
@@ -53,7 +73,7 @@ class Node:
         return held[key]
 
     def _sheet(self, asked: Reading) -> Sheet:
-        if self.guard is not None:
+        if self.guarded:
             # Another header line would send a row as names, and new names would uncover hidden columns.
             asked = Reading(asked.columns if self.allowed is None else (), decimal=asked.decimal)
         # What the holder of a file says about it outranks what the analyst supposes.
@@ -68,16 +88,6 @@ class Node:
             return Table(self._sheet(study.reading), study, self.name, self.site_column, self.allowed)
 
         return self.cached("table", study.json, prepare)
-
-    @property
-    def min_cell(self) -> int:
-        """The fewest people of whom its guard lets a figure be sent."""
-        return getattr(self.guard, "min_cell", 1)
-
-    def check(self, disclosure: Callable[[], Disclosure]) -> None:
-        """Let the node's guard, if it has one, refuse a request before anything is sent."""
-        if self.guard is not None:
-            self.guard(disclosure())
 
     def sources(self, study: Study) -> dict[str, "Source"]:
         sites = [self.name] if self.site_column is None else self.table(study).sites
@@ -101,22 +111,26 @@ class Source:
         """One site of each node answers for them all, so that no small hospital's figures stand alone."""
         return self.index == 0
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether its own figures may be given, in a request that has declared them."""
+        return self.name not in self.node.hidden
+
 
 def open_node(
     data: Data,
     name: str | None = None,
     site: str | None = None,
-    guard: Guard | None = None,
+    guarded: bool = False,
     allowed: Iterable[str] | None = None,
     **reading: Any,
 ) -> dict[str, Source]:
     """The sites of one table: itself, or one for each value of its column `site`.
 
-    `guard` sees each request before anything is sent, and refuses by raising.
-    `allowed` hides all other columns.
+    A `guarded` table is a real site's. `allowed` hides all other columns.
     """
     name = name or ("data" if isinstance(data, pd.DataFrame) else table_name(data))
-    return Node(data, name, site, reading_of(**reading), guard, allowed).sources(Study())
+    return Node(data, name, site, reading_of(**reading), guarded, allowed).sources(Study())
 
 
 def open_sites(data: Any, site: str | None = None, study: Study | None = None) -> "Federation":

@@ -1,0 +1,106 @@
+"""The one way by which a figure leaves a site: admit the request, compute, and release the reply."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedkeel.deploy.protocol import Call, Envelope, Run, Withheld, Work
+from fedkeel.deploy.site.log import asked, shown
+from fedkeel.deploy.site.runs import Runs
+from fedkeel.engines.federation import Recipe, SourceTask
+from fedkeel.exchange import wire
+from fedkeel.exchange.reduce import gather, not_summed
+from fedkeel.privacy.guard import Guard
+from fedkeel.privacy.limits import Declined
+from fedkeel.privacy.pool import Pooling, SecurePool
+from fedkeel.privacy.shares import Flaw
+
+
+class Computed(NamedTuple):
+    reply: Any
+    masked: bool = False
+    """False where the guard has let it be read apart from other sites' replies."""
+    flaw: Flaw | None = None
+
+
+@dataclass
+class Answering:
+    """One request at one site. `entry` collects the lines for the site's log."""
+
+    request: Envelope
+    call: Call
+    sources: Mapping[str, Any]
+    runs: Runs
+    guard: Guard
+    entry: dict[str, str]
+    model: Any = None
+    """What gives the reply's vectors their structure."""
+
+    def messages(self) -> Pooling[None]:
+        """Each message for the analyst, of which the last holds the reply."""
+        call, pool = self.call, self.guard.pool
+        reply, masked, flaw = yield from (self._of_sources() if call.run is None else self._of_run(call.run))
+        if call.dry or (call.only not in (None, pool.name) and not masked):
+            reply, masked, flaw = None, False, None
+        if masked and isinstance(pool, SecurePool) and pool.secure:
+            self.entry["added to the secure sum"] = f"noise, as {flaw.value}" if flaw else shown(reply)
+            yield from pool.release(reply, flaw, call.steps)
+        else:
+            reply = Withheld(flaw.value, _unknown(reply)) if flaw is Flaw.STEEP else reply
+            self.entry["sent"] = shown(reply)
+            yield reply
+
+    def _of_sources(self) -> Pooling[Computed]:
+        work: Work = wire.decode(self.call.work.tobytes())
+        self.entry |= asked(work.task, work.client, work.message)
+        task, client, guard = work.task, work.function, self.guard
+        if not isinstance(task, SourceTask):
+            raise Declined("the request does not declare what it reveals")
+        disclosure = task.disclosure(*work.message)
+        yield from guard.admit(disclosure)
+        steep = yield from guard.is_steep(disclosure, None)
+        reply = gather((client(source, *work.message), 1) for source in self.sources.values())
+        flaw = Flaw.STEEP if steep else None
+        if task.names_only:
+            return Computed(reply)
+        if not_summed(reply):
+            yield from guard.admit(disclosure, apart=True)
+            return Computed(reply, flaw=flaw)
+        counts = any(isinstance(leaf, Counter) for leaf in jax.tree.leaves(reply))
+        if not counts and type(task).released is SourceTask.released:
+            return Computed(reply, True, flaw)
+        if steep:
+            return Computed(None, flaw=flaw)
+        self.entry["added to a sum that only the sites read"] = shown(reply)
+        total = yield from guard.pool.total(reply)
+        released = yield from guard.screened(disclosure, task.released(total, guard.pool.limits.min_cell))
+        return Computed(released if guard.pool.speaks else None)
+
+    def _of_run(self, run: Run) -> Pooling[Computed]:
+        self.entry["model"] = shown(run.recipe)
+        if not isinstance(run.recipe, Recipe):
+            raise Declined("the request names no recipe for a problem")
+        disclosure, guard = run.recipe.disclosure(), self.guard
+        yield from guard.admit(disclosure)
+        self.model = self.runs.start(run.recipe, guard)
+        work: Work = wire.decode(self.call.work.tobytes(), self.model)
+        self.entry |= asked(work.task, work.client, work.message, run.recipe)
+        partial, apart, models = self.runs.serve(self.request, run, work, guard)
+        if apart:
+            yield from guard.admit(disclosure, apart=True)
+        flaw = Flaw.STEEP if (yield from guard.is_steep(disclosure, models)) else None
+        if not guard.pool.secure or not_summed(partial.total):
+            return Computed(partial, flaw=flaw)
+        if partial.failing_site is not None:
+            flaw = Flaw.NOT_FINITE
+        buffers = partial.buffers and partial.buffers.averaged()
+        return Computed(partial._replace(failing_site=None, buffers=buffers, flaw=None), True, flaw)
+
+
+def _unknown(reply: Any) -> Any:
+    """A reply of the same form that holds nothing."""
+    return jax.tree.map(lambda leaf: np.full(np.shape(leaf), np.nan)[()], reply)

@@ -1,0 +1,50 @@
+"""The columns against which a fit sums: those of its design, as the rows' weights scale them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedkeel.tables.design import Design
+from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.matrix import entries
+
+ROWS_USED = "the choice of rows"
+
+
+class Columns(NamedTuple):
+    terms: list[str]
+    values: np.ndarray
+    predictors: np.ndarray
+    """The design matrix alone, on the user's scale."""
+    counted: np.ndarray
+    """The rows whose weight is above zero. The others hide nobody."""
+
+
+def columns_of(design: Design, rows: Rows) -> Columns:
+    predictors = np.zeros((len(rows), len(design.columns)))
+    for _, at, columns, values in entries(design, rows) if len(rows) else ():
+        predictors[at, columns] = values
+    arrays, outcome = design.responses(rows), design.outcome
+    classes = np.arange(1, len(outcome.levels)) if outcome.kind == "levels" else None
+    blocks = [
+        ([ROWS_USED], np.ones((len(rows), 1))),
+        (list(design.terms_of_columns), predictors),
+        ([outcome.name], arrays.y[:, None])
+        if classes is None
+        else ([outcome.name] * len(classes), arrays.y[:, None] == classes),
+    ]
+    if arrays.offset is not None:
+        blocks.append(([f"offset({' + '.join(design.offset_codes)})"], arrays.offset[:, None]))
+    terms, values = [term for names, _ in blocks for term in names], np.hstack([part for _, part in blocks])
+    weights = np.ones(len(rows)) if arrays.weights is None else arrays.weights
+    if design.study.site_intercepts:  # each hospital takes out its own means
+        hospitals = rows.table.site_codes[rows.positions]
+        within = values[:, 1:].copy()
+        for hospital in np.unique(hospitals[weights > 0]):
+            own = hospitals == hospital
+            within[own] -= np.average(within[own], axis=0, weights=weights[own])
+        terms, values = [*terms, *terms[1:]], np.hstack([values, within])
+    if arrays.weights is not None:  # the rows are also counted without their weights
+        terms[0] = f"--weights {design.study.weights}"
+        terms, values = [*terms, ROWS_USED], np.hstack([values * weights[:, None], values[:, :1]])
+    return Columns(terms, values, predictors, weights > 0)

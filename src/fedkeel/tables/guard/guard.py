@@ -1,0 +1,299 @@
+"""The guard of a real site's table. It judges what a task declares, before the task runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedkeel.privacy.guard import Guard
+from fedkeel.privacy.limits import Declined, Refusal
+from fedkeel.privacy.pool import Pool, Pooling
+from fedkeel.randomness import fold
+from fedkeel.tables.design import Design
+from fedkeel.tables.files.cells import name_key
+from fedkeel.tables.formula import syntax
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.guard import steepness
+from fedkeel.tables.guard.admission import Admission
+from fedkeel.tables.guard.cells import cells_of
+from fedkeel.tables.guard.columns import columns_of
+from fedkeel.tables.guard.exposure import exposure
+from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
+from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.source import Source
+from fedkeel.tables.site.table import Table, sites_among
+from fedkeel.tables.study import Study
+
+ALL_SITES = "all sites"
+WITHHELD_ROWS = "withheld-rows"
+LONGEST_LABEL = 160
+
+
+class Admitted(NamedTuple):
+    withheld: np.ndarray
+    """Of the table's rows."""
+    alone: frozenset[str] | None = None
+    """The hospitals that may be shown apart, once that has been asked."""
+    all_alone: bool = False
+    """Whether those of every site may."""
+
+
+class TableGuard(Guard):
+    def __init__(
+        self,
+        memory: ReleaseMemory,
+        sources: Mapping[str, Source],
+        pool: Pool,
+        admitted: dict[Any, Any],
+        dry: bool,
+    ) -> None:
+        super().__init__(sources, pool, {} if dry else admitted, dry)
+        self.memory, self.node = memory, next(iter(sources.values())).node
+        self.node.begin(ALL_SITES if pool.secure else pool.name, pool.limits.min_cell)
+
+    @property
+    def together(self) -> list[str]:
+        return [hospital for held in self.pool.hospitals.values() for hospital in held]
+
+    def check_batch(self, rows: int, parameters: int) -> None:
+        if parameters:  # all of a hospital's rows were judged in the total
+            self.pool.limits.check_rows(rows, parameters, "a batch")
+
+    def key(self, key: Any) -> Any:
+        """The sums of enough known batches could be solved for each row."""
+        return (
+            fold(key, int.from_bytes(self.memory.keyed(b"batches")[:3]))
+            if self.pool.limits.min_cell > 1
+            else key
+        )
+
+    def admit(self, disclosure: Any, apart: bool = False) -> Pooling[None]:
+        if not isinstance(disclosure, Disclosure):
+            raise Declined("it holds a table; to train, it must join with --train MODULE:FUNCTION")
+        if not self.pool.complete:
+            raise Refusal("a table's sums need every site of the roster")
+        if disclosure.shows_rows and self.pool.limits.min_cell > 1:
+            raise Refusal(
+                f"{disclosure.shows_rows}, which shows single people; every site would have to join with "
+                "--min-cell 1"
+            )
+        for other in disclosure.others:
+            yield from self.admit(other)
+        design, study = disclosure.design, disclosure.study
+        if design is not None and design.study != study:
+            raise Declined("the request's design is of another study")
+        table = self.node.table(study)
+        self._check_exclusions(study)
+        if any(_names_sites(table, name) for name in _variables(table, design)):
+            self.require_own_figures("a term or a filter that names sites shows their own figures")
+        shown = disclosure.apart or ("all" if apart and not disclosure.shows_rows else None)
+        if shown:
+            self.require_own_figures("the request shows the sites' own figures")
+        if design is None:
+            if apart and self.pool.limits.min_cell > 1 and len(self.sources) > 1:
+                raise Refusal("it shows its hospitals apart only within a model of its table")
+            return
+        key = replace(design, centres=(), scales=()).json
+        if key not in self.admitted:
+            self.admitted[key] = Admitted((yield from self._admit_design(design)))
+        admitted: Admitted = self.admitted[key]
+        self.node.withhold(study, admitted.withheld)
+        self.rows_chosen = np.packbits(admitted.withheld).tobytes()
+        if shown and len(self.together) > 1:
+            if admitted.alone is None:
+                admitted = self.admitted[key] = yield from self._admit_apart(design, admitted)
+            if shown == "all" and not admitted.all_alone:
+                raise Refusal(
+                    "the request shows hospitals apart, and one of them is too small or too uneven for that"
+                )
+            self.node.hidden = self.sources.keys() - (admitted.alone or set())
+        if disclosure.clustered:
+            yield from self._check_clusters(design)
+
+    def _excluded(self, study: Study) -> list[str]:
+        hospitals = self.together
+        return (
+            sorted(np.array(hospitals)[sites_among(hospitals, study.exclude_sites)].tolist())
+            if study.exclude_sites
+            else []
+        )
+
+    def _check_exclusions(self, study: Study) -> None:
+        """Hospitals that have been left out of the same requests cannot be told apart by subtraction."""
+        lists = {frozenset(each.excluded) for each in self.memory.releases} | {
+            frozenset(self._excluded(study))
+        }
+        if not self.pool.secure or self.pool.own_limits.own_figures or lists == {frozenset()}:
+            return
+        alike: dict[tuple[bool, ...], set[str]] = {}
+        for site, hospitals in self.pool.hospitals.items():
+            for hospital in hospitals:
+                alike.setdefault(tuple(hospital in each for each in lists), set()).add(site)
+        if any(sites == {self.pool.name} and not all(left_out) for left_out, sites in alike.items()):
+            raise Refusal(
+                "sums with and without it would show its own figures; leave out the same sites as before, or "
+                "ask it to join with --own-figures"
+            )
+
+    def _admission(self, design: Design) -> Pooling[Admission]:
+        rows = design.eligible_rows(self.node)
+        if not design.pooled and (orders := rows.table.formula.pooled_orders()):
+            design = replace(design, pooled=(yield from self._moments(rows, orders)))
+            rows = rows.given(dict(design.pooled))
+        patients = self.memory.numbers(rows.table.sheet)[rows.positions]
+        cells = yield from cells_of(self.pool, design, rows)
+        variables = _aliases(design.study, _variables(rows.table, design))
+        label = _label(design.study.formula, design.study)
+        return Admission(
+            self.pool, self.memory, design, rows, patients, columns_of(design, rows), cells, label, variables
+        )
+
+    def _moments(self, rows: Rows, orders: Mapping[str, int]) -> Pooling[tuple[tuple[str, Moments], ...]]:
+        """Those that the design is about to ask for, without which it has no columns."""
+        values = {code: rows.numbers(code) if len(rows) else np.zeros(0) for code in orders}
+        count, sums = yield from self.pool.total(
+            (len(rows), {code: each.sum() for code, each in values.items()})
+        )
+        means = {code: float(sums[code]) / max(count, 1) for code in orders}
+        powers = {
+            c: np.power.outer(values[c] - means[c], np.arange(2, orders[c] + 1)).sum(axis=0) for c in orders
+        }
+        exact = yield from self.pool.total(
+            {c: np.array(list(map(Fraction, powers[c])), object) for c in orders}
+        )
+        return tuple(
+            (code, Moments(int(count), means[code], tuple(map(float, exact[code])))) for code in orders
+        )
+
+    def _admit_design(self, design: Design) -> Pooling[np.ndarray]:
+        """The table's rows that must be withheld."""
+        admission = yield from self._admission(design)
+        study, table = design.study, admission.rows.table
+        accepted, selection = study.accepts(WITHHELD_ROWS), _selection(table)
+        # The same choice of rows gets the same rows again, as two nested models need.
+        before = [each.withheld for each in self.memory.releases if accepted and each.selection == selection]
+        withheld = np.isin(admission.patients, before[-1] if before else [])
+        trial = yield from admission.trial(~withheld)
+        if trial.reason:
+            found = yield from admission.withholding(trial)
+            if found is None or not accepted:
+                raise Refusal(
+                    trial.reason
+                    + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
+                )
+            withheld, trial = found
+        self._remember(Release(trial.new, self._excluded(study), selection, admission.patients[withheld]))
+        mask = np.zeros(len(table.site_codes), bool)
+        mask[admission.rows.positions[withheld]] = True
+        return mask
+
+    def _admit_apart(self, design: Design, admitted: Admitted) -> Pooling[Admitted]:
+        admission = yield from self._admission(design)
+        rows = admission.rows
+        kept, codes = ~admitted.withheld[rows.positions], rows.table.site_codes[rows.positions]
+        own = {name: kept & (codes == source.index) for name, source in self.sources.items()}
+        apart = {name: admission.patients[mask] for name, mask in own.items() if admission.stands_alone(mask)}
+        hidden = yield from self.pool.total(len(own) - len(apart))
+        trial = yield from admission.trial(kept, apart)
+        if trial.reason:
+            raise Refusal("the hospitals' own figures, with the totals, would expose a patient")
+        self._remember(Release(trial.new, self._excluded(design.study)))
+        return admitted._replace(alone=frozenset(apart), all_alone=not hidden)
+
+    def _check_clusters(self, design: Design) -> Pooling[None]:
+        """A sum of fewer outer products than it has rows can be taken apart again."""
+        rows, least = design.used_rows(self.node), self.pool.limits.min_cell
+        sizes = np.array(rows.table.per_site(rows.positions))
+        clusters, tiny = yield from self.pool.total(
+            (int((sizes > 0).sum()), int(((sizes > 0) & (sizes < least)).sum()))
+        )
+        if tiny and clusters <= len(design.parameter_names(design.columns)) + 1:
+            raise Refusal(
+                f"with so few clusters, errors by site would show a hospital of under {least} people; "
+                "use --errors robust"
+            )
+
+    def _remember(self, release: Release) -> None:
+        if release.summed and not self.dry:
+            self.memory.add(release)
+
+    def is_steep(self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None) -> Pooling[bool]:
+        if self.pool.limits.min_cell <= 1 or (models is None and not disclosure.models):
+            return False
+        at = dict.fromkeys(self.sources, disclosure.models) if models is None else models
+        return (yield from steepness.is_steep(self.pool, disclosure.recipe, self.sources, at))
+
+    def screened(self, disclosure: Any, released: Any) -> Pooling[Any]:
+        summaries, study = disclosure.summaries, disclosure.study
+        if summaries is None or self.pool.limits.min_cell <= 1:
+            return released
+        table = self.node.table(study)
+        patients, request = self.memory.numbers(table.sheet), self.pool.context.hex()[:16]
+        sets = summaries.summed_over(table, released)
+        aliases = _aliases(study, sets)
+        offered, label = [], _label(study.formula or "describe", study)
+        for name, members in sets.items():
+            any_set = members.any(axis=1)
+            offered.append(
+                Summed(
+                    request,
+                    aliases[name_key(name)],
+                    label,
+                    [name] * members.shape[1],
+                    patients[any_set],
+                    members[any_set],
+                    {},
+                )
+            )
+        if not offered:
+            return released
+        found = yield from exposure(self.pool, self.memory, offered, aliases)
+        hidden = [
+            name
+            for name, part in zip(sets, offered, strict=True)
+            if {part.variable, COMMON} & set(found.variables)
+        ]
+        released = summaries.without(released, hidden) if hidden else released
+        self._remember(
+            Release([part for part in found.new if part.terms[0] not in hidden], self._excluded(study))
+        )
+        return released
+
+
+def _variables(table: Table, design: Design | None) -> list[str]:
+    """The columns that a request reads. A design is judged by what it computes, not by its formula."""
+    codes = [table.study.where or "0"]
+    if design is not None:
+        codes += [factor.code for factor in (*design.factors, *design.strata_factors)]
+        codes += [design.outcome_code, *design.offset_codes, design.time_code or "0"]
+        codes += [syntax.quoted(design.study.weights)] if design.study.weights else []
+    return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
+
+
+def _names_sites(table: Table, name: str) -> bool:
+    if name == SITE or (name == "site" and not table.has(name)):
+        return True
+    return table.site_column is not None and table.spelling(name) == table.site_column
+
+
+def _aliases(study: Study, names: Iterable[str]) -> dict[str, str]:
+    """Each name that these columns go by, with the one under which they are remembered."""
+    aliases: dict[str, str] = {}
+    for name in map(name_key, names):
+        olds = sorted(name_key(old) for old, new in study.rename if name_key(new) == name)
+        aliases |= dict.fromkeys([name, *olds], olds[0] if olds else name)
+    return aliases
+
+
+def _selection(table: Table) -> str:
+    study = table.study
+    return repr((study.where, study.rules, study.rename, study.exclude_sites, sorted(table.needed)))
+
+
+def _label(what: str, study: Study) -> str:
+    text = what + (f" where {study.where}" if study.where else "")
+    text += f" without {', '.join(study.exclude_sites)}" if study.exclude_sites else ""
+    return f'"{text if len(text) <= LONGEST_LABEL else text[:LONGEST_LABEL] + "…"}"'

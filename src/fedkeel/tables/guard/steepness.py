@@ -1,0 +1,54 @@
+"""Whether a model is so steep that one row carries its gradient or its Hessian."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedkeel.privacy.leverage import EXPOSED, whitening
+from fedkeel.privacy.pool import Flawed, Pool, Pooling
+
+LONGEST_MOVE = 30.0
+"""Of a linear predictor within one exchange. Local steps that go farther have blown up, along a row."""
+
+
+@np.errstate(all="ignore")
+def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
+    """A hospital's rows under the Hessian's weights at its first and last models, and if it strayed."""
+    rows, width = recipe.rows(source), len(recipe.kept)
+    predictors = [rows.design @ model[: recipe.blocks * width].reshape(-1, width).T for model in models]
+    strayed = not all((np.abs(each - predictors[0]) < LONGEST_MOVE).all() for each in predictors[1:])
+    design: Any = np.zeros((rows.design.shape[0], 0)) if recipe.wide else rows.design
+    design = np.column_stack(
+        [np.ones(design.shape[0]), design.toarray() if sparse.issparse(design) else design]
+    )
+    offset = 0 if getattr(rows, "offset", None) is None else rows.offset[:, None]
+    weights = (
+        recipe.design.family.row_weights(each + offset, rows) for each in (predictors[0], predictors[-1])
+    )
+    return [design * np.sqrt(each)[:, None] for each in weights], strayed
+
+
+def is_steep(
+    pool: Pool, recipe: Any, sources: Mapping[str, Any], models: Mapping[str, Sequence[np.ndarray]]
+) -> Pooling[bool]:
+    """The test is leverage again, under those weights. It says whether such a row is at this site."""
+    parts = [_weighted(recipe, sources[name], each) for name, each in models.items() if len(each)]
+    steep = any(strayed for _, strayed in parts)
+    if recipe.design.family.least_squares:  # whose weights no model changes
+        return steep
+    nothing = np.zeros((0, 1 if recipe.wide else 1 + len(recipe.kept)))
+    matrices = [np.vstack([nothing, *(pair[end] for pair, _ in parts)]) for end in (0, 1)]
+    with np.errstate(all="ignore"):
+        grams = [matrix.T @ matrix for matrix in matrices]
+    try:
+        grams = yield from pool.total(grams)
+    except Flawed:
+        return True
+    for matrix, gram in zip(matrices, grams, strict=True):
+        if not (np.isfinite(gram).all() and gram[0, 0] > 0):
+            return True
+        white = matrix @ whitening(gram, gram.diagonal())
+        steep |= bool((np.einsum("ij,ij->i", white, white) > EXPOSED).any())
+    return steep
