@@ -62,7 +62,7 @@ class FedNova(LocalMethod):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.local_optimizer != "sgd":
+        if self.local_optimizer not in (None, "sgd"):
             raise InputError(
                 f"FedNova cannot weigh the steps of {self.local_optimizer}, whose factors depend on the "
                 "gradients; use fk.FedAvg with it"

@@ -26,7 +26,7 @@ class LocalMethod(Method):
         batch_size: None for exact gradients.
         server_step: the factor on the clients' mean change.
         server_optimizer: an optax optimiser, which takes minus that change as its gradient.
-        local_optimizer: "sgd", "adam" or "adamw", as in `torch.optim`. Its state restarts in each round.
+        local_optimizer: "sgd" (the default), "adam" or "adamw", as in `torch.optim`, restarted each round.
         momentum: local heavy-ball momentum; for Adam, β₁, which is 0.9 by default.
         weight_decay: adds this times the local model to each gradient; for AdamW, which takes 0.01 by
             default, to each step's direction.
@@ -39,7 +39,7 @@ class LocalMethod(Method):
     batch_size: int | None = None
     server_step: float = 1
     server_optimizer: Any = field(default=None, metadata=SERVER_ONLY)
-    local_optimizer: str = "sgd"
+    local_optimizer: str | None = None
     momentum: float | None = None
     weight_decay: float | None = None
     clip: float | None = None
@@ -56,7 +56,8 @@ class LocalMethod(Method):
         check_number("server_step", self.server_step)
         if self.server_optimizer is not None and not hasattr(self.server_optimizer, "update"):
             raise InputError(f"server_optimizer must be an optax optimiser, not {self.server_optimizer!r}")
-        check_choice("local_optimizer", self.local_optimizer, LOCAL_OPTIMIZERS)
+        if self.local_optimizer is not None:
+            check_choice("local_optimizer", self.local_optimizer, LOCAL_OPTIMIZERS)
         if self.momentum is not None:
             check_number("momentum", self.momentum, zero=True, below=1)
         if self.weight_decay is not None:
@@ -66,7 +67,7 @@ class LocalMethod(Method):
 
     @property
     def rational(self) -> bool:  # type: ignore[override]
-        return self.local_optimizer == "sgd" and self.clip is None and self.server_optimizer is None
+        return self.local_optimizer in (None, "sgd") and self.clip is None and self.server_optimizer is None
 
     def traced_counts(self) -> tuple[str, ...]:
         return ("local_steps",) if self.batch_size is None else ()
@@ -88,7 +89,7 @@ class LocalMethod(Method):
             more.pop("steps", self.local_steps),
             epochs=self.local_epochs,
             batch_size=self.batch_size,
-            local_optimizer=self.local_optimizer,
+            local_optimizer=self.local_optimizer or "sgd",
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             clip=self.clip,
@@ -102,7 +103,8 @@ class LocalMethod(Method):
 
     @property
     def local_work(self) -> LocalWork:
-        return replace(super().local_work or LocalWork(), server_optimizer=self.optimizer)
+        work = super().local_work or LocalWork()
+        return replace(work, local_optimizer=self.local_optimizer or "sgd", server_optimizer=self.optimizer)
 
     def without_optimizer(self) -> "LocalMethod":
         """The method with the same local steps and a plain server. Both rest at the same models."""
