@@ -63,9 +63,10 @@ def test_any_split_gives_the_pooled_design(formula, order, cuts):
     assert_pooled(formula, pooled, split(pooled, *sorted(cuts)))
 
 
-def test_agreement_takes_two_exchanges():
+def test_agreement_takes_two_exchanges_and_one_more_for_pooled_moments():
     federation, _ = agreed("y ~ poly(age, 3) * arm + scale(bmi)", split(patients(), 50))
-    assert federation.ledger.exchanges == 2
+    assert federation.ledger.exchanges == 3
+    assert agreed("y ~ age * arm", split(patients(), 50))[0].ledger.exchanges == 2
 
 
 def test_a_level_that_one_site_lacks_gives_the_pooled_fit_in_any_order():

@@ -33,7 +33,7 @@ class TableOptions:
     recode: Annotated[tuple[str, ...], ROWS] = ()
     """COLUMN:OLD=NEW,OLD=NEW. Write COLUMN@SITE to recode at one site only."""
     accept: Annotated[tuple[str, ...], ROWS] = ()
-    """Go on past a check: COLUMN=VALUE for a spike of real values, a COLUMN as it is, or row-loss."""
+    """Go on past a check: COLUMN=VALUE for a spike of real values, a COLUMN, row-loss or withheld-rows."""
     weights: Annotated[str | None, ROWS] = None
     """The column of row weights."""
     event: Annotated[str | None, ROWS] = None

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix
 
+from fedkeel.errors import InputError
+from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.families import family_of
 from fedkeel.tables.families.base import Arrays, Family
 from fedkeel.tables.files import read_table
@@ -45,7 +47,7 @@ class NewRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Design(Record):
-    """Holds only aggregates, so it may be sent to any site and saved with a model."""
+    """Holds only aggregates, so it may be saved with a model. A site is sent `for_sites`."""
 
     study: Study
     outcome: Outcome
@@ -65,6 +67,7 @@ class Design(Record):
     sparse: bool
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
+    pooled_sites: tuple[str, ...] = ()  # all that take part, where a flow stands for several
 
     @property
     def family(self) -> Family:
@@ -85,11 +88,28 @@ class Design(Record):
     @property
     def site_term(self) -> str | None:
         """The term that holds the sites' own intercepts, if there is one."""
-        return next((factor.name for factor in self.factors if factor.code == SITE), None)
+        own = "site intercepts" if self.study.own_intercepts else None  # which have no columns
+        return next((factor.name for factor in self.factors if factor.code == SITE), own)
 
     @functools.cached_property
     def rows(self) -> int:
         return sum(flow.used for flow in self.sites)
+
+    @property
+    def rows_withheld(self) -> int:
+        return sum(flow.withheld for flow in self.sites)
+
+    @property
+    def site_names(self) -> list[str]:
+        """The sites that gave rows. A secure sum does not say which of its sites had none."""
+        return list(self.pooled_sites) or [flow.site for flow in self.sites if flow.used]
+
+    @functools.cached_property
+    def for_sites(self) -> "Design":
+        """With no site's counts and no notes: only the total of rows, and which sites are set aside."""
+        aside = (Flow(flow.site, 0, 0, 0, 0, {}, flow.set_aside) for flow in self.sites if flow.set_aside)
+        total = Flow(ALL_SITES, self.rows, 0, 0, self.rows, {})
+        return replace(self, sites=(total, *aside), unplaced=0, notes=(), pooled_sites=())
 
     @property
     def rows_dropped(self) -> int:
@@ -174,13 +194,18 @@ class Design(Record):
 
         The study's filter is not applied. Keywords replace the study's options for reading a file.
         """
+        if self.study.own_intercepts:
+            raise InputError(
+                "this model cannot predict: each site kept its own intercept, which is a figure of that site "
+                "alone. For a model to predict with, fit it without --site-intercepts"
+            )
         given = {name: value for name, value in vars(reading_of(**reading)).items() if value}
         sheet = read_table(data, replace(self.study.reading, **given), verbatim=True)
         name = "the new rows" if isinstance(data, pd.DataFrame) else table_name(data)
         table = Table(sheet, self.study, name, None)
         if self.site_term or any(rule.site for rule in self.study.rules):
             site_column = self.site_column or "site"
-            named_after_a_site = name in (flow.site for flow in self.sites)
+            named_after_a_site = name in (*self.pooled_sites, *(flow.site for flow in self.sites))
             if table.has(site_column) and (self.site_column or not named_after_a_site):
                 table = Table(sheet, self.study, name, site_column)
             elif self.site_term and not named_after_a_site:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from fedkeel.errors import InputError
@@ -12,7 +12,7 @@ from fedkeel.tables.files.cells import name_key, tidy
 from fedkeel.tables.record import Record
 
 EVERY_COLUMN = "*"
-ROW_LOSS = "row-loss"
+ROW_LOSS, WITHHELD_ROWS = "row-loss", "withheld-rows"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Study(Record):
     case_sensitive: tuple[str, ...] = ()
     reading: Reading = field(default_factory=Reading)
     format_1: bool = False  # cells mean what they meant when a model of that format was fitted
+    own_intercepts: bool = False
+    """Each site solves for its intercept and keeps it, and under a stated family sets itself aside."""
+    kept_levels: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Expressions, each with its levels that are common enough to name. Rows of the others are withheld."""
 
     @classmethod
     def of(
@@ -103,6 +107,9 @@ class Study(Record):
             case_sensitive=names_of(case_sensitive),
             reading=reading_of(**reading),
         )
+
+    def excluding(self, sites: Iterable[str]) -> Self:
+        return replace(self, exclude_sites=tuple(dict.fromkeys([*self.exclude_sites, *sites])))
 
     def accepts(self, name: str, value: str | None = None) -> bool:
         """Whether the analyst has accepted a column as it is, one value in it, or the loss of rows."""

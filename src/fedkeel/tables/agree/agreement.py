@@ -1,159 +1,182 @@
-"""The two exchanges in which sites agree on a design: types and levels first, then centres and scales."""
+"""How sites agree on a design: types and levels first, then centres and scales. Every reply is a sum."""
 
-from collections.abc import Sequence
+import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from fedkeel.engines.federation import SourceTask
+from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
-from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree import levels
-from fedkeel.tables.agree.draft import draft, nodes_with_rows, variables
+from fedkeel.tables.agree.draft import draft, variables
+from fedkeel.tables.agree.names import agree_dot, table_of
+from fedkeel.tables.agree.survey_task import AskTypes
 from fedkeel.tables.design import Design
-from fedkeel.tables.files.cells import matching
-from fedkeel.tables.flow import check_losses, listing
-from fedkeel.tables.formula.terms import Formula, parse_formula
-from fedkeel.tables.record import Record
+from fedkeel.tables.flow import Flow, check_losses, read_flows, some_of
+from fedkeel.tables.formula.bases import Basis
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.formula.terms import has_dot, parse_formula
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.matrix import column_moments
 from fedkeel.tables.site.source import Source
-from fedkeel.tables.site.survey import Survey, take_survey
+from fedkeel.tables.site.survey import Survey
+from fedkeel.tables.site.table import sites_among
 from fedkeel.tables.study import Study
 
-if TYPE_CHECKING:
-    from fedkeel.engines.federation import Federation
 
-
-class NodeRecord(NamedTuple):
-    record: Annotated[str, EACH]  # a Record as JSON; empty from a site that another answers for
-
-
-@dataclass(frozen=True)
-class ColumnMoments(Record):
-    weight: float
-    means: tuple[float, ...]
-    squares: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class AskTypes(SourceTask):
-    study: str
-    categories: tuple[str, ...] = ()
-    numbers: tuple[str, ...] = ()
-    refuse_identifiers: bool = False
-    """As a guarded node always does, so that an identifier's values never leave it."""
-
-    def disclosure(self) -> Disclosure:
-        return Disclosure(Study.from_json(self.study))
-
-    def client(self, source: Source) -> NodeRecord:
-        if not source.answers_for_node:
-            return NodeRecord("")
-        table = source.node.table(Study.from_json(self.study))
-        decided = dict.fromkeys(self.categories, True) | dict.fromkeys(self.numbers, False)
-        refuse_identifiers = self.refuse_identifiers or source.node.guarded
-        return NodeRecord(take_survey(table, decided, refuse_identifiers).json)
+class Sums(NamedTuple):
+    powers: Annotated[np.ndarray, TOTAL]  # the power sums of each expression or column
+    rows: Annotated[np.ndarray, TOTAL]  # those really used, for each flow
 
 
 @dataclass(frozen=True)
 class AskMoments(SourceTask):
     design: str
+    labels: tuple[str, ...]
+    """Of the flows."""
+    orders: tuple[tuple[str, int], ...] = ()
+    """Arguments of `scale` and `poly`, with the highest power of each. With none, the design's columns."""
 
     def disclosure(self) -> Disclosure:
         design = Design.from_json(self.design)
         return Disclosure(design.study, design)
 
-    def client(self, source: Source) -> NodeRecord:
-        if not source.answers_for_node:
-            return NodeRecord("")
-        design = Design.from_json(self.design)
-        rows = design.used_rows(source.node)
-        weight, means, squares = column_moments(design, rows, weights=design.responses(rows).weights)
-        return NodeRecord(ColumnMoments(weight, tuple(means.tolist()), tuple(squares.tolist())).json)
+    def client(self, source: Source) -> Sums:
+        design, node, orders = Design.from_json(self.design), source.node, dict(self.orders)
+        sums = np.zeros((len(orders or design.columns), 1 + max(orders.values(), default=2)), object)
+        if (table := table_of(source, design.study)) is None:
+            return Sums(sums, np.zeros(len(self.labels), int))
+        rows = design.used_rows(node)
+        if not orders:
+            weight, means, squares = column_moments(design, rows, design.responses(rows).weights)
+            for place, (mean, square) in enumerate(zip(means.tolist(), squares.tolist(), strict=True)):
+                sums[place] = Moments(weight, mean, (square,)).power_sums()
+        # The guard has judged the rows used, and the formula's own expressions.
+        allowed, taken = table.formula.pooled_orders(), rows if node.guarded else table.complete
+        for place, (code, order) in enumerate(orders.items() if len(taken) else ()):
+            if order > allowed.get(code, 0):
+                raise table.sheet.fault(f"the formula needs no moment {order} of {code}")
+            sums[place, : order + 1] = Moments.of(taken.numbers(code), order).power_sums()
+        used: Counter[str] = Counter()
+        for site, count in zip(table.sites, table.per_site(rows.positions), strict=True):
+            used[site if site in self.labels else node.shown_as(site)] += count
+        return Sums(sums, np.array([used[label] for label in self.labels]))
 
 
-def ask_nodes(federation: "Federation", client: Any, kind: type[Any]) -> list[Any]:
-    """Ask every site, and give each node's answer."""
-    return [kind.from_json(text) for text in federation.ask(client).record if text]
+def agree(federation: Federation, study: Study, by_site: bool = False) -> Design:
+    """The design that the study's formula would have on the pooled table. `by_site` asks for each flow.
 
-
-def agree(federation: "Federation", study: Study) -> Design:
-    """The design that the study's formula would have on the pooled table.
-
-    It takes two exchanges, and a third only where a column holds numbers at one node and text at another.
+    It takes two exchanges. A `.` adds one, as do `scale` or `poly`, and a column that the nodes read differently.
     """
+    design, orders = _drafted(federation, study, by_site)
+    if orders:
+        sums = federation.ask(_moments_of(design, orders).client).powers
+        pooled = {
+            code: Moments.from_power_sums(own[: n + 1]) for (code, n), own in zip(orders, sums, strict=True)
+        }
+        for factor in design.factors:
+            if factor.basis and Basis(factor.basis).order:
+                Basis(factor.basis).recurrence(pooled[factor.code])
+        design = replace(design, pooled=tuple(pooled.items()))
+    return _standardised(design, federation.ask(_moments_of(design, ()).client))
+
+
+def foresee(federation: Federation, study: Study, by_site: bool = False) -> Design:
+    """Raise what `agree` would for a refusal, and give the draft. Only names and counts leave the sites."""
+    design, orders = _drafted(federation, study, by_site)
+    federation.foresee(_moments_of(design, orders).client)
+    return design
+
+
+Orders = tuple[tuple[str, int], ...]
+
+
+def _moments_of(design: Design, orders: Orders) -> AskMoments:
+    return AskMoments(design.for_sites.json, tuple(flow.site for flow in design.sites), orders)
+
+
+def _drafted(federation: Federation, study: Study, by_site: bool) -> tuple[Design, Orders]:
+    """The design without its moments, and the pooled moments that its expressions need."""
+    study = study.excluding(federation.silent)
+    if study.site_intercepts and federation.engine and not by_site:
+        study = replace(study, own_intercepts=True)
     for text in (study.formula, *study.common_with):
         parse_formula(text)  # a mistake in a formula is found before any site is asked
-    surveys = ask_nodes(federation, AskTypes(study.json).client, Survey)
-    flows = [flow for survey in surveys for flow in survey.flows]
-    taking_part = [survey for survey in surveys if not all(flow.set_aside for flow in survey.flows)]
-    for name in surveys[0].lacks:
-        if all(name in survey.lacks for survey in taking_part):
-            raise InputError(f"no site has a column {name}, which the formula, --missing or --recode names")
-    _check_stand_ins(surveys)
-    check_losses(flows, study)
-    formula = _formula(study, nodes_with_rows(surveys))
-    types = {
-        factor.column or factor.name: levels.disputed_type(factor.column or factor.name, facts)
-        for factor, facts in variables(formula, nodes_with_rows(surveys))
-        if not factor.category
-    }
-    if any(category is not None for category in types.values()):
-        categories, numbers = (tuple(name for name in types if types[name] is kind) for kind in (True, False))
-        surveys = ask_nodes(federation, AskTypes(study.json, categories, numbers).client, Survey)
+    task = AskTypes(study.json, agree_dot(federation, study) if has_dot(study.formula) else (), apart=by_site)
+    while True:
+        survey = task.ask(federation)
+        flows = read_flows(survey.flows, federation.names)
+        _check_names(survey)
+        check_losses(flows, survey.flows, study)
+        if (settled := _settled(task, survey)) == task:
+            break
+        task = settled
     try:
-        design = draft(study, formula, surveys)
+        design = draft(Study.from_json(task.study), task.formula, survey, flows)
     except levels.IdentifierError:
-        # A node can name the file, line and value.
-        federation.ask(AskTypes(study.json, refuse_identifiers=True).client)
+        replace(task, refuse_identifiers=True).ask(federation)  # a node can name the file, line and value
         raise
-    return _standardise(design, ask_nodes(federation, AskMoments(design.json).client, ColumnMoments))
+    if study.own_intercepts and not study.family and not design.family.least_squares:
+        # Only under a known family can a site tell that its intercept would be infinite.
+        return _drafted(federation, replace(design.study, family=design.family.name), by_site)
+    if not {flow.site for flow in flows} <= set(federation.names):
+        excluded = sites_among(federation.names, study.exclude_sites)
+        design = replace(design, pooled_sites=tuple(itertools.compress(federation.names, ~excluded)))
+    return design, tuple(task.formula.pooled_orders().items())
 
 
-def _check_stand_ins(surveys: Sequence[Survey]) -> None:
-    """Two names that one table gives to different columns are not spellings of each other at another."""
-    others = {name for survey in surveys for name in survey.namesakes}
-    for survey in surveys:
-        for name, own in survey.stand_ins.items():
-            if own in others:
-                raise InputError(
-                    f"{survey.node} has no column {name}. Its {own} is another column at other sites"
-                )
+def _settled(task: AskTypes, survey: Survey) -> AskTypes:
+    """The survey to ask next: with disputed types decided, or else with the rows of rare levels left out."""
+    found, study = variables(task.formula, survey), Study.from_json(task.study)
+    named = ((factor.column or factor.name, facts) for factor, facts in found if not factor.category)
+    types = {name: levels.disputed_type(name, facts) for name, facts in named}
+    if not task.decided and (decided := tuple((n, kind) for n, kind in types.items() if kind is not None)):
+        return replace(task, decided=decided)
+    kept = {factor.code: tuple(sorted(f.levels or f.codes)) for factor, f in found if f.traits["rare"]}
+    if kept and kept.items() <= set(study.kept_levels):
+        raise InputError(
+            f"{min(kept)} has a level that is common at some sites, but rare at one that answers alone; "
+            "merge it with --recode, or keep the other levels with --where"
+        )
+    return replace(
+        task, study=replace(study, kept_levels=tuple((dict(study.kept_levels) | kept).items())).json
+    )
 
 
-def _formula(study: Study, surveys: Sequence[Survey]) -> Formula:
-    """The formula with its `.` spelled out, in the first node's order."""
-    first = surveys[0]
-    distinct = {name for survey in surveys for name in survey.namesakes}
-    for other in surveys[1:]:
-        for has, lacks in ((first, other), (other, first)) if set(first.dot) != set(other.dot) else ():
-            absent = (name for name in has.dot if name not in lacks.dot)
-            if extra := [name for name in absent if name in distinct or not matching(name, lacks.dot)]:
-                raise InputError(
-                    f"the . in the formula stands for {listing(extra)} at {has.node}, but {lacks.node} "
-                    f"has no such column. If it has another name there, use --rename; "
-                    f"if the model can do without it, write - {extra[0]}"
-                )
-    return parse_formula(study.formula, first.dot)
+def _check_names(survey: Survey) -> None:
+    for name, nodes in survey.lacks.items():
+        if nodes == survey.nodes["taking part"]:
+            raise InputError(f"no site has a column {name}, which the formula, --missing or --recode names")
+    # Two names that one table gives to different columns are not spellings of each other at another.
+    for node, name, own in survey.stand_ins:
+        if own in survey.namesakes:
+            raise InputError(
+                f"{some_of([node], 'a site')} has no column {name}. Its {own} is another column at other sites"
+            )
 
 
-def _standardise(design: Design, parts: Sequence[ColumnMoments]) -> Design:
-    parts = [part for part in parts if part.weight]
-    if not parts:
+def _standardised(design: Design, sums: Sums) -> Design:
+    moments = list(map(Moments.from_power_sums, sums.powers))
+    if moments and not moments[0].count:
         raise InputError(f"the weights in column {design.study.weights} are all zero")
-    weights = np.array([part.weight for part in parts])
-    means, squares = np.array([p.means for p in parts]), np.array([p.squares for p in parts])
-    with np.errstate(all="ignore"):
-        centres = means[0] + weights @ (means - means[0]) / weights.sum()
-        scales = np.sqrt((squares.sum(axis=0) + weights @ (means - centres) ** 2) / weights.sum())
+    centres, scales = np.array([each.mean for each in moments]), np.array([m.deviation(0) for m in moments])
     if not np.isfinite(scales).all():
         raise InputError(
             f"{design.columns[np.isfinite(scales).argmin()]} is too large to compute with; rescale it"
         )
     scales[scales <= 1e-13 * np.abs(centres)] = 1
     # Centring needs an intercept or a baseline hazard to absorb it, and would fill a sparse matrix.
-    centres *= not design.sparse and (design.intercept or design.time_code is not None)
+    centres *= not design.sparse and (
+        design.intercept or bool(design.time_code) or design.study.own_intercepts
+    )
     centres[: design.intercept] = 0
-    return replace(design, centres=tuple((centres + 0.0).tolist()), scales=tuple(scales.tolist()))
+    flows: list[Flow] = [
+        replace(flow, used=used, withheld=flow.used - used)
+        for flow, used in zip(design.sites, sums.rows.tolist(), strict=True)
+    ]
+    return replace(
+        design, sites=tuple(flows), centres=tuple((centres + 0.0).tolist()), scales=tuple(scales.tolist())
+    )

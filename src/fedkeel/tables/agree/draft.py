@@ -1,88 +1,65 @@
-"""From the nodes' surveys to the design, but for its centres and scales."""
+"""From the survey to the design, but for its moments."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from fedkeel.errors import InputError
 from fedkeel.tables.agree import levels
 from fedkeel.tables.agree.outcome import agree_outcome
-from fedkeel.tables.agree.spikes import check_spikes
+from fedkeel.tables.counts import parted
 from fedkeel.tables.design import Design, Outcome
 from fedkeel.tables.families import family_of
-from fedkeel.tables.files.cells import matching
 from fedkeel.tables.flow import Flow, listing
 from fedkeel.tables.formula.bases import Basis
-from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.structure import MAX_COLUMNS, column_names, lay_out
 from fedkeel.tables.formula.terms import Factor, Formula
 from fedkeel.tables.site.evaluate import SITE
+from fedkeel.tables.site.facts import Facts
 from fedkeel.tables.site.keys import in_order, key_of
-from fedkeel.tables.site.survey import Facts, Survey
+from fedkeel.tables.site.survey import Survey
 from fedkeel.tables.study import Study
 
 
-def nodes_with_rows(surveys: Sequence[Survey]) -> list[Survey]:
-    return [survey for survey in surveys if any(flow.used for flow in survey.flows)]
+def variables(formula: Formula, survey: Survey) -> list[tuple[Factor, Facts]]:
+    """Each variable with its facts, the outcome first."""
+    facts = parted(survey.facts)
+    return [(factor, Facts.from_counts(facts[place])) for place, factor in enumerate(formula.variables)]
 
 
-def _by_node(name: str, surveys: Sequence[Survey], field: str) -> dict[str, Any]:
-    """What each node said under a name, which a `.` lets it spell in its own way."""
-    said = ((survey.node, getattr(survey, field)) for survey in surveys)
-    return {
-        node: items[key]
-        for node, items in said
-        for key in ([name] if name in items else matching(name, items))
-    }
-
-
-def variables(formula: Formula, surveys: Sequence[Survey]) -> list[tuple[Factor, dict[str, Facts]]]:
-    """Each variable with its facts by node, the outcome first."""
-    outcome = formula.outcome, {survey.node: survey.outcome for survey in surveys}
-    return [outcome, *((f, _by_node(f.name, surveys, "facts")) for f in (*formula.factors, *formula.strata))]
-
-
-def draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
-    with_rows, flows = nodes_with_rows(surveys), [flow for survey in surveys for flow in survey.flows]
-    notes = [
-        f"{survey.node}: {note}" if len(with_rows) > 1 else note
-        for survey in with_rows
-        for note in survey.notes
-    ]
-    (_, outcome_facts), *predictors = variables(formula, with_rows)
-    outcome = agree_outcome(formula, outcome_facts, study, notes)
-    sizes, agreed = {flow.site: flow.used for flow in flows}, {}
+def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> Design:
+    notes = [f"{node}: {note}" if survey.nodes["with rows"] > 1 else note for node, note in survey.notes]
+    (_, outcome_facts), *predictors = variables(formula, survey)
+    outcome, agreed = agree_outcome(formula, outcome_facts, study, notes), {}
     for factor, facts in predictors:
-        levels.check_coding(factor, facts, sizes, study, notes)
+        levels.check_coding(factor, facts, study, notes)
         agreed[factor] = levels.agree_factor(factor, facts, study, notes)
-    for column in with_rows[0].spikes:
-        check_spikes(column, _by_node(column, with_rows, "spikes"), study)
-    pooled = {
-        code: Moments.pool(survey.moments[code] for survey in with_rows) for code in with_rows[0].moments
-    }
-    for factor in formula.factors:
-        if factor.basis and Basis(factor.basis).order:
-            Basis(factor.basis).recurrence(pooled[factor.code])
+    for _, advice in survey.verdicts:
+        raise InputError(advice)
 
     factors = [agreed[factor] for factor in formula.factors]
     place = {factor: index for index, factor in enumerate(formula.factors)}
     terms = [tuple(place[factor] for factor in term) for term in formula.terms]
-    site_column, survival = surveys[0].site_column, formula.time is not None
-    if study.site_intercepts:
-        if survival:
-            raise InputError(
-                "a survival model has no intercepts; by default each site has its own baseline hazard"
-            )
-        flows = _set_aside(flows, with_rows, outcome, study)
+    site_column, survival = next(iter(survey.site_column), None), formula.time is not None
+    if study.site_intercepts and survival:
+        raise InputError(
+            "a survival model has no intercepts; by default each site has its own baseline hazard"
+        )
+    if study.own_intercepts:
+        notes.append("Each site has an intercept of its own, which it solved for and did not send")
+        if any(flow.aside and not flow.set_aside for flow in flows):
+            notes.append(f"A site set itself aside if {outcome.name} is the same in all its rows")
+    elif study.site_intercepts:
+        flows = _set_aside(flows, survey, outcome, study)
         sites = tuple(in_order([flow.site for flow in flows if flow.used]))
         if outcome.kind == "levels":
-            _check_classes(sites, with_rows, outcome, study.keeps_case(formula.outcome.column or ""))
+            _check_classes(sites, survey, outcome, study.keeps_case(formula.outcome.column or ""))
         terms.insert(sum(len(term) == 1 for term in terms), (len(factors),))
         factors.append(Factor(f"C({site_column or 'site'})", SITE, True, None, sites[0], sites))
-    # A baseline hazard takes the intercept's place, so a survival model's categories also lose a level.
-    blocks = lay_out(factors, terms, formula.intercept or survival)[survival:]
+    # Where a baseline hazard or each site's own intercept takes the intercept's place, a category loses a level too.
+    absorbed = survival or study.own_intercepts
+    blocks = lay_out(factors, terms, formula.intercept or absorbed)[absorbed:]
     names = column_names(factors, blocks)
     columns = tuple(name for block in names for name in block)
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
@@ -101,9 +78,8 @@ def draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
         f"The sites {listing(alike)} differ only in punctuation, and were read as different sites"
         for alike in levels.look_alike(flow.site for flow in flows if site_column)
     ]
-    notes += _without_effect(study, surveys)
-    unplaced = sum(survey.unplaced for survey in surveys)
-    if unplaced:
+    notes += _on_counts(study, survey, flows)
+    if unplaced := survey.nodes["unplaced"]:
         notes.append(f"{unplaced:,} row(s) with no {site_column} belong to no site and were left out")
     nonzero_in_a_row = sum(
         math.prod(len(Basis(b).suffixes) for i in block.factors if (b := factors[i].basis))
@@ -118,35 +94,37 @@ def draft(study: Study, formula: Formula, surveys: Sequence[Survey]) -> Design:
         factors=tuple(factors),
         strata_factors=strata,
         blocks=tuple(blocks),
-        pooled=tuple(pooled.items()),
+        pooled=(),
         columns=columns,
         terms_of_columns=tuple(block.term for block, group in zip(blocks, names, strict=True) for _ in group),
         sites=tuple(flows),
         site_column=site_column,
         unplaced=unplaced,
         notes=tuple(f"{note}." for note in notes),
-        sparse=len(columns) > 100 and len(columns) > 5 * nonzero_in_a_row,
+        sparse=not study.own_intercepts and len(columns) > 100 and len(columns) > 5 * nonzero_in_a_row,
     )
 
 
-def _without_effect(study: Study, surveys: Sequence[Survey]) -> list[str]:
+def _on_counts(study: Study, survey: Survey, flows: Sequence[Flow]) -> list[str]:
     """A rule or filter that does nothing is often a slip in its spelling."""
-    rules = dict.fromkeys(rule for survey in surveys for rule in survey.applied)
-    notes = [f"{rule} matches no row" for rule in rules if not any(s.applied.get(rule) for s in surveys)]
-    if study.where and not any(flow.filtered for survey in surveys for flow in survey.flows):
-        notes.append(f"{study.where_in_short} holds in every row")
+    least = max(survey.least, default=0)
+    none = f"fewer than {least} rows" if least else "no row"
+    notes = [f"{rule} matches {none}" for rule in survey.rules if not survey.applied[rule]]
+    if study.where and not any(flow.filtered for flow in flows):
+        notes.append(f"{study.where_in_short} " + (f"leaves out {none}" if least else "holds in every row"))
+    if least:
+        notes.append(f"Where a filter or missing values left out {none}, those are not counted, even as read")
     return notes
 
 
-def _set_aside(
-    flows: Sequence[Flow], surveys: Sequence[Survey], outcome: Outcome, study: Study
-) -> list[Flow]:
+def _set_aside(flows: Sequence[Flow], survey: Survey, outcome: Outcome, study: Study) -> list[Flow]:
     """A site whose own intercept would be infinite says nothing about the other coefficients."""
     if family_of(study.family, outcome.kind).least_squares:
         return list(flows)
-    aside = {site for survey in surveys for site in survey.uniform}
     reason = f"{outcome.name} is the same in all its rows, so its own intercept would be infinite"
-    flows = [replace(flow, used=0, set_aside=reason) if flow.site in aside else flow for flow in flows]
+    flows = [
+        replace(flow, used=0, set_aside=reason) if flow.site in survey.uniform else flow for flow in flows
+    ]
     if not any(flow.used for flow in flows):
         raise InputError(
             f"{outcome.name} varies within no site, so nothing is left to fit beside site intercepts"
@@ -154,9 +132,9 @@ def _set_aside(
     return flows
 
 
-def _check_classes(sites: Sequence[str], surveys: Sequence[Survey], outcome: Outcome, exact: bool) -> None:
+def _check_classes(sites: Sequence[str], survey: Survey, outcome: Outcome, exact: bool) -> None:
     """A site's own intercept for a class that it lacks would be infinite."""
-    held = {site: classes for survey in surveys for site, classes in survey.classes.items()}
+    held = parted(survey.classes)
     lacking = {}
     for site in sites:
         keys = {key_of(label, exact) for label in held[site]}

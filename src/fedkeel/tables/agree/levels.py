@@ -4,20 +4,19 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fedkeel.errors import InputError
 from fedkeel.tables.files.cells import to_number
-from fedkeel.tables.flow import NOTABLE_SITE, listing
+from fedkeel.tables.flow import NOTABLE_SITE, listing, some_of
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.site.columns import MAX_LEVELS
 from fedkeel.tables.site.evaluate import are_typos
-from fedkeel.tables.site.keys import declared_order, in_order, key_of, plain_label, told_apart
-from fedkeel.tables.site.survey import FEW_LEVELS, IDENTIFIER, Facts
+from fedkeel.tables.site.facts import FEW_LEVELS, Facts
+from fedkeel.tables.site.keys import in_order, key_of, plain_label, told_apart
+from fedkeel.tables.site.survey import IDENTIFIER
 from fedkeel.tables.study import Study
-
-ByNode = Mapping[str, Facts]
 
 _PUNCTUATION = re.compile(r"""[_'‘’ʼ"“”„()?*]|[.,](?!\d)|[;:!。]+$|(?<=[^\W\d])[-‐–—−/](?=\w)""")
 # Classes that are joined, as in I/II or A-B, are not the class III or AB.
@@ -28,71 +27,64 @@ class IdentifierError(InputError):
     """A category has nearly as many levels as rows."""
 
 
-def disputed_type(name: str, facts: ByNode) -> bool | None:
+def disputed_type(name: str, facts: Facts) -> bool | None:
     """None if the nodes agree on the variable's type; otherwise whether it is to be a category."""
-    if all(part.levels for part in facts.values()) or not any(
-        part.texts or part.levels for part in facts.values()
-    ):
+    if not facts.is_disputed:
         return None
-    texts, numbers = sum(part.texts for part in facts.values()), sum(part.numbers for part in facts.values())
-    if not texts:
-        return True
-    if are_typos(texts, numbers, FEW_LEVELS * any(part.measured for part in facts.values())):
-        return False
-    if not any(part.texts and part.numbers for part in facts.values()):
-        worded = {node: part.levels or {} for node, part in facts.items() if part.texts}
-        numeric = [node for node in facts if node not in worded]
-        codes = {value for node in numeric if (coding := facts[node].coding) for value in coding.values}
-        words = sorted({level for levels in worded.values() for level in levels})
+    if are_typos(facts.texts.total(), facts.numbers.total(), FEW_LEVELS * facts.traits["measured"]):
+        return not facts.texts
+    if not facts.traits["mixed"]:
+        codes = in_order([value for value in facts.codes if not math.isnan(to_number(value))])
+        words = sorted(level for level in facts.levels if math.isnan(to_number(level)))
         raise InputError(
-            f"column {name} holds numbers{f' ({listing(in_order(list(codes)))})' if codes else ''} at "
-            f"{listing(numeric)} but text ({listing(words)}) "
-            f"at {listing(list(worded))}. If they mean the same, say so with --recode {name}:OLD=NEW"
+            f"column {name} holds numbers{f' ({listing(codes)})' if codes else ''} at "
+            f"{some_of(facts.numbers)} but text{f' ({listing(words)})' if words else ''} at "
+            f"{some_of(facts.texts, 'others')}. If they mean the same, say so with --recode {name}:OLD=NEW"
         )
     return True
 
 
-def pooled_levels(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> tuple[str, ...]:
+def pooled_levels(factor: Factor, facts: Facts, study: Study, notes: list[str]) -> tuple[str, ...]:
     """The levels of a category in the pooled table's order, each spelled as most nodes spell it."""
     exact, name = study.keeps_case(factor.column or ""), factor.column or factor.name
-    apart = {number for part in facts.values() for number in part.apart}
-    if factor.column == "site":
-        apart |= told_apart(label for part in facts.values() for label in part.levels or ())
+    apart = set(facts.apart) | (told_apart(facts.levels) if factor.column == "site" else set())
 
     def key(label: str) -> str:
         return key_of(label, exact, apart)
 
     votes: dict[str, Counter[str]] = {}
-    for part in facts.values():
-        for label in part.levels or ():
-            votes.setdefault(key(label), Counter())[plain_label(label, apart)] += 1
+    for label, nodes in facts.votes.items():
+        votes.setdefault(key(label), Counter())[plain_label(label, apart)] += nodes
     spelled = {key: counter.most_common(1)[0][0] for key, counter in votes.items()}
     varied = [" and ".join(sorted(counter)) for counter in votes.values() if len(counter) > 1]
     notes += [f"In {factor.name}, {spellings} were read as one level" for spellings in varied[:5]]
     notes += kept_apart(factor.name, list(spelled.values()))
-    rows = sum(part.rows for part in facts.values())
     if len(spelled) > MAX_LEVELS:
         raise InputError(f"{name} has {len(spelled):,} levels, and the limit is {MAX_LEVELS:,}. {IDENTIFIER}")
-    many = len(spelled) > max(FEW_LEVELS, rows / 2) or len(spelled) == rows > 8
-    numbered_apart = sum(part.rows for part in facts.values() if part.is_identifier) > rows / 2
-    if (many or numbered_apart) and not study.accepts(name):
-        raise IdentifierError(f"{name} has {len(spelled):,} different values in {rows:,} rows. {IDENTIFIER}")
+    if is_identifier(len(spelled), facts) and not study.accepts(name):
+        raise IdentifierError(
+            f"{name} has {len(spelled):,} different values in {facts.rows:,} rows. {IDENTIFIER}"
+        )
     if factor.levels:
         stated = set(map(key, factor.levels))
         if extra := [label for key, label in spelled.items() if key not in stated]:
             raise InputError(f"{factor.name} does not list {listing(extra)}. List every level")
         return factor.levels
-    if all(part.places for part in facts.values()):
-        declared = [{key(label): place for label, place in (p.places or {}).items()} for p in facts.values()]
-        keys = list(map(key, in_order(list(spelled.values()))))
-        return tuple(spelled[found] for found in declared_order(keys, declared))
+    if facts.places and not facts.traits["undeclared"]:
+        return tuple(facts.in_declared_order(in_order(list(spelled.values())), key))
     numbers = [to_number(label) for label in spelled.values()]
     if not apart and all(map(math.isfinite, numbers)) and not all(number.is_integer() for number in numbers):
         return tuple(map(repr, sorted(numbers)))  # 0.5 and 1.0, as formulaic names a column of decimals
-    if varied and any(2 * votes[key][label] <= len(facts) for key, label in spelled.items()):
+    if varied and any(2 * votes[key][label] <= facts.nodes.total() for key, label in spelled.items()):
         # Capitals sort first, so a spelling that won by chance would choose the reference or the event.
         return tuple(spelled[key] for key in in_order(list(spelled)))
     return tuple(in_order(list(spelled.values())))
+
+
+def is_identifier(levels: int, facts: Facts) -> bool:
+    """Whether nearly every row has a level of its own, over all sites or within each."""
+    rows = facts.rows
+    return levels > max(FEW_LEVELS, rows / 2) or levels == rows > 8 or facts.traits["identifier"] > rows / 2
 
 
 def kept_apart(name: str, labels: Sequence[str]) -> list[str]:
@@ -123,30 +115,25 @@ def find_level(level: str, levels: tuple[str, ...], what: str) -> str:
     return found[0]
 
 
-def value_pairs(facts: ByNode) -> dict[frozenset[str], tuple[str, list[str]]]:
-    """Where no site has more than two values: each pair of values, as text, with the sites that have it."""
-    codings = [part.coding for part in facts.values()]
-    pairs: dict[frozenset[str], tuple[str, list[str]]] = {}
-    if all(coding and not coding.wide for coding in codings):
-        for site, pair in (item for coding in codings if coding for item in coding.pairs.items()):
-            pairs.setdefault(frozenset(map(key_of, pair)), ("/".join(in_order(pair)), []))[1].append(site)
+def value_pairs(facts: Facts) -> dict[frozenset[str], tuple[str, Counter[str]]]:
+    """Where no site has more than two values: each pair of values, as text, with its rows by site."""
+    pairs: dict[frozenset[str], tuple[str, Counter[str]]] = {}
+    for (site, *pair), rows in () if facts.uncoded or facts.wide else facts.pairs.items():
+        pairs.setdefault(frozenset(map(key_of, pair)), ("/".join(in_order(pair)), Counter()))[1][site] += rows
     return pairs
 
 
-def codings_in_words(facts: ByNode) -> str:
-    return listing([f"{pair} at {listing(sites)}" for pair, sites in value_pairs(facts).values()])
+def codings_in_words(facts: Facts) -> str:
+    codings = enumerate(value_pairs(facts).values())
+    return listing(
+        [f"{pair} at {some_of(sites, 'others' if i else 'some sites')}" for i, (pair, sites) in codings]
+    )
 
 
-def check_coding(
-    factor: Factor, facts: ByNode, sizes: Mapping[str, int], study: Study, notes: list[str]
-) -> None:
+def check_coding(factor: Factor, facts: Facts, study: Study, notes: list[str]) -> None:
     """Refuse a predictor that sites code in two ways, such as 0/1 and 1/2, or M/F and male/female."""
     name = factor.column
-    pairs = [
-        pair
-        for pair, (_, sites) in value_pairs(facts).items()
-        if sum(sizes[site] for site in sites) >= NOTABLE_SITE
-    ]
+    pairs = [pair for pair, (_, rows) in value_pairs(facts).items() if rows.total() >= NOTABLE_SITE]
     for a, b in itertools.combinations(pairs, 2) if name and not study.accepts(name) else ():
         numeric = [not math.isnan(to_number(min(pair))) for pair in (a, b)]
         initials = not any(numeric) and {key[0] for key in a} == {key[0] for key in b}
@@ -162,9 +149,9 @@ def check_coding(
             return
 
 
-def agree_factor(factor: Factor, facts: ByNode, study: Study, notes: list[str]) -> Factor:
+def agree_factor(factor: Factor, facts: Facts, study: Study, notes: list[str]) -> Factor:
     """The factor with its agreed levels and reference, if it is a category."""
-    if not any(part.levels for part in facts.values()):
+    if not facts.levels:
         return factor
     levels = pooled_levels(factor, facts, study, notes)
     reference = levels[0] if factor.reference is None else find_level(factor.reference, levels, factor.name)

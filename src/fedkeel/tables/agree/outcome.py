@@ -1,15 +1,16 @@
 """The outcome that the sites agree on: its kind, its levels, and which of them is the event."""
 
 import math
-from collections import Counter
 
 from fedkeel.errors import InputError
-from fedkeel.tables.agree.levels import ByNode, codings_in_words, find_level, pooled_levels, value_pairs
+from fedkeel.tables.agree.levels import codings_in_words, find_level, pooled_levels, value_pairs
+from fedkeel.tables.counts import ALL_SITES, parted, summed
 from fedkeel.tables.design import Outcome
 from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files.cells import to_number
-from fedkeel.tables.flow import listing
+from fedkeel.tables.flow import listing, some_of
 from fedkeel.tables.formula.terms import Formula
+from fedkeel.tables.site.facts import LEAST_CLASS, Facts
 from fedkeel.tables.site.keys import in_order, key_of
 from fedkeel.tables.study import Study
 
@@ -17,21 +18,20 @@ _HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
 _CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
 
 
-def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str]) -> Outcome:
+def agree_outcome(formula: Formula, facts: Facts, study: Study, notes: list[str]) -> Outcome:
     factor, family = formula.outcome, study.family
     name, kinds = factor.name, FAMILIES[family].kinds if family else ()
     if ("survival" in kinds) != bool(formula.time) and family is not None:
         raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
-    categorical = any(part.levels for part in facts.values())
+    categorical = bool(facts.levels)
     if "number" in kinds:
         if categorical:
             raise InputError(f"--family {family} needs a number as its outcome, and {name} is a category")
         return Outcome("number", name)
     if categorical:
         values = pooled_levels(factor, facts, study, notes)
-    elif all(part.coding for part in facts.values()):
-        found = (value for part in facts.values() if part.coding for value in part.coding.values)
-        values = tuple(in_order(list({key_of(value): value for value in found}.values())))
+    elif not facts.uncoded:
+        values = tuple(in_order(list({key_of(value): value for value in facts.codes}.values())))
     else:
         values = ()
     if not (categorical or formula.time or "levels" in kinds) and study.event is None:
@@ -68,9 +68,7 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
             + ("" if two_valued else ", or name the --family if it really has more than two")
         )
     if two_valued:
-        wide = [
-            site for node, part in facts.items() for site in (part.coding.wide if part.coding else [node])
-        ]
+        wide = [site for site in (*facts.wide, *facts.uncoded) if site != ALL_SITES]
         raise InputError(
             f"the outcome {name} must have two values, and has {listing(values) or 'others'}"
             f"{f' (see {listing(wide)})' if wide else ''}. "
@@ -87,14 +85,11 @@ def agree_outcome(formula: Formula, facts: ByNode, study: Study, notes: list[str
         if study.event is not None:
             raise InputError(f"--event needs an outcome with two values, and {name} has more")
         return Outcome("number", name)
-    totals = sum(
-        (Counter({key_of(k): n for k, n in (part.levels or {}).items()}) for part in facts.values()),
-        Counter[str](),
-    )
-    if rare := [value for value in values if totals[key_of(value)] < 3]:
+    totals = summed((key_of(level), rows) for level, rows in facts.levels.items())
+    if rare := [value for value in values if totals[key_of(value)] < LEAST_CLASS]:
         raise InputError(
             f"the outcome {name} has the values {listing(values)}, "
-            f"and fewer than 3 rows have {listing(rare)}. "
+            f"and fewer than {LEAST_CLASS} rows have {listing(rare)}. "
             "If that is a slip, correct it with --recode; if it is a real class, ask for --family multinomial"
         )
     return Outcome("levels", name, values)
@@ -118,9 +113,10 @@ def _event(values: tuple[str, ...], formula: Formula, study: Study) -> str:
     return values[lead < 0]
 
 
-def _single_values(facts: ByNode) -> str:
-    codings = {node: part.coding for node, part in facts.items() if part.coding}
-    single = [f"{coding.values[0]} at {node}" for node, coding in codings.items() if len(coding.values) == 1]
+def _single_values(facts: Facts) -> str:
+    single = [
+        f"{min(own)} at {some_of([node])}" for node, own in parted(facts.values).items() if len(own) == 1
+    ]
     return f", and only {listing(single)}" if single else ""
 
 

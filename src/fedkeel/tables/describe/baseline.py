@@ -84,7 +84,7 @@ class Baseline:
 
     def _cell(self, line: Line, group: int) -> str:
         count = line.count[group]
-        if count < 0:
+        if count < 0 and _item(line.mean, group) is None:
             return f"<{self.suppress_below}" if count == SMALL and line.kind != "mean" else "*"
         if line.kind == "mean":
             # Enough decimals to show three digits of the spread over all rows.
@@ -98,13 +98,12 @@ class Baseline:
     def text(self, width: int = 120) -> str:
         """The table in panels of at most `width` characters, then its footnotes."""
         table = self.table
-        stubs, previous = [""], None
+        stubs, previous, longest = [""], None, max(len(line.variable) for line in self.lines)
         for variable, level in table.index:
-            stubs.append(
-                f"{variable if variable != previous else '':<{max(map(len, table.index.levels[0]))}}  {level}"
-            )
+            stubs.append(f"{variable if variable != previous else '':<{longest}}  {level}")
             previous = variable
-        stub = [cell.ljust(max(map(len, stubs))) for cell in stubs]
+        longest = max(map(len, stubs))
+        stub = [cell.ljust(longest) for cell in stubs]
         panels = [stub]
         for position, group in enumerate(table.columns):
             cells = [group, *table.iloc[:, position]]

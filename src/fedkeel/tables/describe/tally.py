@@ -1,173 +1,184 @@
-"""A site's part of a baseline table: counts and moments by group, with its small cells already hidden."""
+"""The second exchange of a baseline table: counts and power sums by group, hidden on their pooled totals."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedkeel.engines.federation import SourceTask
-from fedkeel.tables.agree.agreement import NodeRecord
-from fedkeel.tables.agree.spikes import Spikes
-from fedkeel.tables.describe.suppression import HIDDEN, suppress
-from fedkeel.tables.files import SiteError
+from fedkeel.exchange.reduce import TOTAL
+from fedkeel.tables.agree.names import table_of
+from fedkeel.tables.counts import ALL_SITES, Counts, joined, parted
+from fedkeel.tables.describe.plan import NO_VALUE, RARE, Plan, Variable
+from fedkeel.tables.describe.suppression import HIDDEN, blurred, one_row_carries, suppress
 from fedkeel.tables.files.cells import tidy
-from fedkeel.tables.flow import Flow
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
-from fedkeel.tables.record import Record
-from fedkeel.tables.site.columns import Levels, Numbers
 from fedkeel.tables.site.disclosure import Disclosure
-from fedkeel.tables.site.evaluate import SITE, Rows
-from fedkeel.tables.site.keys import key_of
-from fedkeel.tables.site.source import Node, Source
+from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.keys import key_of, told_apart
+from fedkeel.tables.site.source import Source
+from fedkeel.tables.site.spikes import count_spikes, find_spike
 from fedkeel.tables.site.table import Table
-from fedkeel.tables.study import Study
-
-MAX_LEVELS = 40
-MAX_GROUPS = 1_000
-MAX_CODES = 6  # whole numbers from −1 to 9 are counted as levels, if there are no more than these
-NO_VALUE = "(missing)"
 
 
-@dataclass(frozen=True)
-class Variable:
-    """Each tuple has an item for every group of the node, and a last for all its rows."""
-
-    missing: tuple[int, ...] = ()
-    levels: dict[str, tuple[int, ...]] | None = None
-    moments: tuple[Moments | None, ...] | None = None
-    unnamed: bool = False  # some level is too rare here for its name to be sent
-    places: dict[str, float] | None = None  # of the named levels, in an order that the table declares
-    apart: tuple[str, ...] = ()  # the numbers whose spellings are different levels here
-    spikes: Spikes | None = None
-    fault: str = ""  # why it cannot be summarised
+class Tally(NamedTuple):
+    counts: Annotated[np.ndarray, TOTAL]  # lines × groups
+    sums: Annotated[np.ndarray, TOTAL]  # variables × groups × powers
+    spikes: Annotated[Counts, TOTAL]
+    spike_sums: Annotated[np.ndarray, TOTAL]
 
 
-@dataclass(frozen=True)
-class Tally(Record):
-    node: str
-    flows: tuple[Flow, ...]
-    groups: tuple[str, ...] = ()
-    sizes: tuple[int, ...] = (0,)
-    unnamed: bool = False  # some group is too small here for its name to be sent
-    variables: dict[str, Variable] = field(default_factory=dict)
-    places: dict[str, float] | None = None  # of the groups, in an order that the table declares
+class Shown(NamedTuple):
+    """A tally with a last group for all rows, and zeros in place of what is hidden."""
+
+    counts: Annotated[np.ndarray, TOTAL]
+    reasons: Annotated[np.ndarray, TOTAL]  # for each count, 0 or the negative reason why it is hidden
+    sums: Annotated[np.ndarray, TOTAL]
+    no_mean: Annotated[np.ndarray, TOTAL]  # variables × groups
+    spikes: Annotated[Counts, TOTAL]  # the advice on each
+    exposing: Annotated[np.ndarray, TOTAL]  # the variables that the guard has hidden
+
+
+def lines_of(plan: Plan) -> Iterator[tuple[int, Variable, slice]]:
+    """Each variable with its lines: its levels, or its known values, and then the missing. Line 0 is all rows."""
+    sizes = (2 if variable.levels is None else len(variable.levels) + 1 for variable in plan.variables)
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=1))
+    return zip(itertools.count(), plan.variables, itertools.starmap(slice, ends))
 
 
 @dataclass(frozen=True)
 class AskTally(SourceTask):
-    study: str
-    by: str | None
-    variables: tuple[str, ...]
-    least: int
+    agreed: str
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.from_json(self.agreed)
 
     def disclosure(self) -> Disclosure:
-        return Disclosure(Study.from_json(self.study))
+        return Disclosure(self.plan.study, summaries=self, apart="all" if self.plan.by == "site" else None)
 
-    def client(self, source: Source) -> NodeRecord:
-        if not source.answers_for_node:
-            return NodeRecord("")
-        node = source.node
-        table = node.table(Study.from_json(self.study))
-        tally = Grouping(table, self.by, self.least, node).tally(self.variables)
-        return NodeRecord(tally.json)
-
-
-class Grouping:
-    """A table's chosen rows in groups, counted with every cell under `least` hidden."""
-
-    def __init__(self, table: Table, by: str | None, least: int, node: Node) -> None:
-        guarded, self.min_cell = node.guarded, node.min_cell
-        # Whoever reads an unguarded table holds it anyway, and its exact counts make the totals exact.
-        least = max(least, node.min_cell) * guarded
-        self.table, self.by, self.least, self.guarded, self.rows = table, by, least, guarded, table.chosen
-        groups = self.rows.category(syntax.quoted(by or SITE))
-        self.places = groups.declared_places() if by else None
-        labels, self.codes = np.unique(groups.codes, return_inverse=True)
-        self.groups = [NO_VALUE if code < 0 else tidy(groups.labels[code]) for code in labels]
-        if by and len(labels) > MAX_GROUPS:
-            raise table.sheet.fault(f"--by {by} makes more than {MAX_GROUPS:,} groups, which is the limit")
-        self.sizes = self._count(np.zeros_like(self.codes), 1)[0]
-        self.shown = suppress(self.sizes[None], least)[0]
-        self.closed = (self.sizes > 0) & (self.sizes < least)
-        self.sent = np.flatnonzero(np.append(~self.closed[:-1] | (by is None), True))
-
-    def _count(self, codes: np.ndarray, levels: int) -> np.ndarray:
-        """Rows by level and group, with a last column of totals."""
-        present, width = codes >= 0, len(self.groups)
-        cells = np.bincount(codes[present] * width + self.codes[present], minlength=levels * width)
-        cells = cells.reshape(levels, width)
-        return np.column_stack([cells, cells.sum(axis=1)])
-
-    def _sent(self, counts: np.ndarray) -> tuple[int, ...]:
-        return tuple(counts[self.sent].tolist())
-
-    def tally(self, wanted: tuple[str, ...]) -> Tally:
-        table = self.table
-        if not len(self.rows):
-            return Tally(table.name, table.flows())
-        others = (name for name in table.available if name != table.spelling(self.by))
-        variables = {}
-        for name in filter(table.has, wanted or others):
-            try:
-                variables[name] = self._variable(name)
-            except SiteError as error:
-                if wanted:
-                    raise
-                variables[name] = Variable(fault=error.public if self.guarded else str(error))
-        groups = tuple(self.groups[index] for index in self.sent[:-1])
-        unnamed = len(groups) < len(self.groups)
-        places = self.places and {group: place for group, place in self.places.items() if group in groups}
-        return Tally(table.name, table.flows(), groups, self._sent(self.shown), unnamed, variables, places)
-
-    def _variable(self, name: str) -> Variable:
-        code = syntax.quoted(name)
-        column = self.rows.value(code)
-        absent = column.missing()
-        known = Rows(self.table, self.rows.positions[~absent])
-        missing = self._sent(np.where(self.closed, HIDDEN, self._count(absent - 1, 1)[0]))
-        if not len(known):
-            return Variable(missing)
-        if isinstance(column, Numbers) or (not column.declared and Rows.mostly_numbers(column)):
-            values = known.numbers(code)
-            distinct = pd.unique(values)
-            are_small = len(distinct) <= MAX_CODES and np.isin(distinct, range(-1, 10)).all()
-            if not are_small and not (len(distinct) < MAX_LEVELS / 2 and known.category(code).apart):
-                sites, sizes = self.table.site_codes[known.positions], self.table.per_site(known.positions)
-                spikes = None if self.guarded else Spikes.of(values, sites, sizes)
-                return Variable(missing, moments=self._moments(values, absent), spikes=spikes)
-        levels = self.rows.category(code)
-        count = np.count_nonzero(levels.counts())
-        if count > MAX_LEVELS or count == len(known) > 8:
-            raise self.table.sheet.fault(f"column {name} has too many different texts to list")
-        return self._levels(levels, missing)
-
-    def _levels(self, column: Levels, missing: tuple[int, ...]) -> Variable:
-        present = np.flatnonzero(column.counts())
-        counts = self._count(column.codes, len(column.labels))[present]
-        shown = suppress(counts, self.least, closed=self.shown < 0)
-        named = np.flatnonzero(counts[:, -1] >= self.least)
-        levels = {tidy(column.labels[present[row]]): self._sent(shown[row]) for row in named}
-        places = column.declared_places()
-        return Variable(
-            missing,
-            levels,
-            unnamed=len(named) < len(present),
-            places=places and {level: places[level] for level in levels},
-            apart=tuple(sorted(column.apart.intersection(map(key_of, levels)))),
+    def client(self, source: Source) -> Tally:
+        plan, node, width = self.plan, source.node, len(self.plan.groups)
+        order = 4 if node.guarded else 2  # the fourth power shows whether one row carries a deviation
+        height = 1 + sum(2 if each.levels is None else len(each.levels) + 1 for each in plan.variables)
+        counts, sums = (
+            np.zeros((height, width), int),
+            np.zeros((len(plan.variables), width, order + 1), object),
         )
+        spikes, spike_sums = {}, np.zeros((len(plan.variables), 3), object)
+        if (table := table_of(source, plan.study)) is None or not len(table.chosen):
+            return Tally(counts, sums, Counter(), spike_sums)
+        rows, groups = self._grouped(table)
+        if not plan.by and any(node.shown_as(site) != site and site in plan.groups for site in table.sites):
+            raise table.sheet.fault("the site's own figures are added to the others'")
+        counts[0], sites = np.bincount(groups, minlength=width), table.site_codes[rows.positions]
+        for index, variable, lines in lines_of(plan):
+            codes = _codes(rows, variable)
+            cells = np.bincount(codes * width + groups, minlength=(lines.stop - lines.start) * width)
+            counts[lines] = cells.reshape(-1, width)
+            if variable.levels is None and (sizes := counts[lines.start]).any():
+                known = Rows(table, rows.positions[codes == 0]) if codes.any() else rows
+                values, ends = known.numbers(syntax.quoted(variable.name)), np.cumsum(sizes)
+                for group in np.flatnonzero(sizes):
+                    sums[index, group] = Moments.of(
+                        values[ends[group] - sizes[group] : ends[group]], order
+                    ).power_sums()
+                own = sites[codes == 0] if codes.any() else sites
+                spikes[index], spike_sums[index] = count_spikes(values, "", own, np.bincount(own).tolist())
+        return Tally(counts, sums, joined(spikes), spike_sums)
 
-    def _moments(self, values: np.ndarray, absent: np.ndarray) -> tuple[Moments | None, ...]:
-        counts = self._count(-absent.astype(np.intp), 1)
-        shown = suppress(counts, self.least, closed=self.shown < 0)[0]
-        groups = np.split(values[np.argsort(self.codes[~absent], kind="stable")], np.cumsum(counts[0, :-2]))
-        groups.append(values)
-        if self.guarded:  # where nearly all rows are alike, the mean gives the values of the others
-            odd = [
-                0
-                < int((group != np.median(group)).sum() if len(group) else 0)
-                < min(self.min_cell, len(group) / 2)
-                for group in groups
+    def _grouped(self, table: Table) -> tuple[Rows, np.ndarray]:
+        """The chosen rows in the order of their groups, and the group of each."""
+        plan, rows = self.plan, table.chosen
+        if plan.by:
+            groups = _places(rows, plan.by, plan.groups, NO_VALUE)
+        else:
+            place = {group: index for index, group in enumerate(plan.groups)}
+            pooled = place.get(table.name, place.get(ALL_SITES, 0))
+            groups = np.array([place.get(site, pooled) for site in table.sites])
+            groups = groups[table.site_codes[rows.positions]]
+        order = np.argsort(groups.astype(np.uint16 if plan.by else int), kind="stable")
+        return Rows(table, rows.positions[order]), groups[order]
+
+    def released(self, total: Tally, min_cell: int) -> Shown:
+        plan, guarded, spikes = self.plan, min_cell > 1, parted(total.spikes)
+        least, floor = max(plan.least, min_cell), min_cell * guarded
+        counts = np.column_stack([total.counts, total.counts.sum(axis=1)])
+        sums = np.concatenate([total.sums, total.sums.sum(axis=1, keepdims=True)], axis=1)
+        shown, no_mean, advice = counts.copy(), np.zeros(sums.shape[:2], bool), Counter[str]()
+        shown[:1] = suppress(counts[:1], least, floor=floor)
+        closed = shown[0] < 0
+        for index, variable, lines in lines_of(plan):
+            # Whoever reads files holds them anyway. At real sites, missingness is a level like any other.
+            shown[lines.stop - 1, closed] = HIDDEN
+            if (hidden := slice(lines.start, lines.stop - (not guarded))).stop > hidden.start:
+                shown[hidden] = suppress(counts[hidden], least, closed=closed, floor=floor)
+            if variable.levels is not None:
+                continue
+            known = counts[lines.start]
+            no_mean[index] = shown[lines.start] < 0
+            if guarded:
+                moments = list(map(Moments.from_power_sums, sums[index]))
+                carried = np.where(list(map(one_row_carries, moments)), HIDDEN, known)
+                no_mean[index] = suppress(carried[None], least, closed=closed)[0] < 0
+                for group in np.flatnonzero((shown[lines.start] < 0) & ~no_mean[index] & (known > 0)):
+                    sums[index, group, :3] = blurred(moments[group], int(counts[0, group])).power_sums()
+            if not no_mean[index, -1]:
+                rest = total.spike_sums[index]
+                advice[
+                    find_spike(variable.name, spikes[index], rest, plan.study, not guarded, counts=False)
+                ] = 1
+        sums[no_mean] = 0
+        del advice[""]
+        exposing = np.zeros(len(plan.variables), int)
+        return Shown(np.maximum(shown, 0), np.minimum(shown, 0), sums[..., :3], no_mean * 1, advice, exposing)
+
+    def summed_over(self, table: Table, released: Shown) -> dict[str, np.ndarray]:
+        plan, sets = self.plan, {}
+        rows, groups = self._grouped(table) if len(table.chosen) else (table.chosen, np.zeros(0, int))
+        members = np.column_stack([groups[:, None] == np.arange(len(plan.groups)), np.ones(len(rows), bool)])
+        for index, variable, lines in lines_of(plan):
+            shown = released.counts[lines] > 0
+            if variable.levels is None:
+                shown[0] |= released.sums[index, :, 0] > 0
+            line, group = np.nonzero(shown)
+            sets[variable.name] = np.zeros((len(table.site_codes), len(line)), bool)
+            sets[variable.name][rows.positions] = (_codes(rows, variable)[:, None] == line) & members[
+                :, group
             ]
-            shown = suppress(np.where(odd, HIDDEN, shown)[None], self.least)[0]
-        return tuple(Moments.of(groups[index]) if shown[index] >= 0 else None for index in self.sent)
+        return sets
+
+    def without(self, released: Shown, columns: Collection[str]) -> Shown:
+        counts, reasons, sums, no_mean, _, exposing = kept = Shown(*(part.copy() for part in released))
+        for index, variable, lines in lines_of(self.plan):
+            if variable.name in columns:
+                counts[lines], reasons[lines], sums[index], no_mean[index], exposing[index] = (
+                    0,
+                    HIDDEN,
+                    0,
+                    1,
+                    1,
+                )
+        return kept
+
+
+def _codes(rows: Rows, variable: Variable) -> np.ndarray:
+    """Each row's line among the variable's. A table without the column has no value of it in any row."""
+    table, name, levels = rows.table, variable.name, variable.levels
+    if not len(rows) or not table.has(name) or (variable.strict and table.spelling(name) != name):
+        return np.full(len(rows), 1 if levels is None else len(levels))
+    if levels is None:
+        return rows.value(syntax.quoted(name)).missing().astype(np.intp)
+    return _places(rows, name, (*levels, ""), "")
+
+
+def _places(rows: Rows, name: str, labels: Sequence[str], missing: str) -> np.ndarray:
+    column, apart = rows.category(syntax.quoted(name)), told_apart(labels)
+    place = {key_of(label, column.exact, apart): index for index, label in enumerate(labels)}
+    other = labels.index(RARE) if RARE in labels else len(labels) - 1
+    known = [place.get(key_of(tidy(label), column.exact, apart), other) for label in column.labels]
+    return column.per_row(np.array(known, np.intp), labels.index(missing) if missing in labels else other)

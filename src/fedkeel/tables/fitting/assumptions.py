@@ -32,9 +32,15 @@ def _finest_groups(model: Model) -> tuple[str, float] | None:
     free = (
         terms if not model.recipe.l2 else [design.terms_of_columns[j] for j in kept[intercepts(design)[kept]]]
     )
-    for term, columns in Counter(term for term in free if term in categories).most_common(1):
-        levels = columns + design.intercept
-        if design.family.biased_in_small_groups and levels >= MANY_LEVELS and columns < len(terms):
+    groups = {
+        term: n + design.intercept
+        for term, n in Counter(free).items()
+        if term in categories and n < len(terms)
+    }
+    if design.study.own_intercepts:
+        groups[str(design.site_term)] = totals.sites
+    for term, levels in Counter(groups).most_common(1):
+        if design.family.biased_in_small_groups and levels >= MANY_LEVELS:
             counts = not totals.fractional  # a whole weight stands for that many rows
             return term, (totals.weight if counts else totals.counted) / levels
     return None
@@ -50,7 +56,7 @@ def _bias(term: str, rows: float) -> str:
 def check_small_sites(model: Model) -> None:
     design, groups = model.design, _finest_groups(model)
     of_sites = [f.name for f in design.factors if f.code == SITE or f.column == (design.site_column or SITE)]
-    if groups is None or groups[0] not in of_sites or design.study.accepts(SMALL_SITES):
+    if groups is None or groups[0] not in (*of_sites, design.site_term) or design.study.accepts(SMALL_SITES):
         return
     if TOO_BIASED * (groups[1] - 1) < 1:
         matched = (

@@ -22,7 +22,7 @@ def chosen_errors(model: Model, errors: str | None) -> str:
         sampled = model.design.family.weights_are_sampling and model.totals.fractional
         return "robust" if sampled and has_errors(model) else "classical"
     check_choice("errors", errors, ERRORS)
-    size, sites = model.recipe.size, model.totals.sites
+    size, sites = model.parameters, model.totals.sites
     if errors != "classical":
         require_errors(model, f"{errors} standard errors")
     if errors == "cluster" and sites <= size:
@@ -47,7 +47,7 @@ def require_errors(model: Model, wanted: str) -> None:
 
 
 def residual_df(model: Model) -> int:
-    return model.totals.counted - model.recipe.size
+    return model.totals.counted - model.parameters
 
 
 def error_variance(model: Model, terms: LikelihoodTerms) -> float:
@@ -97,7 +97,7 @@ def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
     loss = terms.loss * recipe.outcome_scale**2
     measures = model.design.family.statistics(loss, totals)
     if not recipe.l2:
-        measures["AIC"] = 2 * recipe.size - 2 * measures["log-likelihood"]
+        measures["AIC"] = 2 * model.parameters - 2 * measures["log-likelihood"]
     if terms.spread.any() and not recipe.l2 and residual_df(model) > 0:
         measures["dispersion"] = terms.spread[0] / residual_df(model)
     return {name: float(value) for name, value in measures.items()}

@@ -95,7 +95,7 @@ class AskLikelihood(SourceTask):
             reply = LikelihoodTerms(count * loss, score, hessian, products)
             if not self.recipe.design.outcome.levels:  # a row's level alone shows no spread
                 weight = np.ones(count) if rows.weight is None else rows.weight * self.recipe.mean_weight
-                spread = self.recipe.design.family.spread(rows, params, weight)
+                spread = self.recipe.design.family.spread(rows, self.recipe.completed(params, rows), weight)
                 reply = reply._replace(spread=np.clip(np.nan_to_num(spread), -OVERFLOW, OVERFLOW))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Model:
     """The curvature at the start, or None for a wide model."""
     entangled: tuple[int, ...] = ()
     """The columns that were dropped as collinear, and those of which they are combinations."""
+    agreed: Design | None = None
+    """The design with the flow of rows and the notes, which the recipe does not carry to the sites."""
 
     @property
     def recipe(self) -> TableRecipe:
@@ -40,7 +42,7 @@ class Model:
 
     @property
     def design(self) -> Design:
-        return self.recipe.design
+        return self.agreed or self.recipe.design
 
     @property
     def family(self) -> str:
@@ -54,6 +56,11 @@ class Model:
     def names(self) -> list[str]:
         """One for each parameter."""
         return self.design.parameter_names([self.design.columns[j] for j in self.recipe.kept])
+
+    @property
+    def parameters(self) -> int:
+        """How many were estimated, the sites' own included."""
+        return self.recipe.size + self.totals.sites * self.recipe.blocks * int(self.recipe.own_columns.sum())
 
     def problem(self) -> Problem:
         """The penalised mean loss on standardised columns."""
@@ -95,7 +102,7 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
     )
     change = recipe.for_parameters(change).toarray()
     start, reference = np.linalg.solve(change, model.start), change.T @ model.reference @ change
-    return Model(likelihood, model.totals, start, reference, model.entangled)
+    return replace(model, likelihood=likelihood, start=start, reference=reference)
 
 
 def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
@@ -116,10 +123,11 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
         raise InputError(f"a {family.name} model takes no offset; remove offset(…) from the formula")
     if not design.columns:
         raise InputError("the formula has no term to estimate; add one after the ~")
-    recipe = TableRecipe(design.json, float(l2))
-    return build_model(
+    recipe = TableRecipe(design.for_sites.json, float(l2))
+    model = build_model(
         SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
     )
+    return replace(model, agreed=design)
 
 
 def build_model(likelihood: Likelihood) -> Model:

@@ -12,8 +12,10 @@ from fedkeel.engines.federation import Recipe
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.design import Design
 from fedkeel.tables.families.base import Arrays
+from fedkeel.tables.fitting.profile import Profile
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
+from fedkeel.vector import Vector
 
 MOST_FOR_HESSIAN = 1000
 """The parameters up to which a Hessian, then 8 MB, is a bearable message."""
@@ -86,7 +88,23 @@ class TableRecipe(Recipe):
 
     def objective(self, *, penalised: bool = True) -> Any:
         ridge = self.penalty if penalised and self.l2 else 0.0
-        return self.design.family.objective(ridge, self.design.sparse)
+        if not self.design.study.own_intercepts:
+            return self.design.family.objective(ridge, self.design.sparse)
+        own = np.pad(np.tile(self.own_columns, self.blocks), (0, self.ancillary))
+        ridges = np.zeros(len(own))
+        ridges[~own] = ridge
+        return Profile(self.design.family.objective(ridges, False), tuple(own.tolist()))
+
+    @property
+    def own_columns(self) -> np.ndarray:
+        """A mask of the columns of `rows` whose coefficients each site keeps to itself. They come last."""
+        return np.arange(len(self.kept) + self.design.study.own_intercepts) >= len(self.kept)
+
+    def completed(self, params: np.ndarray, rows: Any) -> np.ndarray:
+        """The parameters that go with a site's `rows`, its own included."""
+        if not self.design.study.own_intercepts:
+            return params
+        return self.objective(penalised=False).completed(Vector.of(params), rows).tree
 
     def rows(self, source: Source) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
@@ -95,6 +113,8 @@ class TableRecipe(Recipe):
             arrays = arrays.take(slice(0))
         design = arrays.X[:, self.kept] if self.dropped else arrays.X
         design = design @ self.basis if self.mixes else design
+        if self.design.study.own_intercepts:
+            design = np.column_stack([design, np.ones(len(design))])
         weight = None if arrays.weights is None else arrays.weights / self.mean_weight
         arrays = arrays._replace(X=design, weights=weight)
         return self.design.family.rows(arrays, self.outcome_centre, self.outcome_scale)

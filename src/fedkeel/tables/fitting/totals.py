@@ -9,6 +9,7 @@ import numpy as np
 from fedkeel.engines.federation import SourceTask
 from fedkeel.problems.gram import gram
 from fedkeel.tables.families.base import Totals
+from fedkeel.tables.fitting.profile import elimination
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
@@ -28,13 +29,21 @@ class AskTotals(SourceTask):
         weight = np.ones(count) if rows.weight is None else rows.weight
         totals = Totals(int(count > 0), count, int((weight > 0).sum()), weight.sum(), int((weight % 1).any()))
         totals = family.totals(totals, rows, weight, blocks)
-        return family.with_gram(totals, rows, weight, blocks) if self.with_gram else totals
+        return self._shared(family.with_gram(totals, rows, weight, blocks)) if self.with_gram else totals
 
     def client_plain(self, source: Source) -> Totals:
         """With XᵀWX under the user's own weights."""
         rows = self.recipe.rows(source)
         weight = np.ones(rows.design.shape[0]) if rows.weight is None else rows.weight
-        return self.client(source)._replace(gram=gram(rows.design, weight))
+        return self._shared(self.client(source)._replace(gram=gram(rows.design, weight)))
+
+    def _shared(self, totals: Totals) -> Totals:
+        """What is left of the sums of products once the site's own columns are eliminated."""
+        if totals.gram is None or not (own := self.recipe.own_columns).any():
+            return totals
+        matrix = elimination(totals.gram, own)
+        cross = None if totals.cross is None else totals.cross @ matrix.T
+        return totals._replace(gram=matrix @ totals.gram @ matrix.T, cross=cross)
 
 
 def first_guess(recipe: TableRecipe, totals: Totals) -> tuple[np.ndarray, np.ndarray]:

@@ -49,11 +49,14 @@ class Formula:
     def factors(self) -> tuple[Factor, ...]:
         return tuple(dict.fromkeys(factor for term in self.terms for factor in term))
 
+    @property
+    def variables(self) -> tuple[Factor, ...]:
+        return (self.outcome, *self.factors, *self.strata)
+
     @functools.cached_property
     def codes(self) -> tuple[str, ...]:
         """Every expression that a row needs."""
-        factors = (self.outcome, *self.factors, *self.strata)
-        return (*([self.time] if self.time else []), *(factor.code for factor in factors), *self.offsets)
+        return (*filter(None, [self.time]), *(factor.code for factor in self.variables), *self.offsets)
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:

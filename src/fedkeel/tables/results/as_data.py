@@ -17,7 +17,7 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
     def labelled(frame: pd.DataFrame | None) -> pd.DataFrame | None:
         return None if frame is None else frame.reset_index()
 
-    fields = ("site", "read", "filtered", "missing", "used", "set_aside", "left_out")
+    fields = ("site", "read", "filtered", "missing", "withheld", "used", "set_aside", "left_out")
     flow = [{name: getattr(site, name) for name in fields} for site in fit.design.sites]
     return {
         "flow": pd.DataFrame(flow),
@@ -63,6 +63,7 @@ def record(fit: Estimates) -> dict[str, Any]:
         "excluded_sites": fit.excluded_sites,
         "rows": fit.rows,
         "rows_dropped": fit.rows_dropped,
+        "rows_withheld": fit.design.rows_withheld,
         **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
         **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},
     }

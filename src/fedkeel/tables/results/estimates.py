@@ -72,7 +72,7 @@ class Estimates:
     @property
     def sites(self) -> list[str]:
         """Those that gave rows."""
-        return [flow.site for flow in self.design.sites if flow.used]
+        return self.design.site_names
 
     @property
     def rows(self) -> int:

@@ -19,6 +19,11 @@ __all__ = ["Fit", "NoFit"]
 class Fit(Estimates):
     """A model of the sites' tables. Unless `reached`, every estimate raises `NoFit` with the cause."""
 
+    @property
+    def rows_withheld(self) -> int:
+        """The complete rows that the sites left out to protect someone, with `accept=["withheld-rows"]`."""
+        return self.design.rows_withheld
+
     def summary(self, with_cause: bool = True) -> Text:
         """The analysis as `fedkeel fit` prints it; where there is no fit, with or without the cause."""
         return summary(self, with_cause)

@@ -10,7 +10,7 @@ import pandas as pd
 from fedkeel.tables.files import RequestError, Sheet, SiteError
 from fedkeel.tables.files.cells import decimal_mark, name_key, tidy, to_number
 from fedkeel.tables.files.layout import HEAD
-from fedkeel.tables.flow import Flow
+from fedkeel.tables.flow import EXCLUDED, Flow
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import Formula, parse_formula
 from fedkeel.tables.site.columns import (
@@ -28,6 +28,7 @@ from fedkeel.tables.site.columns import (
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.keys import in_order, key_of, plain_label, told_apart
 from fedkeel.tables.site.labelled import has_words, prepare_labelled
+from fedkeel.tables.site.within import uniform_sites
 from fedkeel.tables.study import EVERY_COLUMN, Rule, Study
 
 
@@ -81,9 +82,10 @@ class Table:
         found = self._find(name or "")
         return self.names[found[0]] if found else name
 
-    def namesakes(self, name: str) -> list[str]:
-        """This table's names that differ from `name` only in case and separators, itself included."""
-        return [self.names[position] for position in self._index.get(name_key(name), [])]
+    def others_like(self, names: Iterable[str]) -> list[str]:
+        """This table's other columns whose names differ from one of these only in case and separators."""
+        near = ((name, self.names[at]) for name in names for at in self._index.get(name_key(name), []))
+        return [other for name, other in near if other != self.spelling(name)]
 
     def _position(self, name: str) -> int:
         found = self._find(name)
@@ -210,7 +212,30 @@ class Table:
 
     @functools.cached_property
     def complete(self) -> Rows:
-        """The chosen rows that have every needed value."""
+        """The rows to use: chosen, with every needed value, of common levels, and at no site that is set aside."""
+        rows = self._of_common_levels
+        return (
+            Rows(self, rows.positions[~self.at_sites(self._aside)[rows.positions]]) if self._aside else rows
+        )
+
+    @functools.cached_property
+    def _aside(self) -> tuple[str, ...]:
+        by_itself = self.study.own_intercepts and self.study.family
+        return uniform_sites(self._of_common_levels, self.formula.outcome.code) if by_itself else ()
+
+    @functools.cached_property
+    def _of_common_levels(self) -> Rows:
+        rows = self._with_values
+        for code, levels in self.study.kept_levels:
+            if len(rows):
+                column = rows.category(code)
+                rows = Rows(self, rows.positions[column.per_row(column.among(levels), False)])
+        return rows
+
+    @functools.cached_property
+    def _with_values(self) -> Rows:
+        if not self._gaps:
+            return self.chosen
         keep = np.ones(len(self.site_codes), bool)
         for positions in self._gaps.values():
             keep[positions] = False
@@ -223,7 +248,7 @@ class Table:
     def flows(self) -> tuple[Flow, ...]:
         read = self.per_site(np.arange(len(self.site_codes)))
         eligible, chosen, used = (
-            self.per_site(r.positions) for r in (self.eligible, self.chosen, self.complete)
+            self.per_site(r.positions) for r in (self.eligible, self.chosen, self._with_values)
         )
         gaps = {name: self.per_site(positions) for name, positions in self._gaps.items()}
         return tuple(
@@ -232,9 +257,9 @@ class Table:
                 read=read[i],
                 filtered=eligible[i] - chosen[i],
                 missing=chosen[i] - used[i],
-                used=used[i],
+                used=used[i] * (site not in self._aside),
                 missing_by={name: counts[i] for name, counts in gaps.items() if counts[i]},
-                set_aside="" if eligible[i] else "it was excluded by name",
+                set_aside="" if eligible[i] else EXCLUDED,
             )
             for i, site in enumerate(self.sites)
         )
