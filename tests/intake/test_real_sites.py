@@ -37,7 +37,9 @@ def test_a_fit_with_a_tiny_site_is_the_pooled_one_with_one_flow(sites, table, fo
 def test_a_rare_level_is_refused_unspelled_and_each_cure_works(sites, table):
     table.loc[5, "arm"] = "marker"
     network = sites(table)
-    with pytest.raises(fk.InputError, match=r"arm has a value that fewer than 3 rows.*--recode.*withheld-rows"):
+    with pytest.raises(
+        fk.InputError, match=r"arm has a value that fewer than 3 rows.*--recode.*withheld-rows"
+    ):
         fk.fit("y ~ arm", network.connect())
     fit = fk.fit("y ~ arm", network.connect(), accept=["withheld-rows"])
     assert (fit.rows, fit.rows_withheld, fit.to_dict()["flow"][0]["withheld"]) == (299, 1, 1)

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 def report_dry_run(federation: Any, study: "Study", as_json: bool) -> int:
     """Print each site's answer, and return the exit status."""
     from fedkeel.deploy.analyst.session import Refused
-    from fedkeel.tables.agree.agreement import agree
+    from fedkeel.tables.agree.agreement import foresee
 
     reasons, error = {}, None
     try:
-        agree(federation, study)
+        foresee(federation, study)
     except Refused as refused:
         reasons = refused.reasons
     if error is not None and not reasons:

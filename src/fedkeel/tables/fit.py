@@ -135,7 +135,8 @@ def fit_study(
 ) -> Fit:
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
     before = federation.ledger
-    model = specify(federation, study, analysis.l2, analysis.shared_baseline)
+    by_site = bool(analysis.by_site or analysis.validate)
+    model = specify(federation, study, analysis.l2, analysis.shared_baseline, by_site)
     errors = inference.chosen_errors(model, analysis.errors)
     _check(model, analysis)
     solution = solve(model, method, errors, **running)

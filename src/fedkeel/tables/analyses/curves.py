@@ -162,12 +162,12 @@ def _curves(federation: Federation, study: Study, times: Sequence[float], errors
         raise InputError("survival curves need an outcome written Surv(time, event)")
     if exact := federation.engine is None:
         # Events need no time of their own: between two censorings their factors multiply to one ratio.
-        seen = federation.ask(CountTimes(design.json).client).rows
+        seen = federation.ask(CountTimes(design.for_sites.json).client).rows
         censored = [time for time, event in seen if not event and time < asked[-1]]
         grid = np.unique(merge_ties(np.append(asked, censored)))
     if len(grid) * len(design.strata or "1") > MOST_CELLS:
         raise InputError(f"the curves would have over {MOST_CELLS:,} points; take fewer groups")
-    task = CountIntervals(design.json, exact)
+    task = CountIntervals(design.for_sites.json, exact)
     counts = federation.ask(task.client, grid)
     tables = [LifeTable(own) for own in counts.weights]
     variances, quantile = _variances(federation, task, grid, counts, tables, errors)

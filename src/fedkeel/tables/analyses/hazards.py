@@ -18,7 +18,7 @@ def knows_times(model: Model) -> bool:
 
 
 def _pooled_scale(model: Model) -> TimeScale:
-    seen = model.likelihood.federation.ask(CountTimes(model.design.json).client).rows
+    seen = model.likelihood.federation.ask(CountTimes(model.design.for_sites.json).client).rows
     (times, events), rows = np.array(list(seen)).T, np.array(list(seen.values()))
     return TimeScale.kaplan_meier(times, events * rows, rows)
 

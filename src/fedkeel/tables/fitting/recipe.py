@@ -104,6 +104,8 @@ class TableRecipe(Recipe):
         """The parameters that go with a site's `rows`, its own included."""
         if not self.design.study.own_intercepts:
             return params
+        if not len(rows.design):
+            return np.zeros(self.size + self.blocks)
         return self.objective(penalised=False).completed(Vector.of(params), rows).tree
 
     def rows(self, source: Source) -> Any:
@@ -124,7 +126,7 @@ class TableRecipe(Recipe):
 
     def stand_in(self) -> Problem:
         one = np.ones(1)
-        design = np.zeros((1, len(self.kept)))
+        design = np.zeros((1, len(self.own_columns)))
         arrays = Arrays(
             sparse.csr_matrix(design) if self.design.sparse else design, 0 * one, None, None, None, one
         )

@@ -16,7 +16,8 @@ LONGEST_MOVE = 30.0
 @np.errstate(all="ignore")
 def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
     """A hospital's rows under the Hessian's weights at its first and last models, and if it strayed."""
-    rows, width = recipe.rows(source), len(recipe.kept)
+    rows, width = recipe.rows(source), len(recipe.own_columns)
+    models = [recipe.completed(model, rows) for model in models]
     predictors = [rows.design @ model[: recipe.blocks * width].reshape(-1, width).T for model in models]
     strayed = not all((np.abs(each - predictors[0]) < LONGEST_MOVE).all() for each in predictors[1:])
     design: Any = np.zeros((rows.design.shape[0], 0)) if recipe.wide else rows.design
@@ -38,7 +39,7 @@ def is_steep(
     steep = any(strayed for _, strayed in parts)
     if recipe.design.family.least_squares:  # whose weights no model changes
         return steep
-    nothing = np.zeros((0, 1 if recipe.wide else 1 + len(recipe.kept)))
+    nothing = np.zeros((0, 1 if recipe.wide else 1 + len(recipe.own_columns)))
     matrices = [np.vstack([nothing, *(pair[end] for pair, _ in parts)]) for end in (0, 1)]
     with np.errstate(all="ignore"):
         grams = [matrix.T @ matrix for matrix in matrices]
