@@ -35,6 +35,9 @@ LOSSES = {
     "ignore_index": (lambda out, y: 2 * F.nll_loss(out.log_softmax(1), y, ignore_index=2), None),
     "masked in the loss": (lambda out, y: F.cross_entropy(out, y.masked_fill(y == 0, -100)), None),
     "by hand": (lambda out, y: (WEIGHT[y] * by_row(out, y)).sum() / WEIGHT[y].sum(), None),
+    "by their mean": (lambda out, y: (WEIGHT[y] * by_row(out, y)).mean() / WEIGHT[y].mean(), None),
+    "normalised": (lambda out, y: by_row(out, y) @ F.normalize(WEIGHT[y], p=1, dim=0), None),
+    "by a power": (lambda out, y: (WEIGHT[y] * by_row(out, y)).sum() * WEIGHT[y].sum() ** -1, None),
     "with a floor": (lambda out, y: ((y >= 0) * by_row(out, y)).sum() / (y >= 0).sum().clamp(min=1), -1),
     "by a Python number": (
         lambda out, y: ((y >= 0) * by_row(out, y)).sum() / max(int((y >= 0).sum()), 1),
@@ -160,12 +163,30 @@ def test_class_weights_give_the_pooled_log_odds():
         (lambda out, y: by_row(out, y).mean() + (out**2).sum() / 32, "is a sum over its rows"),
         (lambda out, y: by_row(out + 0.1 * torch.randn_like(out), y).sum(), "is a sum over its rows"),
         (lambda out, y: F.cross_entropy(out, y, WEIGHT) + (out**2).mean(), "only a part of itself"),
+        (lambda out, y: by_row(out, y) @ WEIGHT[y].log().softmax(0), "cannot be read"),
     ],
 )
 def test_a_loss_that_no_weights_would_pool_is_refused_unless_weights_are_given(loss, cause):
     with pytest.raises(fk.InputError, match=cause):
         fk.from_torch(linear(), loss, clients())
     assert fk.from_torch(linear(), loss, clients(), [1, 1, 2]).weights.tolist() == [0.25, 0.25, 0.5]
+
+
+def test_an_epsilon_in_the_divisor_and_a_dice_loss_are_not_refused():
+    def floored(out, y):
+        return (WEIGHT[y] * by_row(out, y)).sum() / (WEIGHT[y].sum() + 1e-8)
+
+    def dice(out, y):
+        return 1 - 2 * (out[:, 0].sigmoid() * y).sum() / (out[:, 0].sigmoid() + y).sum()
+
+    assert fk.from_torch(linear(), floored, clients()).sizes.tolist() == pytest.approx([53, 64, 25])
+    assert fk.from_torch(linear(), dice, clients()).sizes.tolist() == [40, 17, 5]
+
+
+def test_a_jax_loss_whose_divisor_cannot_be_read_is_refused():
+    pairs, start = [(x.numpy(), y.numpy()) for x, y in clients()], np.zeros((2, 3))
+    with pytest.raises(fk.InputError, match="cannot be read"):
+        fk.Problem(lambda w, b: jax_rows(w, b) @ jnp.exp(jax.nn.log_softmax(1.0 * b[1])), pairs, start)
 
 
 def test_a_summed_jax_loss_is_refused():
@@ -194,6 +215,8 @@ def test_evaluation_forwards_a_few_batches_at_a_time_and_gives_the_same_loss(los
     assert max(seen) <= 64
     seen.clear()
     assert fk.run(problem, fk.FedAvg(step=0.01, batch_size=8), 1).history.loss[0] == pytest.approx(value)
+    assert max(seen) <= 32
+    fk.run(problem, fk.FedAvg(step=0.01, batch_size=8), 1, test=[Rows(*pair) if lazy else pair])
     assert max(seen) <= 32
 
 

@@ -78,7 +78,7 @@ def run(
     if any(given is not None for given in (validation, test, metrics)):
         from fedkeel.driver.held_out import HeldOut
 
-        scores = HeldOut(problem, validation, test, metrics).scores
+        scores = HeldOut(problem, validation, test, metrics, method).scores
     settings = Settings(
         rounds=rounds,
         seed=seed,

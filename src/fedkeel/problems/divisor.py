@@ -17,6 +17,7 @@ from fedkeel.vector import Array, Batch, namespace
 
 MOST_REPEATED_ROWS = 16
 LEAST_GROWTH = 1e-3  # of the loss when its rows are repeated, from which it is taken for a sum
+FLOOR_ERROR = 1e-5  # what an ε in the divisor, against 0/0, may change the loss by
 
 Loss = Callable[[Batch], float]
 """The loss of a batch at one trial model, in evaluation mode."""
@@ -31,6 +32,10 @@ class Divisors(ABC):
     @abstractmethod
     def of_rows(self, client: Batch, which: int) -> np.ndarray:
         """What each row adds to one of them."""
+
+    @abstractmethod
+    def follow_the_model(self, batch: Batch) -> bool:
+        """Whether the loss also divides by something that parameters move, as a Dice loss does."""
 
 
 class RowCounts(NamedTuple):
@@ -68,7 +73,7 @@ def row_counts(
         total = sum(counts[part].sum() * loss(_at(trial, np.tile(part, 2))) for part in counted)
         return not counted or bool(np.isclose(total / (2 * counts.sum()), loss(trial), tolerance, 0))
 
-    uneven = False
+    uneven, tolerance = False, max(tolerance, FLOOR_ERROR)
     for which, total in enumerate(totals):
         counts = divisors.of_rows(trial, which)
         if counts.min() >= 0 and np.isclose(counts.sum(), total * counts.any(), 1e-4, 0) and total >= 0:
@@ -82,6 +87,26 @@ def row_counts(
             "or give weights=, to minimise that weighted mean of the clients' own losses"
         )
     return None
+
+
+def check_no_hidden_divisor(divisors: Divisors, loss: Loss, trial: Batch, tolerance: float) -> None:
+    """Refuse a weighted mean whose divisor could not be read. Repeating a part of the rows shows one."""
+    rows = np.arange(len(jax.tree.leaves(trial)[0]))
+    first, second = np.array_split(rows, 2)
+    if not len(second) or divisors.follow_the_model(trial):
+        return
+    a, b, both, more = (
+        loss(_at(trial, np.concatenate(parts)))
+        for parts in [(first, first), (second, second), (first, second), (first, first, second)]
+    )
+    if a == b or np.isclose(both, (len(first) * a + len(second) * b) / len(rows), 10 * tolerance, 0):
+        return
+    share = (both - b) / (a - b)
+    if 0 <= share <= 1 and np.isclose(more * (1 + share), 2 * share * a + (1 - share) * b, tolerance, 0):
+        raise InputError(
+            "the loss is a weighted mean of its rows, but what it divides by cannot be read, and the pooled "
+            "loss needs that. Write it as `total / weights.sum()`, or give each client's sum as weights="
+        )
 
 
 def check_not_a_sum(loss: Loss, trial: Batch, noise: float = 0) -> None:

@@ -49,7 +49,15 @@ class JaxDivisors(Divisors):
 
         return jax.vmap(part)(block)
 
+    def follow_the_model(self, batch: Batch) -> bool:
+        with jax.enable_x64(self.x.double):
+            return any(by is None for by in jax.eval_shape(self._all, batch))
+
     def _found(self, batch: Batch) -> list[Scalar]:
+        return [by for by in self._all(batch) if by is not None]
+
+    def _all(self, batch: Batch) -> list[Scalar]:
+        """The divisors, with None for each that a parameter moves."""
         found: list[Scalar] = []
         inputs = [None] * len(self.x.leaves) + [Known(column, True) for column in jax.tree.leaves(batch)]
         _run(jax.make_jaxpr(self.loss)(self.x, batch), inputs, found)
@@ -70,6 +78,8 @@ def _run(program: core.ClosedJaxpr, inputs: list[Known | None], found: list[Scal
         known = [operand for operand in operands if operand is not None]
         if primitive is jax.lax.div_p and (by := operands[1]) and by.from_rows and np.size(by.value) == 1:
             found.append(jnp.reshape(by.value, ()))
+        elif primitive is jax.lax.div_p and operands[1] is None:
+            found.append(None)
         if primitive.name == "jit":
             results = _run(equation.params["jaxpr"], operands, found)
         elif len(known) < len(operands) or equation.effects:

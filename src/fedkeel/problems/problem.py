@@ -14,7 +14,7 @@ import numpy as np
 
 from fedkeel.errors import InputError
 from fedkeel.problems import arrays
-from fedkeel.problems.divisor import RowCounts, check_not_a_sum, is_even, row_counts
+from fedkeel.problems.divisor import RowCounts, check_no_hidden_divisor, check_not_a_sum, is_even, row_counts
 from fedkeel.problems.jax_divisors import JaxDivisors
 from fedkeel.problems.jax_loss import JaxLoss
 from fedkeel.problems.jax_state import StatefulLoss, checked_buffers
@@ -130,10 +130,13 @@ class Problem:
                 return float(objective.loss(x, batch, None))
 
         with contextlib.suppress(TypeError, IndexError):  # it takes batches of one size only
-            counts = row_counts(JaxDivisors(objective.mean, x), loss, trial, self.tolerance, not weighted)
+            divisors = JaxDivisors(objective.mean, x)
+            counts = row_counts(divisors, loss, trial, self.tolerance, not weighted)
             self.count_rows_by(counts, weighted)
-            if counts is None and not (weighted or self.sums_are_alike) and objective.is_coupled(self):
-                check_not_a_sum(loss, trial)
+            if counts is None and not weighted and objective.is_coupled(self):
+                if not self.sums_are_alike:
+                    check_not_a_sum(loss, trial)
+                check_no_hidden_divisor(divisors, loss, trial, self.tolerance)
 
     @property
     def tolerance(self) -> float:

@@ -30,6 +30,8 @@ class _Divisions(Dispatch):
         self.found: list[float] = []
         self.plain = True
         """Whether all are those of a cross-entropy with its defaults."""
+        self.by_model = False
+        self._means: dict[int, tuple[torch.Tensor, int]] = {}  # by id: each is kept, with its count
         self._read_values = False  # from then on, Python's numbers and the shapes may come from the rows
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -39,12 +41,10 @@ class _Divisions(Dispatch):
             if args[3] == MEAN:
                 self.found.append(float(result[1]))
                 self.plain &= args[2] is None and args[4] == IGNORED_CLASS
-        elif name in ("div", "reciprocal"):
-            by = args[name == "div"]
-            is_tensor = isinstance(by, torch.Tensor)
-            by = (
-                by if (by.numel() == 1 and not by.requires_grad if is_tensor else self._read_values) else None
-            )
+        elif name in ("div", "reciprocal") or (name == "pow" and np.isscalar(args[1]) and args[1] == -1):
+            by = self._from_rows(args[name == "div"])
+        elif name == "mean" and not result.ndim and not args[0].requires_grad:
+            self._means[id(result)] = result, args[0].numel()
         elif self._read_values and name.endswith(("mean", "_loss", "entropy", "logits")) and not result.ndim:
             by = args[0].numel()
         if by is not None:
@@ -52,6 +52,15 @@ class _Divisions(Dispatch):
             self.plain = False
         self._read_values |= not READS_VALUES.isdisjoint(function.tags)
         return result
+
+    def _from_rows(self, by: Any) -> float | None:
+        """A divisor as a sum over rows, if it is one number that no parameter moves."""
+        if not isinstance(by, torch.Tensor):
+            return by if self._read_values else None
+        self.by_model |= by.requires_grad
+        if by.requires_grad or not by.numel() or (by.numel() > 1 and any(by.stride())):
+            return None
+        return float(by.flatten()[0]) * self._means.get(id(by), (by, 1))[1]
 
 
 class TorchDivisors(Divisors):
@@ -66,6 +75,12 @@ class TorchDivisors(Divisors):
         return {**vars(self), "_outputs": {}}
 
     def of_batch(self, batch: Batch) -> np.ndarray:
+        return np.array(self._divisions(batch).found[::-1])
+
+    def follow_the_model(self, batch: Batch) -> bool:
+        return self._divisions(batch).by_model
+
+    def _divisions(self, batch: Batch) -> _Divisions:
         network, shapes = self.objective.network, _shapes(batch)
         replica, (inputs, targets) = network.replica(), network.tensors(jax.tree.map(np.array, batch))
         with self.objective.seeded(), replica.evaluating(), torch.enable_grad(), _Divisions() as divisions:
@@ -77,7 +92,7 @@ class TorchDivisors(Divisors):
                 output = _copy(self._outputs[shapes])
             network.loss(output, targets)
         self.plain &= divisions.plain
-        return np.array(divisions.found[::-1])
+        return divisions
 
     def of_rows(self, client: Batch, which: int) -> np.ndarray:
         """A plain cross-entropy that ignores no target in a client's telling rows is taken to ignore none."""

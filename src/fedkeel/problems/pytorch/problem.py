@@ -13,7 +13,7 @@ import torch
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, form, nudged, private
-from fedkeel.problems.divisor import check_not_a_sum, row_counts
+from fedkeel.problems.divisor import check_no_hidden_divisor, check_not_a_sum, row_counts
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
@@ -114,11 +114,13 @@ class TorchProblem(Problem):
         first = loss(trial)
         noise = max(abs(loss(trial, key) - first) for key in (2, 4))  # a VAE draws in evaluation too
         tolerance = self.tolerance + 5 * noise / (abs(first) or 1)
-        counts = None
+        counts, divisors = None, TorchDivisors(objective)
         with contextlib.suppress(RuntimeError):  # it takes batches of one size only
-            counts = row_counts(TorchDivisors(objective), loss, trial, tolerance, strict=not weighted)
+            counts = row_counts(divisors, loss, trial, tolerance, strict=not weighted)
             if not (weighted or self.sums_are_alike):
                 check_not_a_sum(loss, trial, noise)
+            if counts is None and not weighted:
+                check_no_hidden_divisor(divisors, loss, trial, tolerance)
         self.count_rows_by(counts, weighted)
 
     def _joinable(self) -> bool:
