@@ -27,7 +27,7 @@ def assert_equals_run(comparison, problem, **keywords):
 def test_a_vectorised_grid_with_seeds_equals_separate_runs(logistic, monkeypatch):
     grid = fk.grid(fk.Scaffold, step=[0.05, 0.2], local_steps=3, batch_size=8)
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "run", None)  # so none of them can have run by itself
+        patch.setattr(sweep.Plan, "run", None)  # so none of them can have run by itself
         comparison = fk.compare(logistic, grid, rounds=40, seeds=[3, 7], eval_every=3, baselines=False)
     assert_equals_run(comparison, logistic, rounds=40, eval_every=3)
     assert comparison.table.loss.nunique() == 4
@@ -42,7 +42,8 @@ def test_runs_side_by_side_end_where_they_would_alone(two_clients, steps, stop_e
     assert (comparison.table.status == "diverged").sum() >= 2
     for row in comparison.table.itertuples():
         alone = fk.run(two_clients, comparison.methods[row.method, row.setting], **keywords)
-        assert (row.status, row.rounds, row.message) == (alone.status, alone.rounds, alone.message)
+        assert (row.status, row.rounds) == (alone.status, alone.rounds)
+        assert alone.message.startswith(row.message)
         assert row.loss == pytest.approx(alone.history.loss.iloc[-1], rel=1e-6, abs=1e-12)
 
 

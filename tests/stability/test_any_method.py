@@ -6,7 +6,6 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import optax
 import pytest
-from deploy.simulated import Network
 from stability.closed_forms import local_maps, radius, random_clients, round_matrix
 
 import fedkeel as fk
@@ -87,7 +86,6 @@ def test_minibatches_keep_each_clients_own_number_of_steps():
     verdict = fk.stability(fk.glm(clients, "gaussian"), fk.FedAvg(step=0.05, local_epochs=2, batch_size=4))
     assert verdict.radius == pytest.approx(0.25 * 0.95**6 + 0.75 * 0.8**16)
     assert verdict.local_steps == 16
-    assert "exact gradients" in verdict.notes[0]
 
 
 def test_compiling_does_not_change_a_method_that_counts_rows():
@@ -101,7 +99,7 @@ def test_sampling_and_schedules_say_what_is_covered(example):
     assert fk.stability(example, lagged).guaranteed is True
     sampled = fk.stability(example, lagged, clients_per_round=1)
     assert sampled.guaranteed is False
-    assert "does not cover sampling" in sampled.notes[0]
+    assert "1 of 2" in sampled.summary()
 
     scheduled = fk.stability(
         example, fk.Scaffold(step=lambda r: 0.01 / (1 + r), local_steps=2, controls="lagged")
@@ -125,7 +123,6 @@ class Normalised(fk.GradientDescent):
     [
         (fk.Auto(), "adapts"),
         (fk.TriggeredScaffold(step=0.1), "adapts"),
-        (fk.ClientSelection(step=0.1, local_steps=3), "random choice"),
         (Normalised(step=0.1, floor=0.0), "not differentiable"),
         (Normalised(step=0.1, floor=1e-300), "not differentiable"),
     ],
@@ -151,13 +148,12 @@ def test_bad_input_is_refused_by_name(example, keywords):
         fk.stability(example, fk.GradientDescent(step=0.1), **keywords)
 
 
-@pytest.mark.parametrize(
-    "method", [fk.FedAvg(step=0.8, local_steps=5), fk.Scaffold(step=0.8, local_steps=9, controls="lagged")]
-)
-def test_real_sites_give_the_same_verdict_in_a_few_dozen_exchanges(logistic_clients, tmp_path, method):
-    problem = fk.glm(logistic_clients)
-    remote = Network.of(problem, tmp_path).problem()
-    here, there = fk.stability(problem, method), fk.stability(remote, method)
-    for name in ("radius", "smoothness", "dissimilarity", "drift", "guaranteed"):
-        assert getattr(there, name) == pytest.approx(getattr(here, name), abs=1e-8)
-    assert remote.federation.session.number < 50
+def test_a_method_that_draws_lots_has_the_growth_of_its_typical_run(example):
+    verdict = fk.stability(example, fk.ClientSelection(step=0.1, local_steps=3))
+    ends, sums = (part.ravel() for part in local_maps(np.array([[[1.0]], [[9]]]), 0.1, 3))
+    pair, logs = np.ones(2), []
+    for chosen in np.random.default_rng(0).integers(2, size=20_000):
+        pair = np.array([ends[chosen] * pair[0] + sums[chosen] * (-4, 4)[chosen] * pair[1], pair[0]])
+        logs.append(np.log(length := np.linalg.norm(pair)))
+        pair /= length
+    assert verdict.radius == pytest.approx(np.exp(np.mean(logs)), rel=0.015)

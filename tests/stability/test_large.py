@@ -73,7 +73,7 @@ def test_a_small_loss_that_curves_down_at_its_start_is_judged_at_its_minimiser()
     problem = fk.Problem(cauchy, [(np.full((1, 1), 3.0),)] * 2, np.zeros(1))
     verdict = fk.stability(problem, fk.GradientDescent(step=0.1))
     assert (verdict.at[0], verdict.radius) == pytest.approx((3, 1 - 0.1 * 2))
-    assert "near the minimiser" in verdict.sentence
+    assert (verdict.point.place, verdict.stable) == ("the minimiser", True)
 
 
 def test_flat_directions_of_a_wide_model_are_marginal():
@@ -147,5 +147,4 @@ def test_a_pytorch_network_matches_pytorchs_own_hessians():
     assert verdict.radius == pytest.approx(expected, abs=1e-3)
     assert verdict.smoothness == pytest.approx(smoothness, rel=1e-3)
     assert verdict.dissimilarity == pytest.approx(np.linalg.norm(hessians[0] - hessians[1], 2) / 2, rel=1e-3)
-    assert verdict.cause == "negative curvature"
-    assert "starting model" in verdict.sentence
+    assert (verdict.local.spectrum.cause, verdict.point.place) == ("negative curvature", "the starting model")

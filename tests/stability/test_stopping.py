@@ -50,7 +50,8 @@ def test_the_setting_named_is_stable_whatever_else_the_method_has(example, metho
 
 def test_a_proximal_term_counts_towards_a_sites_overshoot(example):
     verdict = fk.stability(example, fk.FedProx(step=0.1, local_steps=5, mu=31))
-    assert "take a step below 0.05." in dict(verdict.statements)["Stable"]  # 2 / (9 + 31)
+    assert "own steps overshoot" in dict(verdict.statements)["Stable"]
+    assert verdict.advice.step == 1 / (9 + 31)
 
 
 def test_an_exact_run_is_stopped_too():

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from typing import Any
 
-from fedkeel.analysis.curvature import Curvature
+from fedkeel.analysis.finding import Finding
 from fedkeel.analysis.guarantee import MOST_DRIFT, Bounds, global_bounds
-from fedkeel.analysis.minimiser import locate
-from fedkeel.analysis.stability_map import spectra
-from fedkeel.driver.run import checked_method
+from fedkeel.analysis.minimiser import Subject
+from fedkeel.analysis.stability_map import cells
+from fedkeel.driver.run import checked_method, planned
 from fedkeel.errors import InputError
-from fedkeel.methods.base import Method
 from fedkeel.methods.scaffold import Scaffold
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_choice, check_count, check_number
@@ -22,32 +22,49 @@ TOLERANCE = 1e-6
 
 
 def max_local_steps(
-    problem: Problem, step: float, controls: str = "path", *, at: Any = None, most: int = MOST_LOCAL_STEPS
+    problem: Problem,
+    step: float,
+    controls: str = "path",
+    *,
+    at: Any = None,
+    most: int = MOST_LOCAL_STEPS,
+    batch_size: int | None = None,
+    clients_per_round: int | None = None,
+    dropout: float = 0,
+    by_site: bool = False,
 ) -> int:
     """The K up to which SCAFFOLD is stable with this step: 0 if not even with one, and at most `most`.
 
-    Every K up to 32 is tried. Beyond, K grows by a quarter (on a large model it doubles), and the edge is
-    then found by bisection. Growth that comes from a network's negative curvature does not count.
+    Every K up to 32 is tried. Beyond, K grows by a quarter (on a large model or with random rounds it doubles
+    from the first), and the edge is then found by bisection. Growth that comes from a network's negative
+    curvature does not count. Without `at`, the K that is returned has also held from the start.
     """
     check_count("most", most)
     check_number("step", step)
-    method = checked_method(problem, Scaffold(step=step, controls=controls))
-    return stable_up_to(locate(problem, at).curvature, method, step, most)
+    method = Scaffold(step=step, controls=controls, batch_size=batch_size)
+    plan = planned(problem, method, clients_per_round, dropout)
+    return stable_up_to(Finding(Subject(problem, at, by_site=by_site), plan), step, most)
 
 
-def stable_up_to(curvature: Curvature, method: Method, step: float, most: int = MOST_LOCAL_STEPS) -> int:
-    spectrum = spectra(curvature, method, TOLERANCE)
-    dense = curvature.hessians is not None
+def stable_up_to(finding: Finding, step: float, most: int = MOST_LOCAL_STEPS) -> int:
+    cell = cells(finding, TOLERANCE)
+    cheap = finding.curvature.hessians is not None and not (finding.plan.sampled or finding.plan.batched)
     good, bad = 0, None
     while good < most and bad != good + 1:
         if bad is not None:
             trial = (good + bad) // 2
-        elif dense:
+        elif cheap:
             trial = good + 1 if good < ONE_BY_ONE else good + (good // 4 | 1)  # odd and even in turn
         else:
             trial = 2 * good or 1
         trial = min(trial, most)
-        good, bad = (good, trial) if spectrum(step, trial).cause == "method" else (trial, bad)
+        good, bad = (trial, bad) if cell(step, trial).stable else (good, trial)
+
+    def fails(local_steps: int) -> bool:
+        return not finding.with_local_work(step=step, local_steps=local_steps).stable
+
+    if good and finding.can_pilot and fails(good):
+        return bisect.bisect(range(1, good), False, key=fails)
     return good
 
 
@@ -60,6 +77,7 @@ def step_rule(
     rounds: int | None = None,
     distance: float | None = None,
     at: Any = None,
+    by_site: bool = False,
 ) -> float:
     """A local step for SCAFFOLD with lagged controls, after Tovmasyan et al. (2026).
 
@@ -71,6 +89,7 @@ def step_rule(
         noise: σ, the root mean square error of one local gradient. Above 0, "shrinking" takes its stochastic
             form, for controls that average K such gradients, and needs `rounds`.
         distance: D, from the start to the minimiser; measured by default.
+        by_site: as in `fk.stability`. L is that of one site, so real sites must be asked for it.
     """
     check_count("local_steps", local_steps)
     check_choice("rule", rule, ["fixed", "shrinking"])
@@ -81,7 +100,9 @@ def step_rule(
     if noise and rule == "shrinking" and rounds is None:
         raise InputError("with noise the step depends on the length of the run: give rounds=")
     checked_method(problem, Scaffold(step=1))
-    curvature, place = locate(problem, at)
+    curvature, place = Subject(problem, at, by_site=by_site).point
+    if curvature.pooled_only:
+        raise InputError("the rule needs the largest curvature of any one site; ask for it with by_site=True")
     bounds = global_bounds(curvature) if at is None else None
     bounds = bounds or Bounds(curvature.smoothness, curvature.dissimilarity, curvature.convex)
     if not bounds.smoothness:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedkeel.analysis.krylov import Operator, probe
 from fedkeel.analysis.layout import Layout
+from fedkeel.krylov import Operator, probe
 
 EXACT = 1e-11
 
@@ -21,7 +21,7 @@ def conserving(operator: Operator, layout: Layout, weights: np.ndarray) -> Calla
     ]
 
     def sums(state: np.ndarray) -> np.ndarray:
-        return np.array([shares @ state[places] for places, shares in vectors])
+        return np.array([shares @ state[..., places] for places, shares in vectors])
 
     if len(vectors) < 2:
         return lambda state: state
@@ -33,8 +33,9 @@ def conserving(operator: Operator, layout: Layout, weights: np.ndarray) -> Calla
     inverse = np.linalg.pinv(rules * [shares @ shares for _, shares in vectors] @ rules.T)
 
     def project(state: np.ndarray) -> np.ndarray:
-        for (places, shares), excess in zip(vectors, rules.T @ inverse @ rules @ sums(state), strict=True):
-            state[places] -= np.outer(shares, excess)
+        excesses = np.tensordot(rules.T @ inverse @ rules, sums(state), 1)
+        for (places, shares), excess in zip(vectors, excesses, strict=True):
+            state[..., places] -= shares[:, None] * excess[..., None, :]
         return state
 
     return project if len(rules) else lambda state: state

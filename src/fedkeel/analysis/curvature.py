@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,16 +13,17 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from fedkeel.analysis.krylov import Operator, extremes
+from fedkeel.driver.products import client_products, pooled_product
 from fedkeel.engines.choice import connect
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.errors import InputError, NonFiniteReply
-from fedkeel.exchange.reduce import EACH
+from fedkeel.exchange.reduce import EACH, MEAN
 from fedkeel.exchange.task import Task
+from fedkeel.krylov import Operator, extremes
 from fedkeel.methods.base import Method
 from fedkeel.methods.site import Site
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import Vector, on_host
+from fedkeel.vector import Vector
 
 MOST_ENTRIES = 2**24  # of all the clients' Hessians together
 MOST_PARAMETERS = 200
@@ -50,11 +52,20 @@ class Curvature:
     """The direction of `pooled_lowest`."""
     stiffest: np.ndarray
     """That of the highest pooled curvature."""
-    flat_directions: int
+    flat: np.ndarray
+    """The directions without pooled curvature, as columns. Without matrices, at most one."""
     hessians: np.ndarray | None = None
     bounds: tuple[np.ndarray, np.ndarray] | None = None
     """Each client's (low, high), between which its Hessian lies at every model."""
     sampled_rows: int | None = None
+    constant: bool = False
+    """Whether the loss is known to be quadratic."""
+    pooled_only: bool = False
+    """Whether only totals were seen. Each client then stands in with the pooled Hessian."""
+
+    @property
+    def flat_directions(self) -> int:
+        return self.flat.shape[1]
 
     @property
     def smoothness(self) -> float:
@@ -70,13 +81,8 @@ class Curvature:
         """The relative error of one of `products`."""
         return DOUBLE if self.hessians is not None else rounding(self.at)
 
-    @property
-    def constant(self) -> bool:
-        """Whether the loss is known to be quadratic."""
-        return self.bounds is not None and np.array_equal(*self.bounds)
-
     def pooled(self, direction: np.ndarray) -> np.ndarray:
-        return _mean(self.problem, self.products, direction)
+        return pooled_product(self.problem, self.products, direction)
 
 
 @contextlib.contextmanager
@@ -102,14 +108,17 @@ def fits_in_matrices(problem: Problem) -> bool:
     return size <= most and len(problem) * size**2 <= MOST_ENTRIES
 
 
-def measure(problem: Problem, at: Vector, rows: int | None = None) -> Curvature:
+def measure(problem: Problem, at: Vector, rows: int | None = None, by_site: bool = False) -> Curvature:
     """The curvature at `at`, from at most `rows` rows of each client if products are used."""
     try:
         if fits_in_matrices(problem):
-            return _from_matrices(problem, at)
-        if problem.connect is not None:
+            engine = connect(problem, Method(), "eager")
+            if by_site or problem.simulated:
+                return _from_matrices(problem, at, *engine.exchange(Hessians().client, at))
+            return _from_totals(problem, at, engine.exchange(HessianTotals().client, at))
+        if not problem.simulated:
             raise InputError(
-                f"across real sites a verdict needs each site's Hessian, and {len(problem)} of "
+                f"across real sites a verdict needs Hessians, and {len(problem)} of "
                 f"{at.size} × {at.size} are too large to send; take it in a simulation"
             )
         return _from_products(problem, at, rows)
@@ -129,8 +138,37 @@ class Hessians(Task):
         return Matrices(site.hessian(x), site.objective.curvature_bounds(site.data)), memory
 
 
-def _from_matrices(problem: Problem, at: Vector) -> Curvature:
-    hessians, bounds = connect(problem, Method(), "eager").exchange(Hessians().client, at)
+class Moments(NamedTuple):
+    hessian: Annotated[Any, MEAN]
+    square: Annotated[Any, MEAN]
+    varies: Annotated[Any, MEAN]
+    """0 where the loss is quadratic."""
+
+
+@dataclass(frozen=True)
+class HessianTotals(Task):
+    def client(self, site: Site, memory: Any, x: Vector) -> tuple[Moments, Any]:
+        assert isinstance(site, EagerSite)
+        hessian, bounds = site.hessian(x), site.objective.curvature_bounds(site.data)
+        return Moments(
+            hessian, hessian @ hessian, float(bounds is None or not np.array_equal(*bounds))
+        ), memory
+
+
+def _from_totals(problem: Problem, at: Vector, totals: Moments) -> Curvature:
+    """δ² is the largest eigenvalue of Σ p_i H_i² − H², and the root of that of Σ p_i H_i² is at most L."""
+    hessian, square = np.asarray(totals.hessian, float), np.asarray(totals.square, float)
+    variance, largest = (np.linalg.eigvalsh(matrix)[-1] for matrix in (square - hessian @ hessian, square))
+    return dataclasses.replace(
+        _from_matrices(problem, at, np.broadcast_to(hessian, (len(problem), *hessian.shape)), None),
+        highest=np.full(len(problem), np.sqrt(max(largest, 0))),
+        dissimilarity=float(np.sqrt(max(variance, 0))),
+        constant=bool(totals.varies < 0.5),
+        pooled_only=True,
+    )
+
+
+def _from_matrices(problem: Problem, at: Vector, hessians: Any, bounds: Any) -> Curvature:
     hessians, weights = np.asarray(hessians, float), problem.weights
     hessians = (hessians + hessians.swapaxes(1, 2)) / 2
     own = np.linalg.eigvalsh(hessians)
@@ -153,9 +191,10 @@ def _from_matrices(problem: Problem, at: Vector) -> Curvature:
         float(values[0]),
         vectors[:, np.abs(values).argmin() if flat.size else 0],
         vectors[:, -1],
-        flat.shape[1],
+        flat,
         hessians,
         None if bounds is None else (np.asarray(bounds[0], float), np.asarray(bounds[1], float)),
+        constant=bounds is not None and np.array_equal(*bounds),
     )
 
 
@@ -172,7 +211,7 @@ def _shares(parts: np.ndarray) -> np.ndarray:
 
 def _from_products(problem: Problem, at: Vector, rows: int | None) -> Curvature:
     products = client_products(problem, at, rows)
-    pooled = functools.partial(_mean, problem, products)
+    pooled = functools.partial(pooled_product, problem, products)
 
     def variance(direction: np.ndarray) -> np.ndarray:
         mean, of_squares = np.zeros(at.size), np.zeros(at.size)
@@ -198,52 +237,6 @@ def _from_products(problem: Problem, at: Vector, rows: int | None) -> Curvature:
         whole.lowest,
         whole.softest,
         whole.stiffest,
-        int(abs(whole.lowest) <= rounding(at) * highest.max()),
+        whole.softest[:, None][:, : int(abs(whole.lowest) <= rounding(at) * highest.max())],
         sampled_rows=rows if rows is not None and rows < problem.rows.max() else None,
     )
-
-
-def curves_down(problem: Problem, at: Vector, rows: int | None) -> bool:
-    """Whether a short search finds a direction of clearly negative pooled curvature."""
-    ends = extremes(pooled_product(problem, at, rows), at.size, 0, 12)
-    return ends.lowest < -1e-4 * abs(ends.highest)
-
-
-def pooled_product(problem: Problem, at: Vector, rows: int | None) -> Operator:
-    """v ↦ H v for the pooled Hessian."""
-    return functools.partial(_mean, problem, client_products(problem, at, rows))
-
-
-def client_products(problem: Problem, at: Vector, rows: int | None) -> list[Operator]:
-    """v ↦ H_i v for each client. Its rows and random numbers, such as dropout's, stay the same."""
-    key = np.uint32(0)
-    objective = problem.objective.given(problem.buffers, key)
-    held = jax.device_put(at) if objective.jittable else at
-
-    def of(index: int) -> Operator:
-        compute = functools.partial(_on_all_rows, index)
-        if rows is not None and rows < problem.rows[index]:
-            chosen = np.sort(np.random.default_rng(index).choice(problem.rows[index], rows, replace=False))
-            batch = objective.take(problem.clients[index], chosen)
-            compute = functools.partial(_on_batch, jax.device_put(batch) if objective.jittable else batch)
-
-        def product(direction: np.ndarray) -> np.ndarray:
-            scale = np.abs(direction).max() or 1.0  # float32 would lose a tiny vector
-            image = on_host(compute(at.like(direction / scale))).flat().astype(float, copy=False)
-            if np.isfinite(scale) and not np.isfinite(image).all():
-                raise NonFiniteReply(problem.names[index])
-            return image * scale
-
-        return product
-
-    def _on_all_rows(index: int, direction: Vector) -> Vector:
-        return EagerSite(problem, index, key, problem.buffers).hessian_product(held, direction)
-
-    def _on_batch(batch: Any, direction: Vector) -> Vector:
-        return objective.hessian_product(held, direction, batch, None)
-
-    return [of(index) for index in range(len(problem))]
-
-
-def _mean(problem: Problem, products: Sequence[Operator], direction: np.ndarray) -> Any:
-    return sum(weight * product(direction) for weight, product in zip(problem.weights, products, strict=True))

@@ -13,11 +13,13 @@ import numpy as np
 
 from fedkeel.analysis.curvature import Curvature
 from fedkeel.analysis.frozen import ROUND, CompiledRound, EagerRound, System
-from fedkeel.analysis.krylov import probe
 from fedkeel.analysis.layout import Layout
-from fedkeel.driver.run import UNTRACEABLE
+from fedkeel.driver.plan import UNTRACEABLE
 from fedkeel.errors import NonFiniteReply
+from fedkeel.krylov import probe
 from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
+from fedkeel.randomness import seed_key
 from fedkeel.vector import is_finite
 
 TINY = 2.0**-200
@@ -48,7 +50,10 @@ class Derivative:
     def __init__(self, curvature: Curvature, method: Method, many: bool = False) -> None:
         """With `many`, it is made to be reused through `of`."""
         if method.adaptive:
-            raise NoDerivative("adapts as it runs")
+            raise NoDerivative("adapts as it runs, so no one linear map describes its round")
+        self.work = method.local_work or LocalWork()
+        if self.work.local_optimizer != "sgd":
+            raise NoDerivative("takes local steps of about one length however small the gradient is")
         self.method, self.model_size = method, curvature.at.size
         self.precision = 10 * math.sqrt(curvature.noise)
         self.round: Callable[..., System] = EagerRound(curvature)
@@ -65,8 +70,8 @@ class Derivative:
         other = probe(self.size, 2)
         if not self._agrees(lambda: self(self._probe + other) - self(other)):
             raise NoDerivative(NOT_SMOOTH)
-        if not all(self._same_in(ROUND, seed) for seed in range(1, SEEDS)):
-            raise NoDerivative("makes a random choice in each round")
+        self.random = not all(self._same_in(ROUND, seed) for seed in range(1, SEEDS))
+        """Whether the method makes a random choice in each round, so that this is one map of many."""
 
     def _run_at_rest(self, curvature: Curvature, many: bool) -> None:
         """Run the method at rest up to the round that is judged."""
@@ -86,7 +91,7 @@ class Derivative:
 
     def _eager_work(self, curvature: Curvature) -> int:
         """What a verdict would cost without compiling, in local steps on a small matrix."""
-        steps = len(curvature.problem) * ((getattr(self.method, "local_steps", None) or 1) + 10)
+        steps = len(curvature.problem) * ((self.work.local_steps or 1) + 10)
         if curvature.hessians is None:
             return steps * SEARCH_ROUNDS * JAX_CALL
         return steps * (min(sum(map(np.size, self.layout.leaves)), 100 + 8 * self.model_size) + 20)
@@ -143,11 +148,11 @@ class Derivative:
 
     def is_steady(self) -> bool:
         """Whether the next round has the same derivative."""
-        return self._same_in(ROUND + 1, 0)
+        return self.random or self._same_in(ROUND + 1, 0)
 
     def _same_in(self, round_: int, seed: int) -> bool:
         def after(system: System) -> np.ndarray:
-            return self.layout.flat(self.round(self.method, system, round_, seed))
+            return self.layout.flat(self.round(self.method, system, round_, seed_key(seed)))
 
         pushed = self.layout.shifted(self.rest, self.push * self._probe)
         return self._agrees(

@@ -33,6 +33,7 @@ from fedkeel.vector import Vector, is_traced, on_host
 
 ROUND = 3
 """The round that a verdict is about: late enough to be past what a method does only at its start."""
+KEY = seed_key(0)
 SMALLEST = 1e-300
 
 
@@ -78,7 +79,7 @@ class Frozen(Objective):
 
 @dataclass(frozen=True)
 class FrozenOnRows(Objective):
-    """`Frozen` for a JAX loss, inside compiled code: its products are taken on the clients' real rows."""
+    """`Frozen` with its products taken on the clients' real rows, or on batches of them."""
 
     objective: Objective
     at: Any
@@ -87,9 +88,12 @@ class FrozenOnRows(Objective):
     def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
         model = x.map(lambda leaf: leaf.astype(self.at.dtype)).like(self.at)
         weights = None if weights is None else weights.astype(self.at.dtype)
-        scale = 1.0 if self.at.dtype == float else jnp.maximum(jnp.abs(x.flat()).max(), SMALLEST)
+        scale = 1.0 if self.at.dtype == float else abs(x.flat()).max() + SMALLEST
         image = self.objective.hessian_product(model, model.like((x / scale).flat()), batch, weights)
         return x.like(image.flat()) * scale  # float32 would lose a tiny vector
+
+    def take(self, data: Any, rows: Any) -> Any:
+        return self.objective.take(data, rows)
 
     loss = Frozen.loss
     hessian_product = Frozen.hessian_product
@@ -122,26 +126,46 @@ def _frozen(curvature: Curvature, clients: Any, threaded: bool = False) -> Probl
     )
 
 
-class EagerRound:
-    """In plain Python, which runs every method."""
+def frozen_problem(curvature: Curvature, on_rows: bool) -> Problem:
+    """Clients whose data are their real rows, or else their Hessians."""
+    real, at = curvature.problem, curvature.at
+    if not on_rows:
+        assert curvature.hessians is not None
+        return _frozen(curvature, curvature.hessians[:, None])
+    objective = FrozenOnRows(real.objective.given(real.buffers, np.uint32(0)), at.flat())
+    return real.replaced(objective=objective, start=_origin(at), buffers=None, cache={})
 
-    def __init__(self, curvature: Curvature) -> None:
+
+class EagerRound:
+    """In plain Python, which runs every method. Without `batches`, its gradients are exact."""
+
+    def __init__(self, curvature: Curvature, batches: bool = False) -> None:
         real = curvature.problem
         threaded = curvature.hessians is None and real.objective.threaded(real)
         self.problem = _frozen(curvature, curvature.products, threaded).replaced(rows=real.rows)
+        self.engine: type[EagerEngine] = ExactGradients
+        if batches:
+            on_rows = frozen_problem(curvature, True)
+            self.problem = self.problem.replaced(objective=on_rows.objective, clients=on_rows.clients)
+            self.engine = EagerEngine
 
     def start(self, method: Method) -> System:
-        engine = ExactGradients(self.problem, method, 0)
+        engine = self.engine(self.problem, method, 0)
         return self._system(engine, method.start(engine, self.problem.start))
 
-    def __call__(self, method: Method, system: System, round_: int = ROUND, seed: int = 0) -> System:
-        engine = ExactGradients(self.problem, method, seed)
+    def __call__(
+        self, method: Method, system: System, round_: int = ROUND, key: Any = KEY, cohort: Any = None
+    ) -> System:
+        engine = self.engine(self.problem, method, 0)
         if jax.tree.leaves(system.memory):
             engine.restore((i, jax.tree.map(lambda v, i=i: v[i], system.memory)) for i in range(engine.count))
         engine.begin(round_)
+        engine.seed_key = key
+        if cohort is not None:
+            engine.cohort, engine.sampled = cohort, True
         return self._system(engine, method.round(engine, system.state)[0])
 
-    def bill(self, method: Method) -> tuple[int, float]:
+    def cost(self, method: Method) -> tuple[int, float]:
         """The exchanges of one round, and the passes that it makes over the rows."""
         engine = ExactGradients(self.problem, method, 0)
         state = self.start(method).state
@@ -149,7 +173,7 @@ class EagerRound:
         method.round(engine, state)
         return engine.ledger.exchanges, engine.ledger.gradient_evaluations / int(self.problem.rows.sum())
 
-    def _system(self, engine: ExactGradients, state: Any) -> System:
+    def _system(self, engine: EagerEngine, state: Any) -> System:
         engine.commit()
         memories = [engine.memory.get(i, engine.first_memory) for i in range(engine.count)]
         return System.of(on_host(state), jax.tree.map(lambda *leaves: np.array(leaves), *memories))
@@ -164,25 +188,20 @@ class CompiledRound:
         if curvature.hessians is not None:
             return True
         problem, objective = curvature.problem, curvature.problem.objective
-        exact = curvature.sampled_rows is None and getattr(method, "batch_size", None) is None
+        exact = curvature.sampled_rows is None and not (method.local_work and method.local_work.batch_size)
         plain = objective.jittable and not objective.convolves and objective.engine(problem) == "compiled"
         return exact and plain and len({leaf.dtype for leaf in curvature.at.leaves}) == 1
 
     def __init__(self, curvature: Curvature) -> None:
-        if curvature.hessians is not None:
-            problem = _frozen(curvature, curvature.hessians[:, None])
-        else:
-            real, at = curvature.problem, curvature.at
-            objective = FrozenOnRows(real.objective, jax.device_put(at.flat()))
-            problem = real.replaced(objective=objective, start=_origin(at), cache={})
+        problem = frozen_problem(curvature, curvature.hessians is None)
         groups = Schedule(problem, len(problem), None, 1).groups(np.arange(len(problem)))
         # Groups are filled up with absent clients, whose memory is no part of the system.
         order = cohort_order(groups, len(problem))
         call = compiled(_round, Tuning.USUAL if curvature.hessians is None else Tuning.QUICK)
         self._run = functools.partial(call, *jax.device_put((Federated(Store.of(problem), groups), order)))
 
-    def __call__(self, method: Method, system: System, round_: int = ROUND, seed: int = 0) -> System:
-        return on_host(self._run(method, system, seed_key(seed), round_))
+    def __call__(self, method: Method, system: System, round_: int = ROUND, key: Any = KEY) -> System:
+        return on_host(self._run(method, system, key, round_))
 
 
 def _round(federated: Federated, order: Any, method: Method, system: System, key: Any, round_: Any) -> System:

@@ -57,7 +57,8 @@ def why_not_covered(method: Method) -> str | None:
     """Why the proposition is not about this method, if it is not."""
     if type(method) is not Scaffold or method.controls != "lagged":
         return "Proposition 1 is about SCAFFOLD with lagged controls"
-    extras = [name for name in _EXTRAS if getattr(method, name)]
+    extras = [name for name in _EXTRAS if getattr(method.local_work, name)]
+    extras += ["local_optimizer"] * (method.local_work.local_optimizer != "sgd")
     extras += ["server_step"] * (method.server_step != 1) + ["a schedule of steps"] * callable(method.step)
     if extras:
         return f"Proposition 1 is checked for plain steps with exact gradients, not with {extras[0]}"
@@ -66,6 +67,8 @@ def why_not_covered(method: Method) -> str | None:
 
 def guarantee(bounds: Bounds | None, method: Method, sampled: bool, point: Point) -> tuple[bool | None, str]:
     """Whether the average iterate is sure to converge from any start, and the reason in words."""
+    if point.curvature.pooled_only:
+        return None, "unknown. Bounds on each site's curvature would be needed, and the sites gave totals."
     if bounds is None:
         return None, "unknown. No bounds on this loss's curvature are known that hold at every model."
     if reason := why_not_covered(method):

@@ -1,5 +1,6 @@
 """Flat coordinates on the state of a method."""
 
+import math
 from typing import Any
 
 import jax
@@ -36,19 +37,25 @@ class Layout:
         return sum(map(self.size_of, self.scales))
 
     def shifted(self, system: System, by: np.ndarray, scales: dict[int, float] | None = None) -> System:
-        leaves, start = jax.tree.leaves(system), 0
+        """Several lines of `by` give several systems, stacked on a leading axis."""
+        leaves, start, lines = jax.tree.leaves(system), 0, by.shape[:-1]
+        shapes = list(map(np.shape, leaves))
+        if lines:
+            leaves = [np.broadcast_to(leaf, lines + np.shape(leaf)) for leaf in leaves]
         for part, scale in (scales or self.scales).items():
             for i in self.parts[part]:
-                stop = start + np.size(leaves[i])
-                leaves[i] = leaves[i] + scale * by[start:stop].reshape(np.shape(leaves[i]))
+                stop = start + math.prod(shapes[i])
+                leaves[i] = leaves[i] + scale * by[..., start:stop].reshape(lines + shapes[i])
                 start = stop
         return jax.tree.unflatten(self.structure, leaves)
 
     def flat(self, system: System, scales: dict[int, float] | None = None) -> np.ndarray:
         leaves, scales = jax.tree.leaves(system), scales or self.scales
-        return np.concatenate(
-            [np.ravel(leaves[i]) / scales[part] for part in scales for i in self.parts[part]]
-        )
+        lines = np.shape(leaves[0])[: np.ndim(leaves[0]) - np.ndim(self.leaves[0])]
+        parts = [
+            np.reshape(leaves[i], (*lines, -1)) / scales[part] for part in scales for i in self.parts[part]
+        ]
+        return np.concatenate(parts, axis=-1)
 
     def in_memory(self, part: int) -> bool:
         """Whether a part is the clients' and not the server's."""

@@ -14,11 +14,13 @@ import numpy as np
 from fedkeel.analysis.curvature import Curvature, rounding
 from fedkeel.analysis.derivative import Derivative
 from fedkeel.analysis.frozen import ROUND, ExactGradients, System
+from fedkeel.driver.stopping import is_built_in
 from fedkeel.engines.choice import connect
 from fedkeel.engines.engine import Engine
 from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
 from fedkeel.methods.local import LocalMethod
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, on_host
 
@@ -30,18 +32,15 @@ MOST_ROUNDS = 100
 SECANTS = 24
 
 
-def has_exact_rounds(problem: Problem, method: Method) -> bool:
-    """Whether real rounds with exact gradients are to be had."""
-    exact = getattr(method, "batch_size", None) is None
-    return problem.connect is None or (
-        exact and problem.has_closed_form_hessian and problem.start.size <= MOST_REMOTE_SIZE
-    )
+def has_exact_rounds(problem: Problem) -> bool:
+    """Whether real rounds are to be had in the numbers that a derivative takes."""
+    return problem.simulated or (problem.has_closed_form_hessian and problem.start.size <= MOST_REMOTE_SIZE)
 
 
 def _engine(problem: Problem, method: Method) -> Engine:
-    steps = len(problem) * (getattr(method, "local_steps", None) or 1)
-    built_in = type(method).__module__.startswith("fedkeel.") and getattr(method, "batch_size", None) is None
-    quick = built_in and problem.has_closed_form_hessian and steps > MOST_EAGER_STEPS
+    work = method.local_work or LocalWork()
+    many = len(problem) * (work.local_steps or 1) > MOST_EAGER_STEPS and work.batch_size is None
+    quick = many and is_built_in(method) and problem.has_closed_form_hessian
     return connect(problem, method, None if quick else ExactGradients)
 
 
@@ -96,6 +95,8 @@ def fixed_point(problem: Problem, method: Method, start: Vector) -> Vector | Non
     """The model that a round leaves where it is, by Anderson's method; None if none was found."""
     if isinstance(method, LocalMethod) and method.optimizer is not None:
         method = method.without_optimizer()
+    if (work := method.local_work) and work.batch_size and not work.local_epochs:
+        method = method.with_local_work(batch_size=None)  # the same steps, in a form that compiles
     engine = _engine(problem, method)
 
     def move(x: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 
 from fedkeel.analysis.conserved import conserving
 from fedkeel.analysis.curvature import Curvature
-from fedkeel.analysis.krylov import Projection, probe, projections
 from fedkeel.analysis.layout import Layout
 from fedkeel.errors import NonFiniteReply
+from fedkeel.krylov import Projection, probe, projections
 from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
 
 MOST_DENSE = 150  # numbers in a state whose Jacobian is written out
 SLOW_TURN = 0.1  # radians a round, below which a growing mode leaves in one direction
@@ -55,9 +56,7 @@ class Spectrum(NamedTuple):
 
     @property
     def rounds_per_tenfold(self) -> float:
-        if self.cause is not None or self.rate >= 1 or not len(self.modes):
-            return math.inf
-        return -1 / math.log10(self.rate) if self.rate else 0.0
+        return rounds_per_tenfold(self.rate) if self.cause is None and len(self.modes) else math.inf
 
     @property
     def period(self) -> float | None:
@@ -66,6 +65,10 @@ class Spectrum(NamedTuple):
         # Rounding splits a double real eigenvalue into a pair with a slight turn.
         swings = turn > 1e-6 and 1e-6 < abs(self.leading) < math.inf
         return 2 * math.pi / float(turn) if swings else None
+
+
+def rounds_per_tenfold(rate: float) -> float:
+    return math.inf if rate >= 1 else -1 / math.log10(rate) if rate else 0.0
 
 
 def spectrum(derivative: Jacobian, curvature: Curvature, tolerance: float, noise: float = 0) -> Spectrum:
@@ -101,7 +104,7 @@ def _spectrum(derivative: Jacobian, curvature: Curvature, tolerance: float, negl
 
 def _rests_along_flat(derivative: Jacobian, curvature: Curvature) -> bool:
     """Controls let a round rest at every minimiser, even if only the clients' mean is flat between them."""
-    decays = getattr(derivative.method, "weight_decay", None)
+    decays = (derivative.method.local_work or LocalWork()).weight_decay
     return curvature.flat_directions > 0 and derivative.layout.remembers and not decays
 
 
@@ -115,7 +118,7 @@ def _stiffest_unmoved(block: np.ndarray, curvature: Curvature, negligible: float
 
 def _stalls(derivative: Jacobian, curvature: Curvature, direction: np.ndarray, negligible: float) -> bool:
     """Whether an error in a curved direction stays as it is, as with ηL = 2 and an even number of steps."""
-    step = getattr(derivative.method, "step", None) or 1 / (curvature.smoothness or 1)
+    step = float((derivative.method.local_work or LocalWork()).fixed_step or 1 / (curvature.smoothness or 1))
     if step * (direction @ curvature.pooled(direction)) <= 1000 * negligible:
         return False  # a step does move it, by too little to see
     count = derivative.model_size

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.analysis.curvature import Curvature, numerics
+from fedkeel.analysis.curvature import numerics
 from fedkeel.analysis.derivative import Derivative, NoDerivative
+from fedkeel.analysis.finding import Finding
 from fedkeel.analysis.frozen import EagerRound
-from fedkeel.analysis.guarantee import global_bounds, why_not_covered
-from fedkeel.analysis.minimiser import Point, locate
-from fedkeel.analysis.spectrum import Spectrum, spectrum
-from fedkeel.analysis.stability import LARGE_TOLERANCE, with_fixed_step
-from fedkeel.driver.run import checked_method
+from fedkeel.analysis.growth import WORK, GrowthMeter
+from fedkeel.analysis.guarantee import why_not_covered
+from fedkeel.analysis.local import LARGE_TOLERANCE, out_of_reach
+from fedkeel.analysis.minimiser import Subject
+from fedkeel.analysis.spectrum import rounds_per_tenfold, spectrum
+from fedkeel.driver.run import planned
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.scaffold import Scaffold
 from fedkeel.problems.problem import Problem
-from fedkeel.values import check_count, check_number, fields
+from fedkeel.values import check_count, check_number
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LOCAL_STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 STEPS_TIMES_L = 2.0 ** np.arange(-7, 2.1, 0.5) * 0.999  # just short of ηL = 2, where the answer is a tie
-TOLERANCE = 1e-4
+TOLERANCE, RANDOM_TOLERANCE = 1e-4, 0.03
+CELL_WORK = WORK / 30
+MOST_CHECKED = 24
+
+
+class Cell(NamedTuple):
+    radius: float
+    stable: bool
+    """Whether no mode grows by a fault of the method."""
+    rounds_per_tenfold: float
+    quiet: bool
+    """Whether none grows at all."""
 
 
 class Choice(NamedTuple):
@@ -58,20 +71,24 @@ class StabilityMap:
     """In one round."""
     extra_gradients: float
     """Those that a client takes in a round besides its local steps."""
+    holds: Callable[[float, int], bool]
+    """Whether the whole verdict on a step and a K is "stable", from the start and with its noise."""
 
     def best(self, exchange_cost: float = 100) -> Choice | None:
         """The stable pair with the cheapest tenfold gain, if an exchange costs this many local gradients.
 
-        The gain is towards the method's own fixed point, which for FedAvg is not the minimiser.
+        The pair has passed a verdict of its own. The gain is towards the method's own fixed point, which
+        for FedAvg is not the minimiser.
         """
         check_number("exchange_cost", exchange_cost, zero=True)
         per_round = self.exchanges * exchange_cost + self.local_steps + self.extra_gradients
         costs = np.maximum(self.rounds_per_tenfold, 1) * per_round[:, None]
-        k, s = cell = np.unravel_index(costs.argmin(), costs.shape)
-        if not np.isfinite(costs[cell]):
-            return None
-        radius, rounds, cost = (float(v[cell]) for v in (self.radius, self.rounds_per_tenfold, costs))
-        return Choice(float(self.steps[s]), int(self.local_steps[k]), radius, rounds, cost)
+        for place in costs.argsort(axis=None, kind="stable")[:MOST_CHECKED]:
+            k, s = cell = np.unravel_index(place, costs.shape)
+            pair = float(self.steps[s]), int(self.local_steps[k])
+            if np.isfinite(costs[cell]) and self.holds(*pair):
+                return Choice(*pair, *(float(v[cell]) for v in (self.radius, self.rounds_per_tenfold, costs)))
+        return None
 
     def frame(self) -> pd.DataFrame:
         """One row for each pair."""
@@ -90,84 +107,110 @@ class StabilityMap:
 
 
 def stability_map(
-    problem: Problem, method: Method | None = None, steps: Any = None, local_steps: Any = None, at: Any = None
+    problem: Problem,
+    method: Method | None = None,
+    steps: Any = None,
+    local_steps: Any = None,
+    at: Any = None,
+    *,
+    clients_per_round: int | None = None,
+    dropout: float = 0,
+    by_site: bool = False,
 ) -> StabilityMap:
     """The radius for each pair of a step and a number of local steps.
 
     Args:
-        method: its other settings are kept. By default SCAFFOLD with lagged controls.
+        method: its other settings, such as `batch_size`, are kept. By default SCAFFOLD with lagged controls.
         steps: by default from 1/(128 L) to 4/L.
-        local_steps: by default 1, 2, 4, … 128.
-        at: as in `fk.stability`.
+        local_steps: by default 1, 2, 4, … 128; with minibatches, up to 32.
+        at, clients_per_round, dropout, by_site: as in `fk.stability`.
     """
-    method = checked_method(problem, method or Scaffold(step=1, controls="lagged"))
-    if not has_grid(method):
+    plan = planned(problem, method or Scaffold(step=1, controls="lagged"), clients_per_round, dropout)
+    if not has_grid(plan.method):
         raise InputError(
-            f"a map needs a method with a fixed step and local_steps, which {method.label} is not"
+            f"a map needs a method with a fixed step and local_steps, which {plan.method.label} is not"
         )
-    return map_at(locate(problem, at), with_fixed_step(method), steps, local_steps)
+    return map_of(Finding(Subject(problem, at, by_site=by_site), plan), steps, local_steps)
 
 
 def has_grid(method: Method) -> bool:
-    return not method.adaptive and {"step", "local_steps"} <= {field.name for field in fields(method)}
+    return not method.adaptive and all(map(method.setting_name, ("step", "local_steps")))
 
 
-def _with_pair(method: Method, step: float, local_steps: int) -> Method:
-    changes: dict[str, Any] = {"local_epochs": None} if getattr(method, "local_epochs", None) else {}
-    # The radius is for exact gradients anyway, and with those a new K compiles nothing.
-    changes |= {"batch_size": None} if getattr(method, "batch_size", None) else {}
-    return dataclasses.replace(method, step=float(step), local_steps=int(local_steps), **changes)  # type: ignore[type-var]
+def cells(finding: Finding, tolerance: float) -> Callable[[float, int], Cell]:
+    """What is found near the model, as a function of (step, local_steps)."""
+    curvature, plan = finding.curvature, finding.plan
+    if curvature.pooled_only:
+        raise InputError(
+            "totals would take thousands of exchanges to map; ask for the sites' Hessians by_site"
+        )
 
+    def with_pair(step: float, local_steps: int) -> Method:
+        return finding.judged.with_local_work(step=float(step), local_steps=int(local_steps))
 
-def spectra(curvature: Curvature, method: Method, tolerance: float) -> Callable[[float, int], Spectrum]:
-    """The method's spectrum as a function of (step, local_steps)."""
-    try:
+    with numerics():
+        try:
+            if obstacle := out_of_reach(curvature, plan, random=True):
+                raise NoDerivative(obstacle)
+            gentle = with_pair(0.3 / (curvature.smoothness or 1), 4)
+            first = Derivative(curvature, gentle, many=not (plan.sampled or plan.batched))
+        except NoDerivative as error:
+            raise InputError(f"{type(plan.method).__name__} {error}, so it has no radius to map") from None
+        random = plan.sampled or plan.batched or first.random
+        meter = GrowthMeter(first, curvature, plan, CELL_WORK) if random else None
+
+    def at(step: float, local_steps: int) -> Cell:
+        method = with_pair(step, local_steps)
         with numerics():
-            first = Derivative(curvature, _with_pair(method, 0.3 / (curvature.smoothness or 1), 3), many=True)
-    except NoDerivative as error:
-        raise InputError(f"{type(method).__name__} {error}, so it has no radius to map") from None
-
-    def at(step: float, local_steps: int) -> Spectrum:
-        with numerics():
-            derivative = first.of(_with_pair(method, step, local_steps))
-            return spectrum(
-                derivative, curvature, LARGE_TOLERANCE if curvature.hessians is None else tolerance
+            if meter is not None:
+                rate, uncertainty, _ = meter(method, RANDOM_TOLERANCE)
+                stable = rate < 1 + min(uncertainty, TOLERANCE)
+                radius = max(rate, curvature.flat_directions > 0)
+                return Cell(radius, stable, rounds_per_tenfold(rate), stable)
+            modes = spectrum(
+                first.of(method), curvature, LARGE_TOLERANCE if curvature.hessians is None else tolerance
             )
+        return Cell(modes.radius, modes.cause != "method", modes.rounds_per_tenfold, modes.cause is None)
 
     return at
 
 
-def map_at(point: Point, method: Method, steps: Any, local_steps: Any) -> StabilityMap:
+def map_of(finding: Finding, steps: Any, local_steps: Any) -> StabilityMap:
     """`stability_map`, where the curvature has been measured."""
-    curvature = point.curvature
+    curvature, method, plan = finding.curvature, finding.judged, finding.plan
     if curvature.hessians is None and (steps is None or local_steps is None):
         raise InputError(
             "on a model this large each pair costs a whole verdict: list the steps and local_steps to try"
         )
-    steps = STEPS_TIMES_L / (curvature.smoothness or 1) if steps is None else steps
+    unit = 1 / (curvature.smoothness or 1)
+    steps = [float(f"{step:.4g}") for step in STEPS_TIMES_L * unit] if steps is None else steps
     steps = _axis("steps", steps, check_number).astype(float)
-    local_steps = _axis("local_steps", LOCAL_STEPS if local_steps is None else local_steps, check_count)
-    at = spectra(curvature, method, TOLERANCE)
-    cells = [[at(step, count) for step in steps] for count in local_steps]
+    usual = LOCAL_STEPS[:6] if plan.batched else LOCAL_STEPS  # each K with batches is compiled anew
+    local_steps = _axis("local_steps", usual if local_steps is None else local_steps, check_count)
+    at = cells(finding, TOLERANCE)
+    found = np.array([[at(step, count) for step in steps] for count in local_steps])
+    radius, _, rounds, quiet = np.moveaxis(found, -1, 0)
 
-    def table(value: Callable[[Spectrum], Any]) -> np.ndarray:
-        return np.array([[value(cell) for cell in line] for line in cells])
+    @functools.cache
+    def holds(step: float, count: int) -> bool:
+        return bool(finding.with_local_work(step=step, local_steps=count).stable)
 
-    plain = _with_pair(method, 1, 1)
-    bounds = None if why_not_covered(method) else global_bounds(curvature)
-    bounds = bounds if bounds and bounds.convex and point.has_minimiser() else None
-    exchanges, gradients = EagerRound(curvature).bill(_with_pair(method, 1 / (curvature.smoothness or 1), 1))
+    bounds = None if why_not_covered(method) or plan.sampled else finding.bounds
+    bounds = bounds if bounds and bounds.convex and finding.point.has_minimiser() else None
+    exchanges, gradients = EagerRound(curvature).cost(method.with_local_work(step=unit, local_steps=1))
+    label = method.with_local_work(step=1, local_steps=1).label
     return StabilityMap(
-        method=plain.label.replace("step=1, local_steps=1", "").replace("(, ", "("),
+        method=label.replace("step=1, local_steps=1", "").replace("(, ", "("),
         steps=steps,
         local_steps=local_steps,
-        radius=table(lambda cell: cell.radius),
-        stable=table(lambda cell: cell.cause is None),
-        rounds_per_tenfold=table(lambda cell: cell.rounds_per_tenfold),
+        radius=radius,
+        stable=quiet > 0,
+        rounds_per_tenfold=rounds,
         guaranteed=np.array([[bool(bounds and bounds.allow(s, k)) for s in steps] for k in local_steps]),
         guaranteed_steps=None if bounds is None else np.array(list(map(bounds.largest_step, local_steps))),
         exchanges=exchanges,
-        extra_gradients=gradients - 1,
+        extra_gradients=max(gradients - 1, 0),
+        holds=holds,
     )
 
 

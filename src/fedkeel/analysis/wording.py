@@ -3,30 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
 
-from fedkeel.analysis.frozen import ROUND
-from fedkeel.analysis.minimiser import Point
-from fedkeel.driver.local_work import added_curvature
-from fedkeel.methods.base import Method
-
-if TYPE_CHECKING:
-    from fedkeel.analysis.verdict import Verdict
+from fedkeel.analysis.figures import Figures
+from fedkeel.driver.advice import in_words
 
 NEGLIGIBLE_DRIFT = 1e-6
-
-
-class Traits(NamedTuple):
-    """What differentiating a round showed about it."""
-
-    obstacle: str | None = None
-    """Why it has no derivative."""
-    linear: bool = True
-    steady: bool = True
-    held: bool = False
-    """Whether the curvature was held at the model although the clients walk away from it."""
-    drifts: bool = False
-    """Whether its fixed point can be looked for."""
 
 
 def factor(value: float) -> str:
@@ -36,79 +17,138 @@ def factor(value: float) -> str:
     return f"{value:.{digits}g}"
 
 
-def _where(verdict: Verdict) -> str:
-    return "" if verdict.point.curvature.constant else f" near {verdict.point.place}"
+def _where(verdict: Figures) -> str:
+    checked = verdict.stable and verdict.can_pilot
+    return "" if checked or verdict.everywhere else f" near {verdict.point.place}"
 
 
-def sentence(verdict: Verdict) -> str:
+def _try(verdict: Figures) -> str:
+    if (advice := verdict.advice) is None:
+        return ""
+    works = "trains" if verdict.training else "is stable from the start" if verdict.can_pilot else "is stable"
+    return f" With {in_words(advice.method, {'step': advice.step})} it {works}."
+
+
+def sentence(verdict: Figures) -> str:
+    if verdict.training is not None and verdict.cause != "negative curvature":
+        answers = {True: "Stable: this setting trains.", False: "Unstable: this setting does not train."}
+        return answers.get(verdict.stable, "No verdict: the pilots do not tell whether this setting trains.")  # type: ignore[arg-type]
     text = _finding(verdict)
     if verdict.point.place == "the best model found":
         return f"{text} No minimiser was found, so a run may have nowhere to settle."
     return text
 
 
-def _finding(verdict: Verdict) -> str:
-    modes, where = verdict.spectrum, _where(verdict)
-    if modes is None:
-        return f"No radius: this method {verdict.traits.obstacle}, so no one linear map describes its round."
-    size, rounds = abs(modes.leading), modes.rounds_per_tenfold
-    if modes.cause == "negative curvature":
+def _finding(verdict: Figures) -> str:
+    local, where, rate = verdict.local, _where(verdict), verdict.rate
+    if rate is None:
+        return f"No radius: this method {local.obstacle}."
+    if verdict.cause == "start":
+        return f"Stable only near the minimiser: a run from the start {_failure(verdict)}.{_try(verdict)}"
+    if verdict.cause == "noise":
         return (
-            f"No fault of the method was found{where}: the radius is {factor(size)} because the loss "
+            f"Unstable: the noise keeps a run's loss above that of a model that knows nothing.{_try(verdict)}"
+        )
+    if verdict.cause == "negative curvature":
+        return (
+            f"No fault of the method was found{where}: the radius is {factor(rate)} because the loss "
             "curves downwards there, and the modes that grow lead down it."
         )
+    if verdict.stable is None:
+        return f"No verdict{where}: a typical run's error neither grows nor shrinks by enough to tell."
+    if not verdict.stable:
+        return f"Unstable{where}: {_growing(verdict)}."
+    text = _shrinking(verdict)
+    if verdict.bursts:
+        text += " But rare streaks of unlucky rounds bring bursts, and a longer run meets larger ones."
+    if verdict.noisy and verdict.noise_floor:
+        return f"{text} It hovers {verdict.noise_floor:.2g} above the minimum."
+    if not verdict.noisy and (verdict.drift or 0) > NEGLIGIBLE_DRIFT:
+        return f"{text} But it settles {verdict.drift:.4g} away from the minimiser."
+    return text
+
+
+def _failure(verdict: Figures) -> str:
+    assert verdict.approach is not None
+    return str(verdict.approach.failure)
+
+
+def _growing(verdict: Figures) -> str:
+    modes = verdict.local.spectrum
+    size = abs(modes.leading) if modes else verdict.rate or 0
     if not math.isfinite(size):
-        return f"Unstable{where}: the local steps overflow within one round."
-    if modes.cause:
-        what = (
-            "an error"
-            if modes.period is None
-            else f"an oscillation with a period of {modes.period:.3g} rounds"
-        )
-        does = (
-            "never dies down" if abs(size - 1) < 1e-9 else f"grows by a factor of {factor(size)} each round"
-        )
-        return f"Unstable{where}: {what} {does}."
-    if not len(modes.modes) or modes.rate + modes.tolerance >= 1:
-        return f"Stable{where}, but slow: no mode was found to grow, and the slowest hardly shrinks."
+        return "the local steps overflow within one round"
+    if verdict.locally_stable is None:
+        return f"a run from the start {_failure(verdict)}"
+    what = "an error" if modes else "a typical run's error"
+    if verdict.period is not None:
+        what = f"an oscillation with a period of {verdict.period:.3g} rounds"
+    return (
+        f"{what} never dies down"
+        if abs(size - 1) < 1e-9
+        else f"{what} grows by a factor of {factor(size)} each round"
+    )
+
+
+def _shrinking(verdict: Figures) -> str:
+    where, rate, rounds = _where(verdict), verdict.rate or 0, verdict.rounds_per_tenfold or 0
+    if verdict.locally_stable is False:
+        return f"Stable{where}: a run comes close to the minimiser and stays there, though it never rests."
+    if math.isinf(rounds) or rate + (verdict.tolerance or 0) >= 1:
+        return f"Stable{where}, but slow: no error was found to grow, and the slowest hardly shrinks."
     pace = (
         "more than tenfold"
         if rounds < 1
-        else f"by a factor of {factor(size)}, or tenfold in {rounds:,.1f} rounds"
+        else f"by a factor of {factor(rate)}, or tenfold in {rounds:,.1f} rounds"
     )
-    text = f"Stable{where}: each round shrinks the error {pace}"
-    if verdict.drift is not None and verdict.drift > NEGLIGIBLE_DRIFT:
-        return f"{text}. But it settles {verdict.drift:.4g} away from the minimiser."
-    return f"{text}."
+    return f"Stable{where}: {'a typical' if verdict.noisy else 'each'} round shrinks the error {pace}."
 
 
-def stable(verdict: Verdict) -> str:
-    if verdict.spectrum is None:
-        return "not judged. Run the method and read its history."
-    radius = f"The radius of a round, memory included, is {factor(verdict.spectrum.radius)}"
-    scope = (
-        "The loss is quadratic, so this holds at every model."
-        if verdict.point.curvature.constant
-        else f"This is local: it holds near {verdict.point.place}."
-    )
-    if verdict.cause is None:
-        flat = ", that of a flat direction, which is marginal" if verdict.spectrum.marginal else ""
-        return f"yes. {radius}{flat}. {scope}"
-    if verdict.cause == "negative curvature":
-        return f"no, but gradient descent would leave this model too. {radius}. {scope}"
-    smoothness = verdict.smoothness + added_curvature(verdict.judged)
-    if (verdict.step or 0) * smoothness >= 2 - 1e-9:
-        cure = f"A site's own steps overshoot (ηL ≥ 2): take a step below {2 / smoothness:.4g}."
-    elif (verdict.local_steps or 1) > 1:
-        cure = (
-            "No site's own steps overshoot; the server's rounds do. Take fewer local steps or a smaller step."
+def stable(verdict: Figures) -> str:
+    answer = {True: "yes", False: "no", None: "not judged"}[verdict.stable]
+    if verdict.training is not None and verdict.cause != "negative curvature":
+        return f"{answer}. {verdict.training.evidence}{_try(verdict)}"
+    if verdict.radius is None:
+        return f"{answer}. Run the method and read its history."
+    flat = ", that of a flat direction, which is marginal" if verdict.radius > (verdict.rate or 0) else ""
+    radius = f"The radius of a round, memory included, is {factor(verdict.radius)}{flat}."
+    if verdict.cause in ("start", "noise"):
+        return f"no. {radius} So a small error dies down, but the run does not get or stay that close."
+    if verdict.everywhere:
+        scope = "The loss is quadratic, so this holds at every model."
+    elif verdict.stable and verdict.can_pilot:
+        scope = "It holds from the start too, by " + (
+            "the guarantee." if verdict.guaranteed else "a trial run."
         )
     else:
-        cure = "Take a smaller step, at the sites or at the server."
-    return f"no. {radius}. {scope} {cure}"
+        scope = f"This is local: it holds near {verdict.point.place}."
+    if verdict.cause == "negative curvature":
+        return f"no, but gradient descent would leave this model too. {radius} {scope}"
+    return f"{answer}. {radius} {scope}{_why(verdict) if verdict.cause else ''}{_try(verdict)}"
 
 
-def observed(verdict: Verdict) -> str:
+def _why(verdict: Figures) -> str:
+    if verdict.smoothness is None or verdict.step is None:
+        return ""
+    if verdict.step * (verdict.smoothness + verdict.plan.work.added_curvature) >= 2 - 1e-9:
+        return " A site's own steps overshoot (ηL ≥ 2)."
+    return " No site's exact steps overshoot; the rounds as a whole do."
+
+
+def floor(verdict: Figures) -> str:
+    """The noise floor with its parts, and a step that halves it; nothing if there is no floor."""
+    if verdict.training or not verdict.noise_floor or (parts := verdict.noise_parts) is None:
+        return ""
+    shares = ", ".join(f"{part / verdict.noise_floor:.0%} {name}" for name, part in parts.items() if part > 0)
+    text = f"the loss stays {verdict.noise_floor:.2g} above its minimum on average: {shares}."
+    if (quieter := verdict.quieter) is None:
+        return text
+    return (
+        f"{text} With {in_words(quieter.method, {'step': quieter.step})} that is {quieter.noise_floor:.2g}."
+    )
+
+
+def observed(verdict: Figures) -> str:
     if (run := verdict.run) is None:
         return "nothing yet. A run's history shows what really happens, and its estimates are never bounds."
     first, last = run.rows[0].get("loss"), run.rows[-1].get("loss")
@@ -119,21 +159,27 @@ def observed(verdict: Verdict) -> str:
     return f"a run of {which}. {run.message}{loss}{moved}"
 
 
-def figures(verdict: Verdict) -> dict[str, str]:
-    local = "" if verdict.point.curvature.constant else " (local)"
+def figures(verdict: Figures) -> dict[str, str]:
+    if verdict.training is not None:
+        return {"Rounds of pilots": str(verdict.training.rounds)}
+    local = "" if verdict.curvature.constant else " (local)"
     shown: dict[str, str] = {}
-    if (modes := verdict.spectrum) is not None:
-        shown[f"Radius of a round{local}"] = factor(modes.radius) + (
-            f" ± {modes.tolerance:.1g}" if modes.tolerance > 1e-6 else ""
+    if verdict.plan.sampled:
+        shown["Clients drawn in a round"] = f"{verdict.plan.cohort_size} of {len(verdict.plan.problem)}"
+    if dropout := verdict.plan.settings.dropout:
+        shown["Chance of dropping out"] = f"{dropout:g}"
+    radius, rate, tolerance = verdict.radius, verdict.rate, verdict.tolerance or 0
+    if radius is not None and rate is not None:
+        shown[f"Radius of a round{local}"] = factor(radius) + (
+            f" ± {tolerance:.1g}" if tolerance > 1e-6 else ""
         )
-        if modes.marginal:
-            shown["Radius without flat directions"] = factor(modes.rate)
-        period = modes.period
-        if math.isfinite(modes.radius):
-            swing = "does not oscillate" if period is None else f"oscillates, period {period:.3g}"
+        if radius > rate:
+            shown["Radius without flat directions"] = factor(rate)
+        if verdict.oscillates is not None and math.isfinite(radius):
+            swing = f"oscillates, period {verdict.period:.3g}" if verdict.oscillates else "does not oscillate"
             shown["Leading mode"] = swing
-        if modes.cause is None and modes.rate + modes.tolerance < 1:
-            shown["Rounds per tenfold gain"] = f"{modes.rounds_per_tenfold:,.1f}"
+        if verdict.locally_stable and rate + tolerance < 1:
+            shown["Rounds per tenfold gain"] = f"{verdict.rounds_per_tenfold:,.1f}"
     values = {
         f"L, the largest curvature{local}": verdict.smoothness,
         f"δ, the dissimilarity{local}": verdict.dissimilarity,
@@ -144,59 +190,3 @@ def figures(verdict: Verdict) -> dict[str, str]:
         "Fixed point's distance from the minimiser": verdict.drift,
     }
     return shown | {label: f"{value:.4g}" for label, value in values.items() if value is not None}
-
-
-def coverage(method: Method, point: Point, traits: Traits, sampled: bool) -> tuple[str, ...]:
-    """What the verdict covers, wherever that is less than the run that was asked about."""
-    curvature, place = point
-    notes = []
-    if place == "the best model found":
-        notes.append(
-            "No minimiser was found. The outcome may be separated, or the loss may have no lowest point; a "
-            "penalty cures both. On a network or a large model the search may just have run out of rounds."
-        )
-    if place == "the starting model":
-        notes.append(
-            "The loss curves downwards and has no one minimiser. Give a run's result as at= to judge there."
-        )
-    if curvature.sampled_rows is not None:
-        notes.append(
-            f"Curvature was measured on at most {curvature.sampled_rows} rows of each client, which tends to "
-            "overstate L and δ. Give rows= for more."
-        )
-    if traits.obstacle:
-        return (*notes, "L, δ and the sites' shares describe the problem, and hold for any method.")
-    if any(getattr(method, name, None) for name in ("batch_size", "control_batch_size")):
-        notes.append(
-            "The radius is for exact gradients, with as many steps. Minibatches add noise around that path, "
-            "and can unsettle a round whose radius is close to 1."
-        )
-    if sampled:
-        notes.append(
-            "The radius is for rounds with every client present. It does not cover sampling, which leaves "
-            "some controls staler and adds noise."
-        )
-    if callable(getattr(method, "step", None)):
-        notes.append("The radius is for the first step of the schedule, held fixed.")
-    if not traits.steady:
-        notes.append(
-            f"The method's rule changes from round to round. The radius is that of round {ROUND}, repeated, "
-            "and does not cover the others."
-        )
-    if not traits.linear:
-        notes.append(
-            "The method clips or rescales its updates. The radius covers only the last stretch, where they "
-            "are small; a run that is unstable there may still hover close by."
-        )
-    if traits.held:
-        notes.append("The clients' curvature was held at this model, although their local steps leave it.")
-    if getattr(method, "weight_decay", None):
-        notes.append(
-            "With weight decay the run settles at the minimiser of the penalised loss, not of this one."
-        )
-    if curvature.flat_directions and place == "the minimiser":
-        notes.append(
-            "The loss is flat in some direction, so it has many minimisers. A run stays where it starts "
-            "along that direction."
-        )
-    return tuple(notes)

@@ -75,6 +75,8 @@ class SweepOptions:
     """How many seeds each setting is run with. They matter with batches or sampled sites."""
     clients_per_round: int | None = None
     """How many sites are sampled in each round; all by default."""
+    dropout: float = 0
+    """The chance that a site that is drawn does not reply in that round."""
     jobs: int | None = None
     """The number of processes on this machine."""
     scheduler: str | None = None
@@ -109,7 +111,7 @@ def compare(
     study = table.study(formula, family=family)
     model = specify(table.open(files, study), study, l2)
     problem = model.problem()
-    sampled = (sweep.clients_per_round or len(problem)) < len(problem)
+    sampled = (sweep.clients_per_round or len(problem)) < len(problem) or sweep.dropout > 0
     methods = grid.build(likely_steps(problem, None), sampled)
     comparison = fedkeel.compare(problem, methods, checkpoint=out and out / "runs", **vars(sweep))
 

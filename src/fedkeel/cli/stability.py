@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedkeel.problems.problem import Problem
 
 Switch = Annotated[bool, Parameter(negative="", show_default=False)]
+MOST_GUESSED_STEPS = 32
 
 
 def stability(
@@ -27,6 +28,8 @@ def stability(
     formula: str,
     family: Literal["gaussian", "binomial", "poisson", "multinomial", "cox"] | None = None,
     l2: Annotated[float, Parameter(name="--l2")] = 0.0,
+    dropout: float = 0,
+    by_site: Switch = False,
     advise: Switch = False,
     exchange_cost: float = 100,
     out: Path | None = None,
@@ -36,7 +39,7 @@ def stability(
     run: RunOptions = RunOptions(),  # noqa: B008
     deploy: DeployOptions = DeployOptions(),  # noqa: B008
 ) -> int:
-    """Say whether a method's rounds would bring the model closer to the pooled answer or drive it away.
+    """Say whether a run, with its sampling, dropouts and batches, would settle, and how close to the answer.
 
     The method is scaffold unless named. With no method flags at all, its best step and local steps are
     chosen. With --rounds it is also run. Exits with 0 for any verdict, and 2 for bad input.
@@ -46,6 +49,8 @@ def stability(
         formula: As for fit.
         family: As for fit.
         l2: A ridge penalty, as for fit.
+        dropout: The chance that a site that is drawn does not reply in that round.
+        by_site: Ask real sites for their own Hessians, which they may refuse. Otherwise they give totals.
         advise: Add the most local steps that this step bears, and the best pair of the two.
         exchange_cost: For that advice, how many local gradients take as long as one exchange.
         out: A folder for report.html, verdict.json and map.csv.
@@ -63,13 +68,16 @@ def stability(
         if deploy.dry_run:
             return report_dry_run(federation, study, json)
         model = specify(federation, study, l2)
-        verdict, chart = _verdict(model.problem(), chosen, exchange_cost, run.keywords())
+        options = run.keywords() | ({"dropout": dropout} if dropout else {})
+        verdict, chart = _verdict(model.problem(), chosen, exchange_cost, by_site, options)
 
     if chart is None and (advise or out is not None):
         chart = verdict.map()
     advice, sentences = ({}, []) if chart is None else _advice(verdict, chart, exchange_cost)
     if advise and chart is None:
-        sentences = ["No advice: it needs a fixed step with local steps, and Hessians that fit in memory."]
+        sentences = [
+            "No advice: it needs a fixed step with local steps, and each site's Hessian (--by-site)."
+        ]
     design = model.design
     about = {
         "formula": formula,
@@ -79,7 +87,7 @@ def stability(
     }
     record = json_text.dumps(verdict.to_dict() | about | advice | {"table_notes": design.notes}, indent=1)
     heading = [
-        f"{formula} ({model.family}): {design.rows:,} rows at {len(verdict.sites)} sites, "
+        f"{formula} ({model.family}): {design.rows:,} rows at {len(verdict.plan.problem)} sites, "
         f"{design.rows_dropped:,} dropped. Steps and distances are on standardised columns.",
         *design.notes,
     ]
@@ -87,10 +95,11 @@ def stability(
     print(record if json else "\n\n".join(filter(None, blocks)))
     if out is not None:
         from fedkeel import report
+        from fedkeel.tables.export import write_csv
 
         (out / "verdict.json").write_text(record, encoding="utf-8")
         if chart is not None:
-            chart.frame().to_csv(out / "map.csv", index=False)
+            write_csv(chart.frame(), out / "map.csv")
         page = out / "report.html"
         report.stability_report(
             verdict, page, chart, notes=[*heading, *sentences], exchange_cost=exchange_cost
@@ -100,32 +109,35 @@ def stability(
 
 
 def _verdict(
-    problem: "Problem", method: "Method | None", exchange_cost: float, options: dict[str, Any]
+    problem: "Problem", method: "Method | None", exchange_cost: float, by_site: bool, options: dict[str, Any]
 ) -> "tuple[Verdict, StabilityMap | None]":
     """The verdict, and the map if one was needed to choose the method."""
-    from fedkeel.analysis.minimiser import locate
-    from fedkeel.analysis.stability import judge
-    from fedkeel.analysis.stability_map import map_at
-    from fedkeel.driver.run import checked_method, run
+    from fedkeel.analysis.finding import Finding
+    from fedkeel.analysis.minimiser import Subject
+    from fedkeel.analysis.stability_map import map_of
+    from fedkeel.analysis.verdict import Verdict
+    from fedkeel.driver.run import planned, run
     from fedkeel.methods.scaffold import Scaffold
 
-    cohort = options.get("clients_per_round")
-    if "rounds" not in options and (idle := options.keys() - {"clients_per_round"}):
+    luck = {name: options[name] for name in ("clients_per_round", "dropout", "seed") if name in options}
+    if "rounds" not in options and (idle := options.keys() - {"clients_per_round", "dropout"}):
         raise InputError(f"{flag(min(idle))} is for a run: add --rounds")
-    checked = checked_method(problem, method or Scaffold(step=1), cohort)
-    point, pairs = locate(problem, None), None
+    plan = planned(problem, method or Scaffold(step=1), **luck)
+    subject, pairs = Subject(problem, by_site=by_site), None
     if method is None:
-        if point.curvature.hessians is not None:
-            pairs = map_at(point, checked, None, None)
-        if pairs is None or (best := pairs.best(exchange_cost)) is None:
-            raise InputError("no step could be chosen for this model; give --step and --local-steps")
-        checked = Scaffold(step=float(f"{best.step:.4g}"), local_steps=best.local_steps)
-    result = (
-        run(problem, checked, eval_every=int(problem.connect is None), **options)
-        if "rounds" in options
-        else None
-    )
-    return judge(point, checked, (cohort or len(problem)) < len(problem), run=result), pairs
+        curvature = subject.point.curvature
+        if curvature.pooled_only:  # there is no map, so take ηL near 1/2 and Kηδ at most 1
+            step = float(f"{0.5 / (curvature.smoothness or 1):.2g}")
+            pair = step, int(1 / max(step * curvature.dissimilarity, 1 / MOST_GUESSED_STEPS))
+        else:
+            pairs = None if curvature.hessians is None else map_of(Finding(subject, plan), None, None)
+            if pairs is None or (best := pairs.best(exchange_cost)) is None:
+                raise InputError("no step could be chosen for this model; give --step and --local-steps")
+            pair = best.step, best.local_steps
+        plan = planned(problem, Scaffold(step=pair[0], local_steps=pair[1]), **luck)
+    watched = int(problem.simulated)
+    result = run(problem, plan.method, eval_every=watched, **options) if "rounds" in options else None
+    return Verdict(subject, plan, run=result), pairs
 
 
 def _advice(
@@ -134,11 +146,12 @@ def _advice(
     from fedkeel.analysis.advice import MOST_LOCAL_STEPS, stable_up_to
 
     assert verdict.step is not None
+    limit = int(chart.local_steps[-1]) if verdict.noisy else MOST_LOCAL_STEPS
     most, best = (
-        stable_up_to(verdict.point.curvature, verdict.judged, verdict.step),
+        stable_up_to(verdict, verdict.step, limit),
         chart.best(exchange_cost),
     )
-    bears = {0: "not even one local step is stable", MOST_LOCAL_STEPS: f"no limit was found up to K = {most}"}
+    bears = {0: "not even one local step is stable", limit: f"no limit was found up to K = {most}"}
     sentences = [
         f"With a step of {verdict.step:.4g}, {bears.get(most, f'rounds are stable up to K = {most}')}."
     ]

@@ -36,7 +36,7 @@ class HeldOut:
         metrics: Any = None,
         method: Method | None = None,
     ) -> None:
-        if problem.connect is not None:
+        if not problem.simulated:
             raise InputError("held-out scores are for simulations; across real sites, leave them out")
         problem.count_every_row()
         self.metrics = named_metrics(metrics)

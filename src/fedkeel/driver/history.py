@@ -30,7 +30,7 @@ class RunningSums(NamedTuple):
         return cls(start, zero, zero if start.dtype == object else zero.astype(float))
 
 
-class Entries:
+class BlockRows:
     """The rows for a block of rounds. Their bits do not depend on how the run was cut into blocks."""
 
     def __init__(self, sums: RunningSums, done: int, block: RoundBlock) -> None:

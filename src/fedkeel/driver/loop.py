@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedkeel.driver.advice import advice
 from fedkeel.driver.checkpoint import Checkpoints
-from fedkeel.driver.history import Entries, Row, RunningSums, first_row, from_callback
+from fedkeel.driver.history import BlockRows, Row, RunningSums, first_row, from_callback
 from fedkeel.driver.identity import identity
 from fedkeel.driver.minimum import check_minimum
 from fedkeel.driver.progress import progress_bar
@@ -23,16 +22,24 @@ from fedkeel.engines.evaluation import Evaluation
 from fedkeel.engines.rounds import RoundBlock, Rounds
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
-from fedkeel.vector import Vector, on_host
+from fedkeel.vector import Vector, as_float, on_host
 
 Ending = tuple[Status, str]
 Stepper = Callable[[Any, Any], Rounds]
 
 
+def _turnout(engine: Engine) -> float:
+    """The share of the clients that reply in a round. Under a quorum it is unknown, but not all."""
+    share = engine.per_round / engine.count * (1 - engine.dropout)
+    return min(share, 1 - 1 / engine.count) if engine.sampled and share == 1 else share
+
+
 class Loop:
     def __init__(self, engine: Engine, stepper: Stepper, start: Vector, settings: Settings) -> None:
         self.engine, self.start, self.settings = engine, start, settings
-        self.monitor = DivergenceMonitor(engine.problem, engine.method, start, engine.sampled)
+        self.monitor = DivergenceMonitor(
+            engine.problem, engine.method, start, _turnout(engine), self._blind_loss
+        )
         self.evaluation = Evaluation(with_gradient=settings.tol is not None)
         self.ending: Ending | None = None
         self.checkpoints, saved = None, None
@@ -49,6 +56,9 @@ class Loop:
     @property
     def done(self) -> int:
         return len(self.rows) - 1
+
+    def _blind_loss(self) -> float:
+        return as_float(self.engine.evaluate(Evaluation().client, self.engine.problem.start).loss)
 
     def _begin(self, stepper: Stepper) -> None:
         flat = self.start.flat()
@@ -121,7 +131,7 @@ class Loop:
         """Add a block's rounds to the history, up to the one that ends the run."""
         settings, before = self.settings, self.done
         if block.observed:
-            entries = Entries(self.sums, before, block)
+            entries = BlockRows(self.sums, before, block)
             due = [i for i, row in enumerate(entries.rows) if settings.evaluates(row["round"])]
             if due:
                 self._evaluate([entries.rows[i] for i in due], entries.models[due], entries.averages(due))
@@ -164,8 +174,6 @@ class Loop:
 
     def _verdict(self, row: Row) -> Ending | None:
         tol, number = self.settings.tol, row["round"]
-        if row.get("replied") == 0:
-            return None
         if tol is not None and row.get("gradient_norm", math.inf) <= tol:
             return "converged", f"The pooled gradient's length fell to {tol:g} in round {number}."
         if row.get("converged") and self.engine.problem.objective.noisy:
@@ -173,7 +181,7 @@ class Loop:
             return "budget", f"Stopped after round {number}: {noise}. fk.Auto() can go on through noise."
         if row.get("converged"):
             return "converged", f"The method could improve no further after round {number}."
-        if number and row["move"] < (self.settings.rest or 0) * self.rows[1]["move"]:
+        if row.get("replied", number) and row["move"] < (self.settings.rest or 0) * self.rows[1]["move"]:
             return "budget", f"The model came to rest in round {number}."
         if self.settings.stop_early and (cause := self.monitor.alarm(row)):
             return "diverged", f"Diverged in round {number}: {cause}."
@@ -197,8 +205,8 @@ class Loop:
         engine, before = self.engine, self.engine.evaluations
         cause = check_minimum(engine, self.start, model)
         message = f"Stopped after round {self.done}: {cause}." if cause else message
-        if engine.problem.connect is not None and (looks := engine.evaluations - before):
-            message += f" Checking the end took {looks} more exchanges, which are not on the ledger."
+        if not engine.problem.simulated and (looks := engine.evaluations - before):
+            message += f" Checking the end took {looks} of the exchanges."
         return "budget" if cause else "converged", message
 
     def _result(self) -> Result:
@@ -211,11 +219,6 @@ class Loop:
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
         if status == "converged" and self.rows[-1].get("converged") and self.settings.verify:
             status, message = self._verified(start.like(last), message)
-        if status == "diverged":
-            # A bounded cycle's average is near the minimiser, whose curvature may not be the start's.
-            bounded = self.rows[-1].get("average_loss", math.inf) < self.rows[0].get("loss", -math.inf)
-            models = [start, start.like(average)] if bounded else [start]
-            message += " " + advice(self.engine.problem, self.engine.method, self.rows, models)
         return Result(
             params=start.like(last).tree,
             average=start.like(average).tree,

@@ -49,8 +49,8 @@ def check_minimum(engine: Engine, start: Vector, model: Vector) -> str | None:
 
 def _suits_newton(engine: Engine) -> bool:
     problem = engine.problem
-    is_local = problem.connect is None  # a real site is asked for no Hessian that the method did not need
-    return is_local and problem.has_closed_form_hessian and problem.start.size <= MOST_FOR_NEWTON
+    # A real site is asked for no Hessian that the method did not need.
+    return problem.simulated and problem.has_closed_form_hessian and problem.start.size <= MOST_FOR_NEWTON
 
 
 def _is_short(engine: Engine, start: Vector, model: Vector) -> bool:

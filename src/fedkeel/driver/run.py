@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
-import jax
-import numpy as np
-
-from fedkeel.driver.loop import Loop
+from fedkeel.driver.advice import reviewed
+from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
 from fedkeel.driver.settings import Settings
-from fedkeel.engines.choice import connect, default_engine
 from fedkeel.engines.engine import Engine
-from fedkeel.engines.rounds import Rounds
-from fedkeel.engines.scanned import ScannedRounds, can_scan
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
 from fedkeel.methods.secants import WithSecants
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_count, check_number
-
-UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 def run(
@@ -66,7 +58,7 @@ def run(
         checkpoint_every: the rounds between saves; by default they are spaced by time.
         tol: stop once the pooled gradient is no longer than this.
         rest: stop once the server's move is under this share of its first. That is no sign of a right answer.
-        verify: where the method can improve no further, look whether that is at a minimum.
+        verify: look at where the run ends: whether that is a minimum, or a network that learnt nothing.
         validation, test: held-out clients, whose loss and `metrics` join the history.
         callback: `callback(row, params)` after each round. A dict that it returns joins the row.
         secants: estimate L and δ in each round even where that costs an exchange.
@@ -83,6 +75,7 @@ def run(
         rounds=rounds,
         seed=seed,
         clients_per_round=clients_per_round,
+        dropout=dropout,
         eval_every=eval_every,
         keep_iterates=keep_iterates,
         stop_early=stop_early,
@@ -96,27 +89,24 @@ def run(
         progress=progress,
     )
     problem.model(start)
-    chosen = engine or default_engine(problem, method, start)
-    method = WithSecants(method) if secants else method
+    plan = Plan(problem, WithSecants(method) if secants else method, settings, start, engine)
+    return reviewed(plan, plan.run())
 
-    def finish(clients: Engine, stepper: type[Rounds]) -> Result:
-        return Loop(clients, stepper, clients.problem.model(start), settings).finish()
 
-    def connected(kind: str | type[Engine]) -> Engine:
-        return connect(problem, method, kind, seed, clients_per_round).with_dropout(dropout)
-
-    with jax.enable_x64(problem.double), np.errstate(all="ignore"):
-        clients = connected(chosen)
-        # A method that branches on values cannot be traced whole, and perhaps not in its client function.
-        if chosen == "compiled" and can_scan(clients):
-            with contextlib.suppress(*UNTRACEABLE):
-                return finish(clients, ScannedRounds)
-            clients = connected(chosen)
-        if chosen == "compiled" and engine is None:
-            with contextlib.suppress(*UNTRACEABLE):
-                return finish(clients, Rounds)
-            clients = connected("eager")
-        return finish(clients, Rounds)
+def planned(
+    problem: Problem,
+    method: Method | None,
+    clients_per_round: int | None = None,
+    dropout: float = 0,
+    start: Any = None,
+    rounds: int = 100,
+    seed: int = 0,
+) -> Plan:
+    """The run that these arguments of `run` ask for, checked."""
+    method = checked_method(problem, method, clients_per_round, dropout)
+    problem.model(start)
+    settings = Settings(rounds=rounds, seed=seed, clients_per_round=clients_per_round, dropout=dropout)
+    return Plan(problem, method, settings, start)
 
 
 def checked_method(

@@ -12,20 +12,21 @@ from fedkeel.values import check_count, check_number
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     rounds: int
-    seed: int
-    clients_per_round: int | None
-    eval_every: int
-    keep_iterates: bool
-    stop_early: bool
-    tol: float | None
+    seed: int = 0
+    clients_per_round: int | None = None
+    dropout: float = 0
+    eval_every: int = 1
+    keep_iterates: bool = False
+    stop_early: bool = True
+    tol: float | None = None
     rest: float | None = None
     verify: bool = True
-    checkpoint: str | PathLike[str] | None
-    checkpoint_every: int | None
-    scores: Callable[[Any, Any], dict[str, Any]] | None
+    checkpoint: str | PathLike[str] | None = None
+    checkpoint_every: int | None = None
+    scores: Callable[[Any, Any], dict[str, Any]] | None = None
     """Held-out scores of (model, buffers)."""
-    callback: Callable[..., Any] | None
-    progress: bool
+    callback: Callable[..., Any] | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         for name in ("rounds", "seed", "eval_every"):

@@ -6,12 +6,14 @@ first at the server's moves. `studies/false_alarms.py` measures them.
 
 import functools
 import math
+from collections.abc import Callable
 from statistics import median
 
 import numpy as np
 
 from fedkeel.driver.history import Row
 from fedkeel.methods.base import Method
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.problems.quadratic import Quadratic
@@ -24,23 +26,38 @@ SHORT, LONG = 5, 12  # the fewest rounds in the windows that show growth, and a 
 SLOWEST_DECAY = 0.9997  # a round; a swing that is sinking onto a cycle shrinks more slowly
 SLOWEST_QUADRATIC_DECAY = 0.99999  # a quadratic loss has no cycle to sink onto
 STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
+FALLING, GROWING = 0.7, 2  # the ratios between windows from which a noisy level is taken to change
+VISITS = 8  # of each client
 
 
 class DivergenceMonitor:
     """Reads the rows in order, from row 0. It goes by them alone, so a resumed run can replay them."""
 
-    def __init__(self, problem: Problem, method: Method, start: Vector, sampled: bool) -> None:
-        method = method.unwrapped
-        batches = [getattr(method, name, None) for name in ("batch_size", "control_batch_size")]
+    def __init__(
+        self,
+        problem: Problem,
+        method: Method,
+        start: Vector,
+        turnout: float = 1,
+        blind_loss: Callable[[], float] = lambda: -math.inf,
+    ) -> None:
+        """`turnout` is the share of clients in a round. `blind_loss()` is that of the problem's own start."""
+        work = method.local_work or LocalWork()
         self.guarded, self.convex = method.adaptive, problem.has_closed_form_hessian
-        self.sampled = sampled or (hasattr(method, "among") and len(method.among or problem.names) > 1)
-        self.noisy = self.sampled or any(size is not None and size < problem.rows.max() for size in batches)
+        self.sampled = turnout < 1 or (work.selects_client and len(work.among or problem.names) > 1)
+        batched = any(not problem.simulated or size < problem.rows.max() for size in work.batch_sizes)
+        self.noisy = self.sampled or batched
         # Adam hovers by design. A user's method, or a loss with dropout, may add noise without saying so.
         self.may_hover = (
-            getattr(method, "optimizer", None) is not None
-            or not is_built_in(method)
+            work.server_optimizer is not None
+            or work.local_optimizer != "sgd"
+            or not is_built_in(method.unwrapped)
             or problem.objective.takes_state
         )
+        self.comes_to_rest = self.convex and work.controls is not None and not (batched or self.may_hover)
+        self.blind_loss = functools.cache(blind_loss) if has_baseline(problem) else None
+        # Controls are stale until each client has been seen a few times, and the loss may be high till then.
+        self.settled_by = VISITS / turnout if work.controls else 0
         self.slowest_decay = SLOWEST_QUADRATIC_DECAY if is_quadratic(problem.objective) else SLOWEST_DECAY
         # Moves as small as rounding swing for ever, and mean nothing.
         self.rounding = 1e-10 if problem.double or problem.exact else 1e-4
@@ -51,13 +68,17 @@ class DivergenceMonitor:
         self.staleness: list[float] = []
         self.losses: dict[int, float] = {}
         self.least_loss = math.inf
-        self._opened, self._next_look = 0, 3 * LONG
+        self.rounds, self._opened, self._next_look = 0, 0, 3 * LONG
 
     def alarm(self, row: Row) -> str | None:
         """What shows, by this row, that the run has diverged; None if nothing does."""
+        if row.get("replied") == 0:  # nothing happened, and the windows below do not count such a round
+            return None
+        self.rounds = row["round"]
         if (loss := row.get("loss")) is not None:
-            self.losses[row["round"]], self.least_loss = loss, min(loss, self.least_loss)
-        if not row["round"]:
+            self.losses[len(self.moves) + bool(self.rounds)] = loss
+            self.least_loss = min(loss, self.least_loss)
+        if not self.rounds:
             return None
         move, cosine, stale = row["move"], row["move_cosine"], row.get("K_eta_delta", 0)
         self.moves.append(move)
@@ -112,6 +133,8 @@ class DivergenceMonitor:
             return None
         width = max(len(self.moves) // 4, LONG)
         self._next_look = len(self.moves) + width // 3
+        if self.noisy and self.rounds >= self.settled_by and (cause := self._no_headway(width)):
+            return cause
         first, second, third = self._levels(width)
         holds = self.slowest_decay**width
         steady = third >= holds * second > 0 and third >= holds**2 * first
@@ -131,6 +154,27 @@ class DivergenceMonitor:
             return None
         return _growing((third / second) ** (1 / width)) if third > 1.2 * second > 1.2**2 * first else cycle
 
+    def _no_headway(self, width: int) -> str | None:
+        """Under noise: a loss that has stopped falling, at a level that the noise does not excuse."""
+        ends = range(len(self.moves) - 2 * width, len(self.moves) + 1, width)
+        windows = [self._losses(end - width, end) for end in ends]
+        if min(map(len, windows)) < 3 or 0 not in self.losses:
+            return None
+        start, (first, second, third) = self.losses[0], map(median, windows)
+        lowest = min(first, second, third)
+        stays_above = lowest > start and third - start > FALLING * (first - start)
+        if stays_above and self.blind_loss and lowest > self.blind_loss():
+            return f"the loss stays at about {third:.4g}, above the {start:.4g} that it began with"
+        moves = np.median(np.reshape(self.moves[-3 * width :], (3, width)), axis=1)
+        grows = moves[2] > GROWING * moves[1] > GROWING**2 * moves[0] and moves[2] > 10 * self.opening
+        if grows and third > start:
+            return _growing((moves[2] / moves[0]) ** (0.5 / width))
+        restless = moves[2] > max(FALLING * moves[0], self.opening / 20)
+        lost = lowest - self.least_loss > (start - self.least_loss) / 50
+        if self.comes_to_rest and width >= self.settled_by and restless and lost:
+            return f"the controls do not bring the model to rest: it still moves {moves[2]:.3g} a round"
+        return None
+
     def _setback(self, width: int, needs_gain: bool = True) -> str | None:
         """The loss's return to more than half way from its least value to its first."""
         recent = self._losses(len(self.moves) - width, len(self.moves))
@@ -140,7 +184,8 @@ class DivergenceMonitor:
         # A run that began near the answer has gained nothing, and noise alone lifts its loss.
         if needs_gain and start - least <= abs(start) / 10:
             return None
-        if now - least > max((start - least) / 2, abs(least) / 10):
+        # In a quick fall the median lags far behind the least value, which is then the latest.
+        if recent[-1] - least > (now - least) / 2 and now - least > max((start - least) / 2, abs(least) / 10):
             return f"the loss has climbed back from {least:.4g} to about {now:.4g}"
         return None
 
@@ -166,6 +211,11 @@ class DivergenceMonitor:
 
 def is_built_in(method: Method) -> bool:
     return type(method).__module__.startswith("fedkeel.")
+
+
+def has_baseline(problem: Problem) -> bool:
+    """Whether the problem starts from a model that knows nothing, as a table's zero coefficients do."""
+    return problem.has_closed_form_hessian and not isinstance(problem.objective, Quadratic)
 
 
 def is_quadratic(objective: Objective) -> bool:

@@ -53,6 +53,9 @@ class Problem:
     uneven = False
     """Whether some of these rows count for more than others."""
 
+    sizes_known = True
+    """Whether `rows` and `sizes` are each client's own. Secure sums show only their totals."""
+
     _sized_by_loss = False
 
     connect: Callable[..., Any] | None = None
@@ -105,6 +108,11 @@ class Problem:
         return sizes / (Fraction(sizes.sum()) if self.exact else sizes.sum())
 
     @property
+    def simulated(self) -> bool:
+        """Whether the rows are in this process, so that a trial run costs the sites nothing."""
+        return self.connect is None
+
+    @property
     def exact(self) -> bool:
         """Whether runs are in fractions."""
         return self.start.leaves[0].dtype == object
@@ -119,7 +127,7 @@ class Problem:
         """Whether the loss is built in, as a table's is: smooth, in float64, with a closed-form Hessian."""
         kind = type(self.objective)
         built_in = not kind.jittable and kind.hessian is not Objective.hessian
-        return built_in or (self.connect is not None and self.double)
+        return built_in or (not self.simulated and self.double)
 
     def _weigh_jax_loss(self, weighted: bool) -> None:
         objective = cast(JaxLoss, self.objective).evaluating()

@@ -14,5 +14,6 @@ from .plots.run import plot_convergence as plot_convergence
 from .plots.run import plot_diagnostics as plot_diagnostics
 from .plots.run import plot_scores as plot_scores
 from .plots.stability import plot_contraction as plot_contraction
+from .plots.stability import plot_floor as plot_floor
 from .plots.stability import plot_modes as plot_modes
 from .plots.stability import plot_stability_map as plot_stability_map

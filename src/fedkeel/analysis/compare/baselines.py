@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.analysis.compare.sweep import Sweep
-from fedkeel.analysis.curvature import numerics, pooled_product
-from fedkeel.analysis.krylov import extremes
+from fedkeel.analysis.curvature import numerics
+from fedkeel.driver.products import curvature_range
 from fedkeel.engines.choice import connect
 from fedkeel.engines.evaluation import Evaluation
 from fedkeel.errors import NonFiniteReply
@@ -24,7 +24,6 @@ from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, as_float, where
 
 STEP_FACTORS = (0.1, 0.3, 1, 1.75, 3.5)  # times 1/L at the start: a loss is often flatter near its minimum
-PRODUCTS = 8
 MOST_SITES = 500  # each is scored on all rows, so the cost is the square of their number
 MOST_EAGER_CALLS = 8000  # losses and gradients that take as long as a compilation
 MOST_VALUES = 2**24  # of the sites' models that are held at once
@@ -34,12 +33,7 @@ def likely_steps(problem: Problem, start: Any) -> list[float]:
     """Steps around the inverse of the pooled loss's largest curvature at the start."""
     problem = connect(problem, Method(), "eager").problem  # with floats for fractions
     with numerics(problem.double):
-        x = problem.model(start)
-        pooled = pooled_product(problem, x, rows=None)
-        try:
-            highest = extremes(pooled, x.size, 0.01, min(PRODUCTS, x.size)).highest
-        except NonFiniteReply:
-            highest = 0
+        highest = curvature_range(problem, problem.model(start))[1]
     return [float(f"{factor / (highest if highest > 0 else 1):.3g}") for factor in STEP_FACTORS]
 
 
@@ -64,9 +58,10 @@ class Alone(Method):
     @classmethod
     def like(cls, method: Any, rounds: int) -> Alone:
         """The steps that a site takes in `rounds` rounds of `method`, which has a fixed step."""
-        epochs = getattr(method, "local_epochs", None)
-        steps = None if epochs else (getattr(method, "local_steps", None) or 1) * rounds
-        return cls(float(method.step), steps, epochs and epochs * rounds, getattr(method, "batch_size", None))
+        work = method.local_work
+        epochs = work.local_epochs
+        steps = None if epochs else (work.local_steps or 1) * rounds
+        return cls(float(work.step), steps, epochs and epochs * rounds, work.batch_size)
 
     def client(self, site: Site, memory: Any, x: Vector) -> tuple[Trained, Any]:
         path = site.descend(

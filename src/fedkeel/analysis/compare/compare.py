@@ -8,17 +8,25 @@ from os import PathLike
 from typing import Any
 
 from fedkeel.analysis.compare.baselines import Alone, centralised, each_site_alone
-from fedkeel.analysis.compare.comparison import SETTING, Comparison
+from fedkeel.analysis.compare.comparison import Comparison
 from fedkeel.analysis.compare.goal import choose_goal
 from fedkeel.analysis.compare.saved import Saved
 from fedkeel.analysis.compare.spread import spread
+from fedkeel.analysis.compare.standings import SETTING
 from fedkeel.analysis.compare.sweep import Sweep
-from fedkeel.analysis.compare.trials import CENTRALISED, MOST_RUNS, checked_seeds, named_methods, trials_of
+from fedkeel.analysis.compare.trials import (
+    CENTRALISED,
+    MOST_RUNS,
+    checked_seeds,
+    fixed_step,
+    named_methods,
+    trials_of,
+)
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.run import checked_method
 from fedkeel.errors import InputError
 from fedkeel.problems.problem import Problem
-from fedkeel.values import check_count, is_number
+from fedkeel.values import check_count
 
 
 def compare(
@@ -29,6 +37,7 @@ def compare(
     *,
     start: Any = None,
     clients_per_round: int | None = None,
+    dropout: float = 0,
     eval_every: int = 1,
     stop_early: bool = True,
     tol: float | None = None,
@@ -66,12 +75,13 @@ def compare(
         check_count("jobs", jobs, optional=True)
     trials = [trial for pair in named.items() for trial in trials_of(*pair, seeds, clients_per_round)]
     for trial in trials:
-        checked_method(problem, trial.method, clients_per_round)
-    if problem.connect is not None:
+        checked_method(problem, trial.method, clients_per_round, dropout)
+    if not problem.simulated:
         raise InputError("a comparison takes thousands of exchanges, so it simulates; give it local rows")
     keywords = {
         "rounds": rounds,
         "start": start,
+        "dropout": dropout,
         "eval_every": eval_every,
         "stop_early": stop_early,
         "tol": tol,
@@ -110,4 +120,4 @@ def compare(
 def _best_with_a_step(comparison: Comparison) -> Any:
     ranked = comparison.at(exchanges=comparison.budgets["exchanges"], tuned=False)
     methods = (comparison.methods[name, setting] for name, setting in ranked[SETTING].to_numpy())
-    return next((method for method in methods if is_number(getattr(method, "step", None))), None)
+    return next((method for method in methods if fixed_step(method) is not None), None)

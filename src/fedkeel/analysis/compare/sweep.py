@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,13 +12,14 @@ import jax
 import numpy as np
 
 from fedkeel.analysis.compare.lockstep import kind, run_in_lockstep
-from fedkeel.analysis.compare.trials import Trial
+from fedkeel.analysis.compare.trials import CENTRALISED, Trial
+from fedkeel.driver.advice import reviewed
 from fedkeel.driver.held_out import HeldOut
+from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
-from fedkeel.driver.run import UNTRACEABLE, checked_method, run
+from fedkeel.driver.run import checked_method
 from fedkeel.driver.settings import Settings
-from fedkeel.engines.choice import connect, default_engine
-from fedkeel.engines.scanned import can_scan
+from fedkeel.engines.scanned import ScannedRounds
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector
 
@@ -66,13 +67,7 @@ class Sweep:
     def settings(self) -> Settings:
         return Settings(
             **{name: self.keywords[name] for name in SETTINGS},
-            seed=0,
-            clients_per_round=None,
-            keep_iterates=False,
-            checkpoint=None,
-            checkpoint_every=None,
             scores=self.held_out.scores if self.held_out else None,
-            progress=False,
         )
 
     def batches(self, wanted: Iterable[int]) -> list[Batch]:
@@ -83,7 +78,9 @@ class Sweep:
         kinds: dict[Hashable, list[int]] = {}
         for index in wanted:
             trial = self.trials[index]
-            kinds.setdefault((kind(trial.method), trial.clients_per_round), []).append(index)
+            kinds.setdefault((kind(trial.method), trial.clients_per_round, self._dropout(trial)), []).append(
+                index
+            )
         batches = []
         for indices in kinds.values():
             lanes = MOST_LANES if len(indices) > 1 and self._vectorises(self.trials[indices[0]]) else 1
@@ -96,28 +93,24 @@ class Sweep:
         if self.keywords["callback"] is not None:  # it is promised the rounds of one run in order
             return False
         with jax.enable_x64(self.problem.double):
-            engine = default_engine(self.problem, trial.method, self.keywords["start"])
-            return engine == "compiled" and can_scan(self._engine(trial))
+            return self._plan(trial).connected()[1] is ScannedRounds
 
-    def _engine(self, trial: Trial) -> Any:
-        method = checked_method(self.problem, trial.method, trial.clients_per_round)
-        return connect(self.problem, method, "compiled", trial.seed, trial.clients_per_round)
+    def _dropout(self, trial: Trial) -> float:
+        return 0 if trial.name == CENTRALISED else self.keywords["dropout"]
+
+    def _plan(self, trial: Trial) -> Plan:
+        cohort, dropout = trial.clients_per_round, self._dropout(trial)
+        settings = replace(self.settings, seed=trial.seed, clients_per_round=cohort, dropout=dropout)
+        method = checked_method(self.problem, trial.method, cohort, dropout)
+        return Plan(self.problem, method, settings, self.keywords["start"])
 
     def carry_out(self, batch: Batch) -> list[Finished]:
-        trials = [self.trials[index] for index in batch]
-        if len(trials) > 1:
-            scope = jax.enable_x64(self.problem.double)
-            with scope, np.errstate(all="ignore"), contextlib.suppress(*UNTRACEABLE):
-                engines = list(map(self._engine, trials))
-                return list(map(Finished.of, run_in_lockstep(engines, self.keywords["start"], self.settings)))
-        return [Finished.of(self._run(trial)) for trial in trials]
-
-    def _run(self, trial: Trial) -> Result:
-        return run(
-            self.problem,
-            trial.method,
-            seed=trial.seed,
-            clients_per_round=trial.clients_per_round,
-            progress=False,
-            **self.keywords,
-        )
+        plans = [self._plan(self.trials[index]) for index in batch]
+        if len(plans) == 1:
+            results = [plans[0].run()]
+        else:
+            with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
+                engines: list[Any] = [plan.engine_of("compiled") for plan in plans]
+                results = run_in_lockstep(engines, self.keywords["start"], self.settings)
+        # The other settings of the grid are all the advice that a run needs.
+        return [Finished.of(reviewed(*pair, advise=False)) for pair in zip(plans, results, strict=True)]

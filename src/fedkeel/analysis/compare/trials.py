@@ -54,6 +54,11 @@ def _name(method: Method) -> str:
     return type(method).__name__ + (f" ({', '.join(variants)})" if variants else "")
 
 
+def fixed_step(method: Method) -> Any:
+    """The method's step, if it is one number."""
+    return method.local_work and method.local_work.fixed_step
+
+
 def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
         check_count("seeds", seeds)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fedkeel.analysis.compare.trials import CENTRALISED
-
-if TYPE_CHECKING:
-    from fedkeel.analysis.compare.comparison import Comparison
+from fedkeel.analysis.compare.standings import Standings
+from fedkeel.analysis.compare.trials import CENTRALISED, fixed_step
 
 
-def verdict(comparison: Comparison) -> str:
+def verdict(comparison: Standings) -> str:
     table = comparison.table
     statuses = table["status"][table["method"] != CENTRALISED]  # whose largest step is meant to fail
     diverged = (statuses == "diverged").sum()
@@ -34,7 +32,7 @@ def verdict(comparison: Comparison) -> str:
     return f"By {_spaced(comparison.goal.tuned_on)}, {'; '.join(leads)}. {count}."
 
 
-def notes(comparison: Comparison) -> list[str]:
+def notes(comparison: Standings) -> list[str]:
     table, found = comparison.table, []
     if close := _close_leads(comparison):
         score = _spaced(comparison.goal.reported)
@@ -55,7 +53,7 @@ def notes(comparison: Comparison) -> list[str]:
     return found
 
 
-def _close_leads(comparison: Comparison) -> list[str]:
+def _close_leads(comparison: Standings) -> list[str]:
     seeds, sign = comparison.table["seed"].nunique(), comparison.goal.sign
     return [
         _spaced(row.equal)
@@ -64,14 +62,14 @@ def _close_leads(comparison: Comparison) -> list[str]:
     ]
 
 
-def _at_an_end(comparison: Comparison, name: str) -> bool:
+def _at_an_end(comparison: Standings, name: str) -> bool:
     if name == CENTRALISED or "step" not in comparison.table:
         return False
     steps = comparison.table["step"][comparison.table["method"] == name]
-    return steps.nunique() > 2 and getattr(comparison.best[name], "step", None) in (steps.min(), steps.max())
+    return steps.nunique() > 2 and fixed_step(comparison.best[name]) in (steps.min(), steps.max())
 
 
-def text(comparison: Comparison) -> str:
+def text(comparison: Standings) -> str:
     summary, score = comparison.summary, comparison.goal.reported
     spread = [f"{score}_sd"] * (comparison.table["seed"].nunique() > 1)
     columns = [
@@ -83,11 +81,11 @@ def text(comparison: Comparison) -> str:
         *["diverged"] * bool(summary["diverged"].any()),
     ]
     formats: Any = {"difference": "{:.2g}".format, "spent": "{:,.0f}".format}
-    parts = [comparison.verdict]
+    parts = [verdict(comparison)]
     for (measure, amount), rows in summary.groupby(["equal", "budget"], sort=False):
         table = rows.set_index("method").rename_axis(None)[columns].to_string(formatters=formats, na_rep="-")
         parts.append(f"At {amount:,} {_spaced(measure)}:\n{table}")
-    return "\n\n".join([*parts, "\n".join(comparison.notes)]).rstrip()
+    return "\n\n".join([*parts, "\n".join(notes(comparison))]).rstrip()
 
 
 def _spaced(name: str) -> str:

@@ -9,27 +9,28 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from fedkeel.analysis.compare import wording
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import size
 from fedkeel.report.plots.comparison import grids, plot_comparison, plot_grid
 
 if TYPE_CHECKING:
-    from fedkeel.analysis.compare.comparison import Comparison
+    from fedkeel.analysis.compare.standings import Standings
 
 
 def comparison_report(
-    comparison: Comparison, path: str | PathLike[str], subject: str | None = None, notes: Iterable[str] = ()
+    comparison: Standings, path: str | PathLike[str], subject: str | None = None, notes: Iterable[str] = ()
 ) -> Path:
     """Write the page of a comparison. `subject` says what the problem is."""
     table, goal = comparison.table, comparison.goal
     seeds, sound = table["seed"].nunique(), (table["status"] != "diverged").any()
     subject = subject or ", ".join(table["method"].unique())
-    page = Page("Comparison of methods", subject, comparison.verdict, "neutral" if sound else "bad")
+    page = Page("Comparison of methods", subject, wording.verdict(comparison), "neutral" if sound else "bad")
     counts = {"Methods": table["method"].nunique(), "Settings": len(comparison.methods), "Seeds": seeds}
     page.facts(
         {**counts, "Tuned on": goal.tuned_on.replace("_", " "), "Reported": goal.reported.replace("_", " ")}
     )
-    page.notes([*notes, *comparison.notes])
+    page.notes([*notes, *wording.notes(comparison)])
 
     page.heading(
         "At equal budgets", "Each method is tuned anew for each budget, over all its settings together."
@@ -63,7 +64,7 @@ def comparison_report(
     return page.write(path)
 
 
-def _ranking(comparison: Comparison, rows: pd.DataFrame) -> pd.DataFrame:
+def _ranking(comparison: Standings, rows: pd.DataFrame) -> pd.DataFrame:
     def with_spread(name: str, digits: int) -> list[str]:
         pairs = zip(rows[name], rows[f"{name}_sd"], strict=True)
         return [cell(mean, digits) + ("" if pd.isna(sd) else f"\xa0±\xa0{cell(sd, 2)}") for mean, sd in pairs]

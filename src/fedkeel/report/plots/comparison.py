@@ -28,13 +28,13 @@ from fedkeel.report.plots.style import (
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from fedkeel.analysis.compare.comparison import Comparison
+    from fedkeel.analysis.compare.standings import Standings
 
 MOST_GRIDS = 9
 MARKERS = "osD^v<>ph"  # hollow and unlike, so that methods whose lines coincide can all be seen
 
 
-def _scale(comparison: Comparison, score: str) -> tuple[Callable[[Any], np.ndarray], str, bool]:
+def _scale(comparison: Standings, score: str) -> tuple[Callable[[Any], np.ndarray], str, bool]:
     """How a score is drawn, its label, and whether that needs a logarithmic axis.
 
     Methods that are solving a problem differ in digits that only the excess over the lowest loss shows.
@@ -53,7 +53,7 @@ def _scale(comparison: Comparison, score: str) -> tuple[Callable[[Any], np.ndarr
 
 
 @styled
-def plot_comparison(comparison: Comparison, score: str | None = None) -> Figure:
+def plot_comparison(comparison: Standings, score: str | None = None) -> Figure:
     """Each method's best setting at equal exchanges, gradient evaluations and bytes.
 
     Lines are means over seeds and bands their range. `score` is by default the reported one.
@@ -118,7 +118,7 @@ def _frame(axes: Any, values: np.ndarray, logarithmic: bool) -> None:
         axes.set_ylim(low - 0.04 * (high - low), high + 0.04 * (high - low))
 
 
-def grids(comparison: Comparison) -> dict[str, list[str]]:
+def grids(comparison: Standings) -> dict[str, list[str]]:
     """For each method that was tuned over numbers, the first two fields that vary."""
     table = comparison.table[comparison.table["method"] != CENTRALISED]
     settings = table.columns[3 : table.columns.get_loc("status")]
@@ -131,7 +131,7 @@ def grids(comparison: Comparison) -> dict[str, list[str]]:
 
 
 @styled
-def plot_grid(comparison: Comparison, measure: str = "exchanges") -> Figure:
+def plot_grid(comparison: Standings, measure: str = "exchanges") -> Figure:
     """The tuned score over each method's grid at the equal budget; a star is the best, a cross diverged."""
     if not (varying := grids(comparison)):
         raise InputError("no method of this comparison has several settings; give it an fk.grid")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib import colors, patches, ticker
 
+from fedkeel.errors import InputError
 from fedkeel.report.plots import style
 from fedkeel.report.plots.style import (
     BLUE,
@@ -25,6 +26,7 @@ from fedkeel.report.plots.style import (
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from fedkeel.analysis.finding import Finding
     from fedkeel.analysis.stability_map import StabilityMap
     from fedkeel.analysis.verdict import Verdict
 
@@ -79,6 +81,33 @@ def plot_stability_map(
     beyond = [mark[1]] if mark is not None and not up[0] <= mark[1] <= up[-1] else []
     axes.yaxis.set_major_locator(ticker.FixedLocator(sorted([*map.local_steps, *beyond]), nbins=12))
     style.legend_below(figure, entries, 5)
+    return figure
+
+
+@styled
+def plot_floor(verdict: Verdict) -> Figure:
+    """A trial run from the start with its noise floor, and the same for the step that the verdict advises."""
+    if verdict.approach is None:
+        raise InputError("this verdict has no trial run to draw: that needs a simulation with a minimiser")
+    figure, [axes] = panels(1, height=3.4)
+    findings: list[Finding] = [verdict]
+    if (advised := verdict.advice or verdict.quieter) is not None:
+        findings.append(verdict.with_local_work(step=advised.step))
+    entries = []
+    for finding, colour in zip(findings, (RED, BLUE) if advised else (BLUE,), strict=True):
+        if (trial := finding.approach) is not None:
+            step = finding.plan.work.fixed_step
+            label = "this setting" if step is None else f"step {float(step):.4g}"
+            entries.append(
+                (axes.plot(trial.rounds, style.positive(trial.excess), color=colour, lw=1)[0], label)
+            )
+        if floor := finding.noise_floor:
+            entries.append(
+                (axes.axhline(floor, color=colour, linestyle="--", lw=1.2), f"its floor, {floor:.2g}")
+            )
+    axes.set(xlabel="round", title="Loss above the minimum")
+    style.log_scale(axes)
+    style.legend_below(figure, entries)
     return figure
 
 

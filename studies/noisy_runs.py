@@ -1,0 +1,82 @@
+"""Random settings with sampling, dropouts and minibatches on the public tables, each run from zero."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import fedkeel as fk
+from studies.real_tables import load
+
+TABLES = ("heart", "burn", "indo", "medpar", "math", "tbi")
+ROUNDS = 1200
+STEPS_TRIED = 4  # for each draw of the other settings, which share a compilation
+
+
+class Setting(NamedTuple):
+    name: str
+    problem: fk.Problem
+    method: fk.Method
+    options: dict
+    """`clients_per_round` and `dropout`."""
+
+    @property
+    def label(self):
+        return f"{self.name}, {self.method.label}, " + ", ".join(f"{k}={v}" for k, v in self.options.items())
+
+
+def method_of(kind, step, **settings):
+    if kind in ("lagged", "fresh", "path"):
+        return fk.Scaffold(step=step, controls=kind, **settings)
+    if kind == "fedprox":
+        return fk.FedProx(step=step, mu=0.1, **settings)
+    return {"fedavg": fk.FedAvg, "momentum": fk.FedAvgM}[kind](step=step, **settings)
+
+
+def table_settings(folder, count, seed) -> Iterator[Setting]:
+    rng = np.random.default_rng(seed)
+    problems = {name: load(folder, name) for name in TABLES}
+    smoothness = {name: fk.stability(problem, fk.Newton()).smoothness for name, problem in problems.items()}
+    for number in range(count // STEPS_TRIED):
+        name = TABLES[number % len(TABLES)]
+        kind = str(rng.choice(["lagged", "lagged", "fresh", "path", "path", "fedavg", "fedprox", "momentum"]))
+        sites, noise = len(problems[name]), np.zeros(3, bool)
+        while not noise.any():
+            noise = rng.random(3) < [0.65, 0.35, 0.5]
+        cohort = int(rng.integers(1, min(sites, 13))) if noise[0] else None
+        options = {
+            "clients_per_round": cohort,
+            "dropout": float(rng.choice([0.1, 0.3, 0.5])) * bool(noise[1]),
+        }
+        batch_size = int(rng.choice([4, 8, 16])) if noise[2] else None
+        local_steps = int(rng.choice([2, 5, 10, 20]))
+        for power in rng.uniform(-2, 3.5, STEPS_TRIED):
+            step = float(f"{2**power / smoothness[name]:.3g}")
+            method = method_of(kind, step, local_steps=local_steps, batch_size=batch_size)
+            yield Setting(name, problems[name], method, options)
+
+
+def true_run(setting, rounds, cache, seed):
+    """The rows of a run that nothing stops early, and whether it blew up. `cache` is a folder, or None."""
+    path = cache and Path(cache) / f"{setting.label}, {rounds}, {seed}.json"
+    if path and path.exists():
+        return json.loads(path.read_text())
+    problem, method = setting.problem, setting.method
+    result = fk.run(problem, method, rounds, seed=seed, stop_early=False, progress=False, **setting.options)
+    run = {"rows": result.rows, "blew_up": result.rounds < rounds}
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(run))
+    return run
+
+
+def arguments(description, settings):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", help="the folder of public tables")
+    parser.add_argument("--settings", type=int, default=settings)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cache", help="a folder that keeps the true runs for the next call")
+    return parser.parse_args()
