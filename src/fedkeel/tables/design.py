@@ -24,7 +24,7 @@ from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.matrix import level_codes, standardised
-from fedkeel.tables.site.source import Node, Source
+from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study, reading_of
 from fedkeel.tables.times import merge_ties
@@ -122,12 +122,12 @@ class Design(Record):
         labels = [[f"{factor.name}={level}" for level in factor.levels] for factor in self.strata_factors]
         return tuple(map(", ".join, itertools.product(*labels))) if labels else ()
 
-    def used_rows(self, node: Node) -> Rows:
+    def used_rows(self, node: TableStore) -> Rows:
         """A table's rows of the study, in the order of its sites, less any that its guard withholds."""
         rows = self.eligible_rows(node)
         return replace(rows, positions=rows.positions[~node.withheld(self.study)[rows.positions]])
 
-    def eligible_rows(self, node: Node) -> Rows:
+    def eligible_rows(self, node: TableStore) -> Rows:
         table = node.table(self.study)
         positions = table.complete.positions
         aside = table.at_sites(flow.site for flow in self.sites if flow.set_aside)
@@ -137,7 +137,7 @@ class Design(Record):
         """One site's rows of the design."""
         return source.node.cached("arrays", self.json, lambda: self._arrays(source.node))[source.index]
 
-    def _arrays(self, node: Node) -> list[Arrays]:
+    def _arrays(self, node: TableStore) -> list[Arrays]:
         rows = self.used_rows(node)
         whole = self.responses(rows)._replace(X=self._matrix(rows))
         if whole.time is not None:

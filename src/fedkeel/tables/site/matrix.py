@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -11,12 +11,30 @@ from scipy import sparse
 from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.bases import Basis
+from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.keys import key_of, told_apart
 
-if TYPE_CHECKING:
-    from fedkeel.tables.design import Design
+
+class Layout(Protocol):
+    """What a design says of its matrix."""
+
+    @property
+    def factors(self) -> Sequence[Factor]: ...
+    @property
+    def blocks(self) -> Sequence[Block]: ...
+    @property
+    def pooled(self) -> Sequence[tuple[str, Moments]]: ...
+    @property
+    def columns(self) -> Sequence[str]: ...
+    @property
+    def centres(self) -> Sequence[float]: ...
+    @property
+    def scales(self) -> Sequence[float]: ...
+    @property
+    def sparse(self) -> bool: ...
 
 
 class Entries(NamedTuple):
@@ -63,7 +81,7 @@ def _numeric_columns(rows: Rows, factor: Factor) -> list[np.ndarray]:
     return basis.columns(values, rows.pooled.get(factor.code))
 
 
-def entries(design: "Design", rows: Rows) -> Iterator[Entries]:
+def entries(design: Layout, rows: Rows) -> Iterator[Entries]:
     """The matrix on the user's scale, a little at a time."""
     rows, start = rows.given(dict(design.pooled)), 0
     for block in design.blocks:
@@ -95,7 +113,7 @@ def entries(design: "Design", rows: Rows) -> Iterator[Entries]:
 
 
 def column_moments(
-    design: "Design", rows: Rows, weights: np.ndarray | None
+    design: Layout, rows: Rows, weights: np.ndarray | None
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The rows' total weight, and each column's mean and sum of squares about it."""
     width = len(design.columns)
@@ -119,7 +137,7 @@ def column_moments(
     return total, means, squares
 
 
-def standardised(design: "Design", rows: Rows) -> Any:
+def standardised(design: Layout, rows: Rows) -> Any:
     """(X − centres) / scales, as a dense array or a CSR matrix."""
     shape = len(rows), len(design.columns)
     centres, scales = np.array(design.centres), np.array(design.scales)

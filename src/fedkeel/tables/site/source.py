@@ -1,15 +1,16 @@
-"""Opening the sites' tables. A node holds one table, of one site or of several."""
+"""Opening the sites' tables. A store holds one table, of one site or of several."""
 
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from fedkeel.engines.federation import Federation, LocalFederation
 from fedkeel.errors import InputError
 from fedkeel.tables.files import Reading, Sheet, read_table
 from fedkeel.tables.files.formats import Data, check_table, table_name
@@ -18,13 +19,10 @@ from fedkeel.tables.site.keys import key_of
 from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study, reading_of
 
-if TYPE_CHECKING:
-    from fedkeel.engines.federation import Federation
-
 Cached = TypeVar("Cached")
 
 
-class Node:
+class TableStore:
     """One table and what has been computed from it. Work is done once for all its sites together."""
 
     def __init__(
@@ -103,7 +101,7 @@ class Source:
     """One site's rows."""
 
     name: str
-    node: Node
+    node: TableStore
     index: int  # among the node's sites
 
     @property
@@ -130,13 +128,11 @@ def open_node(
     A `guarded` table is a real site's. `allowed` hides all other columns.
     """
     name = name or ("data" if isinstance(data, pd.DataFrame) else table_name(data))
-    return Node(data, name, site, reading_of(**reading), guarded, allowed).sources(Study())
+    return TableStore(data, name, site, reading_of(**reading), guarded, allowed).sources(Study())
 
 
-def open_sites(data: Any, site: str | None = None, study: Study | None = None) -> "Federation":
+def open_sites(data: Any, site: str | None = None, study: Study | None = None) -> Federation:
     """A federation in this process: one path or DataFrame per site, or tables that have a `site` column."""
-    from fedkeel.engines.federation import Federation, LocalFederation
-
     study = study or Study()
     federation = data if isinstance(data, Federation) else LocalFederation(_open_tables(data, site, study))
     known = [*federation.names, *federation.excluded]
@@ -151,7 +147,7 @@ def _open_tables(data: Any, site: str | None, study: Study) -> dict[str, Source]
         raise InputError("site is the name of the column that holds each row's site")
     sources: dict[str, Source] = {}
     for name, table in name_tables(data).items():
-        found = Node(table, name, site, study.reading).sources(study)
+        found = TableStore(table, name, site, study.reading).sources(study)
         if shared := sorted(found.keys() & sources.keys()):
             raise InputError(
                 f"site {shared[0]} has rows in both {sources[shared[0]].node.name} and {name}. "
