@@ -8,7 +8,7 @@ from intake.pooling import patients, split
 
 import fedkeel as fk
 from fedkeel.engines.federation import LocalFederation
-from fedkeel.tables.agree.agreement import agree, foresee
+from fedkeel.tables.agree.agreement import agree, drafted
 from fedkeel.tables.study import Study
 
 
@@ -78,7 +78,7 @@ def test_faults_are_explained_without_naming_a_site_or_a_sum(sites, table):
 def test_a_small_count_of_the_flow_cannot_be_had_by_subtraction(sites, table):
     table.loc[10:18, "bmi"], table.loc[30, "age"] = np.nan, np.nan
     network, formula = sites(table), "y ~ age + bmi"
-    (flow,) = foresee(network.connect(), Study.of(formula)).sites
+    (flow,) = drafted(network.connect(), Study.of(formula)).sites
     assert (flow.read, flow.missing, flow.missing_by) == (300, 10, {"age": 0, "bmi": 0})
     design = agree(network.connect(), Study.of("y ~ age"))
     assert (design.rows, design.rows_dropped) == (299, 0)

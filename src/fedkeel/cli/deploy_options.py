@@ -30,7 +30,7 @@ class DeployOptions:
     federation: Path | None = None
     """Use a running federation in place of files: the analyst's pass, or the folder that holds it."""
     dry_run: bool = False
-    """List each site that would refuse, with its reasons, and fit nothing."""
+    """List what the sites would refuse, with their reasons. Nothing is computed or remembered."""
     timeout: float | None = None
     """Seconds to wait for a site in each exchange; 300 by default."""
     quorum: int | None = None

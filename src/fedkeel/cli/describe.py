@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from fedkeel.cli.deploy_options import DeployOptions
+from fedkeel.cli.dry_run import report_dry_run
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -23,7 +24,7 @@ def describe(
     json: Annotated[bool, Parameter(negative="")] = False,
     table: TableOptions = TableOptions(),  # noqa: B008
     deploy: DeployOptions = DeployOptions(),  # noqa: B008
-) -> None:
+) -> int:
     """Print a baseline table, with missing counts and with small cells suppressed.
 
     Args:
@@ -35,14 +36,17 @@ def describe(
         json: Print one JSON object with the table's numbers.
     """
     from fedkeel.tables.describe import describe_study
+    from fedkeel.tables.foresight import foresee_describe
 
     study = table.study()
-    if deploy.dry_run:
-        raise InputError("--dry-run checks a formula, so it belongs to fedkeel fit")
     if out is not None and out.exists() and any(file.exists() and out.samefile(file) for file in files):
         raise InputError(f"--out {out} is one of the sites' tables; choose another file")
     with deploy.open(files, table, study) as federation:
+        if deploy.dry_run:
+            foreseen = foresee_describe(federation, study, by, variables, suppress_below)
+            return report_dry_run(federation, study, foreseen, json)
         baseline = describe_study(federation, study, by, variables, suppress_below)
     if out is not None:
         baseline.to_csv(out)
     print(dumps(baseline.to_dict()) if json else baseline.text(shutil.get_terminal_size((120, 0)).columns))
+    return 0

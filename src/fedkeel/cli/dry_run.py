@@ -1,48 +1,42 @@
-"""`--dry-run`: which sites would refuse a study, and why."""
+"""`--dry-run`: what the sites would refuse, and why."""
 
 import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedkeel.tables.foresight import Foreseen
     from fedkeel.tables.study import Study
 
 
-def report_dry_run(federation: Any, study: "Study", as_json: bool) -> int:
-    """Print each site's answer, and return the exit status."""
-    from fedkeel.deploy.analyst.session import Refused
-    from fedkeel.tables.agree.agreement import foresee
+def report_dry_run(federation: Any, study: "Study", foreseen: "Foreseen", as_json: bool) -> int:
+    """Print the sites' answer, and return the exit status."""
+    from fedkeel.tables.flow import listing
+    from fedkeel.tables.foresight import WHOLE
 
-    reasons, error = {}, None
-    try:
-        foresee(federation, study)
-    except Refused as refused:
-        reasons = refused.reasons
-    if error is not None and not reasons:
-        raise error
     sites = list(federation.hospitals)
     excluded = list(dict.fromkeys([*federation.excluded, *study.exclude_sites]))
+    by_site: dict[str, list[str]] = {}
+    for name, refusal in foreseen.items():
+        for site, reasons in refusal.reasons.items():
+            by_site.setdefault(site, []).extend(f"{name}: " * bool(name) + reason for reason in reasons)
     if as_json:
-        fault = None if error is None else str(error)
-        record = {"sites": sites, "refusals": reasons, "excluded_sites": excluded, "error": fault}
-        print(json.dumps(record, indent=2))
-    else:
-        _print(sites, reasons, excluded, error)
-    return 2 if reasons else 0
+        extras = {name: "; ".join(refusal.causes) for name, refusal in foreseen.items() if name != WHOLE}
+        record = {"sites": sites, "refusals": by_site, "refused": extras, "excluded_sites": excluded}
+        print(json.dumps(record | {"secure_sums": federation.secure_sums, "error": None}, indent=2))
+        return 2 if foreseen else 0
 
-
-def _print(sites: list[str], reasons: dict[str, list[str]], excluded: list[str], error: object) -> None:
-    others = "accepts" if error is None else "has not refused"
+    alike: dict[tuple[str, ...], list[str]] = {}  # the sites of a secure sum speak with one voice
     for site in sites:
-        print(f"{site}: {'refuses' if site in reasons else others}")
-        for reason in reasons.get(site, ()):
+        alike.setdefault(tuple(by_site.get(site, ())), []).append(site)
+    for reasons, names in alike.items():
+        print(f"{listing(names)}: {'refuse' if reasons else 'accept'}{'s' * (len(names) == 1)}")
+        for reason in reasons:
             print(f"  {reason}")
     if excluded:
         print(f"Left out by --exclude-site: {', '.join(excluded)}.")
-    print(f"{len(reasons)} of {len(sites)} sites would refuse. Nothing was fitted.")
-    if error is not None:
-        print(f"Without them the study also stops: {error}")
-    if reasons:
-        print(
-            "Ways forward: a simpler model; sites that join with other limits; small hospitals that join "
-            "as one site; or --exclude-site, which changes the population studied."
-        )
+    if foreseen and WHOLE not in foreseen:
+        print(f"The fit would be given, without {listing(list(foreseen))}.")
+    else:
+        print(f"{len(by_site)} of {len(sites)} sites would refuse.")
+    print("Nothing was fitted, and the sites remember nothing of this.")
+    return 2 if foreseen else 0

@@ -33,7 +33,7 @@ class AnalysisOptions:
     against: str | None = None
     """A nested formula to test against, on the rows that are complete for both."""
     by_site: bool = False
-    """Add each site's own estimates and their heterogeneity. --out adds them too."""
+    """Add each site's own estimates and their heterogeneity. On files, --out adds them too."""
     validate: bool = False
     """Predict each site from a fit without it, and score the predictions."""
     test_hazards: bool = False
@@ -80,6 +80,7 @@ def fit(
         json: Print one JSON object in place of the tables.
     """
     from fedkeel.tables.fit import fit_study
+    from fedkeel.tables.foresight import foresee_fit
     from fedkeel.tables.results.folder import check_folder
 
     chosen, analysis = method.build(), options.analysis()
@@ -89,7 +90,8 @@ def fit(
         analysis = dataclasses.replace(analysis, by_site=analysis.by_site or None)
     with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
         if deploy.dry_run:
-            return report_dry_run(federation, study, json)
+            foreseen = foresee_fit(federation, study, analysis, chosen, run.keywords())
+            return report_dry_run(federation, study, foreseen, json)
         result = fit_study(federation, study, analysis, chosen, **run.keywords())
 
     print(dumps(result.to_dict(), indent=1) if json else result.summary(with_cause=False))

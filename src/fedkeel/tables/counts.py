@@ -2,17 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import field
 from typing import Any
 
 Counts = Counter[Any]
 ALL_SITES = "all sites"
 """The label under which the hospitals of a secure sum are counted."""
-
-
-def no_counts() -> Any:
-    """The default of a dataclass's field of counts."""
-    return field(default_factory=Counter)
 
 
 def joined(parts: Mapping[Any, Mapping[Any, int]]) -> Counts:

@@ -25,6 +25,7 @@ from fedkeel.tables.analyses.validation import check_validation, leave_one_site_
 from fedkeel.tables.fitting import assumptions, inference, rank
 from fedkeel.tables.fitting.model import Model, specify
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
 from fedkeel.tables.site.source import open_sites
@@ -44,7 +45,7 @@ class Analysis:
     shared_baseline: bool = False
     against: str | None = None
     by_site: bool | None = False
-    """None adds the sites' own estimates where the model allows them."""
+    """None adds the sites' own estimates on files, where the model allows them."""
     validate: bool = False
     test_hazards: bool = False
     time_scale: str = "km"
@@ -134,24 +135,19 @@ def fit_study(
     federation: Federation, study: Study, analysis: Analysis, method: Method | None = None, **running: Any
 ) -> Fit:
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
-    before = federation.ledger
-    by_site = bool(analysis.by_site or analysis.validate)
-    model = specify(federation, study, analysis.l2, analysis.shared_baseline, by_site)
+    before, study = federation.ledger, study.excluding(federation.silent)
+    model = specify(federation, study, analysis.l2, analysis.shared_baseline)
     errors = inference.chosen_errors(model, analysis.errors)
     _check(model, analysis)
-    solution = solve(model, method, errors, **running)
-    runs = [solution]
-    found = _estimates(model, solution, analysis, errors, runs) if solution.status == "converged" else {}
+    solution, refused = solve(model, method, errors, **running), Refusals()
+    found = _estimates(model, solution, analysis, errors, refused) if solution.status == "converged" else {}
 
     ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
-    if not model.shared_baseline:  # whose runs reach the sites through the federation
-        for each in runs:
-            ledger = ledger.plus(each.ledger)
     collinear = [model.design.columns[j] for j in model.recipe.dropped]
-    excluded = list(dict.fromkeys([*study.exclude_sites, *getattr(federation, "excluded", ())]))
+    excluded = list(dict.fromkeys([*study.exclude_sites, *federation.excluded]))
     description = wording.description(model, errors, collinear, excluded)
     if found:
-        description += _about_analyses(model, analysis, errors, found)
+        description += _about_analyses(model, analysis, errors, found) + refused.sentences
         description += assumptions.cautions(model, solution.end.terms, errors)
     unbounded = _unbounded(model, solution)
     with np.errstate(all="ignore"):  # the last model of a run that blew up
@@ -172,6 +168,8 @@ def fit_study(
         unbounded=unbounded,
         excluded_sites=excluded,
         run=solution.run,
+        secure_sums=federation.secure_sums,
+        refused=dict(refused),
         **found,
     )
 
@@ -190,9 +188,9 @@ def _check(model: Model, analysis: Analysis) -> None:
 
 
 def _estimates(
-    model: Model, solution: Solution, analysis: Analysis, errors: str, runs: list[Solution]
+    model: Model, solution: Solution, analysis: Analysis, errors: str, refused: Refusals
 ) -> dict[str, Any]:
-    """The fields of a fit that has reached its answer. Any further runs join `runs`."""
+    """The fields of a fit that has reached its answer. An extra that the sites refuse joins `refused`."""
     covariance = inference.covariance(model, solution, errors) if inference.has_errors(model) else None
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
@@ -200,17 +198,22 @@ def _estimates(
         "statistics": inference.statistics(model, solution.end.terms),
     }
     if analysis.against:
-        found["comparison"] = compare(model, solution, analysis.against, errors, runs)
-    possible = covariance is not None and model.totals.sites > 1
+        with refused.catching("against"):
+            found["comparison"] = compare(model, solution, analysis.against, errors)
+    possible = covariance is not None and model.totals.sites > 1 and not model.likelihood.federation.engine
     if analysis.by_site or (analysis.by_site is None and possible):
-        found["by_site"] = own_estimates(model, errors)
-        found["heterogeneity"] = heterogeneity(found["by_site"])
+        with refused.catching("by_site"):
+            found["by_site"] = own_estimates(model, errors)
+            found["heterogeneity"] = heterogeneity(found["by_site"])
     if analysis.test_hazards:
-        found["hazards_test"] = hazards_test(model, solution.params, analysis.time_scale)
+        with refused.catching("test_hazards"):
+            found["hazards_test"] = hazards_test(model, solution.params, analysis.time_scale)
     if analysis.curves is not None:
-        found["curves"] = curves_for(model, analysis.curves, analysis.curves_by, analysis.errors)
+        with refused.catching("curves"):
+            found["curves"] = curves_for(model, analysis.curves, analysis.curves_by, analysis.errors)
     if analysis.validate:
-        found["validation"] = leave_one_site_out(model, solution, runs)
+        with refused.catching("validation"):
+            found["validation"] = leave_one_site_out(model, solution)
     return found
 
 

@@ -66,12 +66,12 @@ class AskMoments(SourceTask):
         return Sums(sums, np.array([used[label] for label in self.labels]))
 
 
-def agree(federation: Federation, study: Study, by_site: bool = False) -> Design:
-    """The design that the study's formula would have on the pooled table. `by_site` asks for each flow.
+def agree(federation: Federation, study: Study) -> Design:
+    """The design that the study's formula would have on the pooled table.
 
-    It takes two exchanges. A `.` adds one, as do `scale` or `poly`, and a column that the nodes read differently.
+    It takes two exchanges. A `.` adds one, as do `scale` or `poly`, and a column that sites read differently.
     """
-    design, orders = _drafted(federation, study, by_site)
+    design, orders = _drafted(federation, study)
     if orders:
         sums = federation.ask(_moments_of(design, orders).client).powers
         pooled = {
@@ -84,11 +84,9 @@ def agree(federation: Federation, study: Study, by_site: bool = False) -> Design
     return _standardised(design, federation.ask(_moments_of(design, ()).client))
 
 
-def foresee(federation: Federation, study: Study, by_site: bool = False) -> Design:
-    """Raise what `agree` would for a refusal, and give the draft. Only names and counts leave the sites."""
-    design, orders = _drafted(federation, study, by_site)
-    federation.foresee(_moments_of(design, orders).client)
-    return design
+def drafted(federation: Federation, study: Study) -> Design:
+    """The design without its moments. Only names and counts leave the sites, which remember nothing."""
+    return _drafted(federation, study)[0]
 
 
 Orders = tuple[tuple[str, int], ...]
@@ -98,14 +96,14 @@ def _moments_of(design: Design, orders: Orders) -> AskMoments:
     return AskMoments(design.for_sites.json, tuple(flow.site for flow in design.sites), orders)
 
 
-def _drafted(federation: Federation, study: Study, by_site: bool) -> tuple[Design, Orders]:
+def _drafted(federation: Federation, study: Study) -> tuple[Design, Orders]:
     """The design without its moments, and the pooled moments that its expressions need."""
     study = study.excluding(federation.silent)
-    if study.site_intercepts and federation.engine and not by_site:
+    if study.site_intercepts and federation.engine:
         study = replace(study, own_intercepts=True)
     for text in (study.formula, *study.common_with):
         parse_formula(text)  # a mistake in a formula is found before any site is asked
-    task = AskTypes(study.json, agree_dot(federation, study) if has_dot(study.formula) else (), apart=by_site)
+    task = AskTypes(study.json, agree_dot(federation, study) if has_dot(study.formula) else ())
     while True:
         survey = task.ask(federation)
         flows = read_flows(survey.flows, federation.names)
@@ -121,7 +119,7 @@ def _drafted(federation: Federation, study: Study, by_site: bool) -> tuple[Desig
         raise
     if study.own_intercepts and not study.family and not design.family.least_squares:
         # Only under a known family can a site tell that its intercept would be infinite.
-        return _drafted(federation, replace(design.study, family=design.family.name), by_site)
+        return _drafted(federation, replace(design.study, family=design.family.name))
     if not {flow.site for flow in flows} <= set(federation.names):
         excluded = sites_among(federation.names, study.exclude_sites)
         design = replace(design, pooled_sites=tuple(itertools.compress(federation.names, ~excluded)))
@@ -154,7 +152,8 @@ def _check_names(survey: Survey) -> None:
     for node, name, own in survey.stand_ins:
         if own in survey.namesakes:
             raise InputError(
-                f"{some_of([node], 'a site')} has no column {name}. Its {own} is another column at other sites"
+                f"{some_of([node], 'a site')} has no column {name}. "
+                f"Its {own} is another column at other sites"
             )
 
 

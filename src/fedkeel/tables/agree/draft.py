@@ -57,7 +57,7 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
             _check_classes(sites, survey, outcome, study.keeps_case(formula.outcome.column or ""))
         terms.insert(sum(len(term) == 1 for term in terms), (len(factors),))
         factors.append(Factor(f"C({site_column or 'site'})", SITE, True, None, sites[0], sites))
-    # Where a baseline hazard or each site's own intercept takes the intercept's place, a category loses a level too.
+    # Where a baseline hazard or the sites' own intercepts replace the intercept, categories lose a level too.
     absorbed = survival or study.own_intercepts
     blocks = lay_out(factors, terms, formula.intercept or absorbed)[absorbed:]
     names = column_names(factors, blocks)

@@ -21,7 +21,7 @@ class Counted(NamedTuple):
 
 
 def table_of(source: Source, study: Study) -> Table | None:
-    """The node's table for the one site that answers for it: the last, so that little is added to its reply."""
+    """The table, for the one site that answers for it: the last, so that little is added to its reply."""
     table = source.node.table(study)
     return table if source.name == table.sites[-1] else None
 

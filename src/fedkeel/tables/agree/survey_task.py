@@ -38,8 +38,6 @@ class AskTypes(SourceTask):
     dot: tuple[str, ...] = ()
     decided: tuple[tuple[str, bool], ...] = ()
     """Columns whose type the nodes differed on, and whether each is a category."""
-    apart: bool = False
-    """Whether each hospital's flow of rows is asked for."""
     refuse_identifiers: bool = False
 
     @property
@@ -52,7 +50,7 @@ class AskTypes(SourceTask):
 
     @property
     def _apart(self) -> bool:
-        return self.apart or (self._study.site_intercepts and not self._study.own_intercepts)
+        return self._study.site_intercepts and not self._study.own_intercepts
 
     def ask(self, federation: Federation) -> Survey:
         return Survey(**parted(federation.ask(self.client).counts))
@@ -106,8 +104,8 @@ class AskTypes(SourceTask):
             raise Refusal(f"{name} has nearly as many different values as rows. {IDENTIFIER}")
         if passed.traits["rare"] and not (study.accepts(WITHHELD_ROWS) and (passed.levels or passed.values)):
             raise Refusal(
-                f"{name} has a value that fewer than {least} rows share. If it means nearly the same as another, "
-                "merge them with --recode; if it means unknown, declare it --missing. Otherwise keep the other "
-                f"values with --where, or add --accept {WITHHELD_ROWS} to leave those rows out"
+                f"{name} has a value that fewer than {least} rows share. If it means nearly the same as "
+                "another, merge them with --recode; if it means unknown, declare it --missing. Otherwise "
+                f"keep the other values with --where, or add --accept {WITHHELD_ROWS} to leave those rows out"
             )
         return passed

@@ -28,9 +28,19 @@ ROUNDS = 25
 """Enough for the other coefficients to settle beside one that runs to infinity."""
 
 
-class OwnEstimates(NamedTuple):
-    estimates: Annotated[dict[str, tuple[float, float] | str] | str, EACH]
+TOO_SMALL = "too small to be shown apart"
+
+
+class Own(NamedTuple):
+    site: str
+    rows: int | None
+    """None at a hospital that may not be shown apart."""
+    estimates: dict[str, tuple[float, float] | str] | str
     """By parameter, the estimate and its standard error or the reason for none; or one reason for all."""
+
+
+class OwnEstimates(NamedTuple):
+    own: Annotated[Own, EACH]
 
 
 @dataclass(frozen=True)
@@ -42,19 +52,21 @@ class FitAlone(SourceTask):
         return replace(self.recipe.disclosure(), apart="some")
 
     def client(self, source: Source) -> OwnEstimates:
-        alone = Likelihood(LocalFederation({source.name: source}), self.recipe)
-        rows = self.recipe.rows(source)
-        if rows.design.shape[0] < ROWS_PER_PARAMETER * self.recipe.size:
-            return OwnEstimates("too few rows")
+        if not self.recipe.shows(source):
+            return OwnEstimates(Own(source.name, None, TOO_SMALL))
+        rows = self.recipe.rows(source).design.shape[0]
+        return OwnEstimates(Own(source.name, rows, self._alone(source, rows)))
+
+    def _alone(self, source: Source, rows: int) -> dict[str, tuple[float, float] | str] | str:
+        if rows < ROWS_PER_PARAMETER * self.recipe.size:
+            return "too few rows"
         if cause := self.recipe.design.family.uninformative(self.recipe.design.arrays(source).y):
-            return OwnEstimates(cause)
-        if not source.stands_alone:
-            return OwnEstimates("too few rows in a cell")
+            return cause
         try:
-            model = build_model(alone)
+            model = build_model(Likelihood(LocalFederation({source.name: source}), self.recipe))
         except InputError:
-            return OwnEstimates("no term varies")
-        return OwnEstimates(_estimates(model, "robust" if self.robust else "classical"))
+            return "no term varies"
+        return _estimates(model, "robust" if self.robust else "classical")
 
 
 def _estimates(model: Model, errors: str) -> dict[str, tuple[float, float] | str] | str:
@@ -86,18 +98,19 @@ def own_estimates(model: Model, errors: str) -> pd.DataFrame:
     if design.intercept or design.family.has_baseline:
         dropped |= set(np.flatnonzero(site_columns(design)).tolist())
     likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
-    replies = likelihood.federation.ask(FitAlone(likelihood.recipe, errors != "classical").client).estimates
+    replies = likelihood.federation.ask(FitAlone(likelihood.recipe, errors != "classical").client).own
     columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
 
-    def line(term: str, flow: Any, reply: Any) -> tuple[Any, ...]:
+    def line(term: str, site: str, rows: int | None, reply: Any) -> tuple[Any, ...]:
         own = reply if isinstance(reply, str) else reply[term]
-        return flow.site, term, flow.used, *((np.nan, np.nan, own) if isinstance(own, str) else (*own, ""))
+        return site, term, rows, *((np.nan, np.nan, own) if isinstance(own, str) else (*own, ""))
 
+    taking_part = set(design.site_names)
     lines = [
-        line(term, flow, reply)
+        line(term, *own)
         for term in design.coefficient_names(columns)
-        for flow, reply in zip(design.sites, replies, strict=True)
-        if flow.used
+        for own in replies
+        if own.site in taking_part and own.rows != 0
     ]
     table = pd.DataFrame(lines, columns=["site", "term", "rows", "estimate", "std_error", "note"])
     table = table.astype({"estimate": float, "std_error": float})

@@ -21,6 +21,7 @@ from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
+from fedkeel.tables.study import Study
 
 
 class Comparison(NamedTuple):
@@ -67,13 +68,14 @@ class JointGram(SourceTask):
         return Total(gram(stack([baseline, first, second]), ones))
 
 
-def compare(model: Model, solution: Solution, against: str, errors: str, runs: list[Solution]) -> Comparison:
-    """Fit `against` to the model's rows, adding that run to `runs`. Either model may be the smaller."""
-    study = dataclasses.replace(
-        model.design.study, formula=against, common_with=(model.design.study.formula,)
-    )
+def rival_study(study: Study, against: str) -> Study:
+    return dataclasses.replace(study, formula=against, common_with=(study.formula,))
+
+
+def compare(model: Model, solution: Solution, against: str, errors: str) -> Comparison:
+    """Fit `against` to the model's rows. Either model may be the smaller."""
     federation = model.likelihood.federation
-    design = agree(federation, study)
+    design = agree(federation, rival_study(model.design.study, against))
     if _setting(design) != _setting(model.design):
         raise InputError(
             "a test of nested models needs two models with the same outcome, offsets, strata and rows"
@@ -85,7 +87,7 @@ def compare(model: Model, solution: Solution, against: str, errors: str, runs: l
     within = _within(smaller, larger, wald) if smaller else np.zeros((larger.recipe.size, 0))
     rival = solution
     if other and (other is larger or not wald):
-        runs.append(rival := solve(other, errors=inference.chosen_errors(other, errors), progress=False))
+        rival = solve(other, errors=inference.chosen_errors(other, errors), progress=False)
         if rival.status != "converged":
             raise InputError(f"there is nothing to test against: {against} has no fit ({rival.status})")
     formulas = (against, model.design.study.formula)[:: 1 if larger is model else -1]

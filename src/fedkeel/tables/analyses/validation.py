@@ -141,15 +141,15 @@ def check_validation(model: Model) -> None:
         )
 
 
-def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> Validation:
-    """Refit without each site in turn, adding those runs to `runs`."""
+def leave_one_site_out(model: Model, pooled: Solution) -> Validation:
+    """Refit without each site in turn."""
     flows = [flow for flow in model.design.sites if flow.used]
     folds = len(flows) if len(flows) <= MOST_SINGLY else GROUPS
     by_size = [flow.site for flow in sorted(flows, key=lambda flow: flow.used)]
     refits: dict[str, np.ndarray | str] = {}
     for fold in range(folds):
         sites = tuple(by_size[fold::folds])
-        refits |= dict.fromkeys(sites, _without(model, sites, pooled, runs))
+        refits |= dict.fromkeys(sites, _without(model, sites, pooled))
     fits = {site: refit for site, refit in refits.items() if not isinstance(refit, str)}
     reply = model.likelihood.federation.ask(Score(model.recipe).client, fits)
 
@@ -167,9 +167,7 @@ def leave_one_site_out(model: Model, pooled: Solution, runs: list[Solution]) -> 
     return Validation(by_site.rename_axis("site"), pd.Series(overall), calibration, folds)
 
 
-def _without(
-    model: Model, sites: tuple[str, ...], pooled: Solution, runs: list[Solution]
-) -> np.ndarray | str:
+def _without(model: Model, sites: tuple[str, ...], pooled: Solution) -> np.ndarray | str:
     """The coefficients of all the design's columns without the sites' rows, or the reason for none."""
     likelihood = model.likelihood.with_recipe(held_out=sites)
     try:
@@ -184,7 +182,7 @@ def _without(
         return "a term can be estimated only with this site"
     if not model.design.family.least_squares:  # whose own start is exact
         fold = dataclasses.replace(fold, start=pooled.params)
-    runs.append(solution := solve(fold, progress=False))
+    solution = solve(fold, progress=False)
     if solution.status != "converged":
         return f"no {'finite fit' if solution.status == 'separated' else 'fit'} without this site"
     params = pd.Series(fold.to_user_scale(solution.params), model.names)

@@ -37,6 +37,7 @@ class Baseline:
     suppress_below: int
     notes: tuple[str, ...]
     sites: tuple[Flow, ...]
+    secure_sums: bool = False
 
     @property
     def table(self) -> pd.DataFrame:
@@ -68,6 +69,7 @@ class Baseline:
         about = {
             "groups": list(self.groups),
             "suppress_below": self.suppress_below,
+            "secure_sums": self.secure_sums,
             "notes": list(self.notes),
         }
         return {**about, "cells": cells}

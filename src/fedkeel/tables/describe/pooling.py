@@ -58,7 +58,8 @@ def describe_study(
         )
     only_overall = plan.groups == (ALL_SITES,) and not by
     lines = _lines(plan, shown, slice(only_overall, None))
-    return Baseline(plan.groups[only_overall:], tuple(lines), plan.least, tuple(notes), tuple(flows))
+    groups = plan.groups[only_overall:]
+    return Baseline(groups, tuple(lines), plan.least, tuple(notes), tuple(flows), federation.secure_sums)
 
 
 def _lines(plan: Plan, shown: Shown, groups: slice) -> Iterator[Line]:

@@ -40,14 +40,14 @@ def suppress(
 
 
 def one_row_carries(moments: Moments) -> bool:
-    """Whether all rows but one are nearly alike, so that the mean and deviation would give that one's value."""
+    """Whether all rows but one are nearly alike, so that the mean and deviation give that one's value."""
     n, (second, _, fourth) = moments.count, moments.sums
     # Σ d⁴ / (Σ d²)² is greatest where one row differs from n − 1 equal ones.
     return n > 2 and second > 0 and fourth / second / second > CARRIED * (n * n - 3 * n + 3) / (n * (n - 1))
 
 
 def blurred(moments: Moments, rows: int) -> Moments:
-    """The mean and deviation as if of all `rows`, too coarse for their digits to tell how many had a value."""
+    """The mean and deviation as if of all `rows`, too coarse to tell how many had a value."""
     if not 0 < (deviation := moments.deviation()) < math.inf:
         return Moments(rows, moments.mean, (0.0,))
     step = 2.0 ** math.ceil(math.log2(deviation / rows))

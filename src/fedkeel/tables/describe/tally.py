@@ -44,7 +44,7 @@ class Shown(NamedTuple):
 
 
 def lines_of(plan: Plan) -> Iterator[tuple[int, Variable, slice]]:
-    """Each variable with its lines: its levels, or its known values, and then the missing. Line 0 is all rows."""
+    """Each variable with its lines: its levels or known values, and then the missing. Line 0 is all rows."""
     sizes = (2 if variable.levels is None else len(variable.levels) + 1 for variable in plan.variables)
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=1))
     return zip(itertools.count(), plan.variables, itertools.starmap(slice, ends))

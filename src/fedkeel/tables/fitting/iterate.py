@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from fedkeel.errors import NonFiniteReply
+from fedkeel.privacy.shares import Flaw
 from fedkeel.tables.fitting import rank
 from fedkeel.tables.fitting.likelihood import LikelihoodTerms
 from fedkeel.tables.fitting.model import Model
@@ -31,10 +33,20 @@ class Iterate:
     loss: float
     gradient: np.ndarray
     hessian: np.ndarray | None
+    steep: bool = False
+    """Whether real sites held back their sums, since one patient would carry them at these parameters."""
 
     @classmethod
     def at(cls, model: Model, params: np.ndarray, errors: str = "classical") -> Iterate:
-        terms = model.likelihood.terms(params, errors)
+        try:
+            terms = model.likelihood.terms(params, errors)
+        except NonFiniteReply as error:
+            unknown, square = (
+                params * np.nan,
+                None if model.recipe.wide else np.outer(params, params) * np.nan,
+            )
+            terms = LikelihoodTerms(np.nan, unknown, square, None, overflows=1)
+            return cls(model, params, terms, np.nan, unknown, square, str(error) == Flaw.STEEP.value)
         mean = terms.penalised(params, model.totals.rows, model.recipe.penalty)
         return cls(model, params, terms, *mean)
 

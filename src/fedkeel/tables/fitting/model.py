@@ -105,16 +105,10 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
     return replace(model, likelihood=likelihood, start=start, reference=reference)
 
 
-def specify(
-    federation: Federation,
-    study: Study,
-    l2: float = 0.0,
-    shared_baseline: bool = False,
-    by_site: bool = False,
-) -> Model:
-    """Agree on the design with the sites and ask for its totals, in three exchanges. `by_site` is `agree`'s."""
+def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
+    """Agree on the design with the sites and ask for its totals, in three exchanges."""
     check_number("l2", l2, zero=True)
-    return specify_agreed(federation, agree(federation, study, by_site), l2, shared_baseline)
+    return specify_agreed(federation, agree(federation, study), l2, shared_baseline)
 
 
 def specify_agreed(federation: Federation, design: Design, l2: float, shared_baseline: bool) -> Model:

@@ -20,6 +20,8 @@ from fedkeel.vector import Vector
 MOST_FOR_HESSIAN = 1000
 """The parameters up to which a Hessian, then 8 MB, is a bearable message."""
 
+SMALL_SITES = "the small sites together"
+
 
 @dataclass(frozen=True)
 class TableRecipe(Recipe):
@@ -34,7 +36,7 @@ class TableRecipe(Recipe):
     outcome_centre: float = 0.0
     outcome_scale: float = 1.0
     held_out: tuple[str, ...] = ()
-    """Sites that give no rows."""
+    """Sites that give no rows. Those that may not be shown apart go only together, as `SMALL_SITES`."""
 
     @property
     def design(self) -> Design:
@@ -111,7 +113,7 @@ class TableRecipe(Recipe):
     def rows(self, source: Source) -> Any:
         """The site's rows, in the form that the objective takes. There may be none."""
         arrays = self.design.arrays(source)
-        if source.name in self.held_out:
+        if self.held_out and self.label(source) in self.held_out:
             arrays = arrays.take(slice(0))
         design = arrays.X[:, self.kept] if self.dropped else arrays.X
         design = design @ self.basis if self.mixes else design
@@ -121,8 +123,15 @@ class TableRecipe(Recipe):
         arrays = arrays._replace(X=design, weights=weight)
         return self.design.family.rows(arrays, self.outcome_centre, self.outcome_scale)
 
+    def shows(self, source: Source) -> bool:
+        """Whether the site's own figures may be given. That a real one has no rows would be such a figure."""
+        return source.stands_alone and (source.node.min_cell <= 1 or len(self.design.arrays(source).y) > 0)
+
+    def label(self, source: Source) -> str:
+        return source.name if self.shows(source) else SMALL_SITES
+
     def disclosure(self) -> Disclosure:
-        return Disclosure(self.design.study, self.design, self, apart="all" if self.held_out else None)
+        return Disclosure(self.design.study, self.design, self, apart="some" if self.held_out else None)
 
     def stand_in(self) -> Problem:
         one = np.ones(1)

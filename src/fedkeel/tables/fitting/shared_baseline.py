@@ -77,7 +77,7 @@ class ShareRisk(SourceTask):
     recipe: TableRecipe
 
     def disclosure(self, *message: Any) -> Disclosure:
-        cause = "a shared baseline sends event times, and sums at each of them"
+        cause = "--shared-baseline, unlike the default of one for each site, sends sums at every event time"
         return replace(self.recipe.disclosure(), shows_rows=cause)
 
     def client_times(self, source: Source) -> EventsSeen:

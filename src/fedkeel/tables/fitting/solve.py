@@ -11,7 +11,6 @@ import numpy as np
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import run
 from fedkeel.errors import InputError
-from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.auto import Auto
 from fedkeel.methods.base import Method
 from fedkeel.methods.newton import Newton
@@ -20,7 +19,7 @@ from fedkeel.tables.fitting.iterate import REACHED, Iterate
 from fedkeel.tables.fitting.model import Model, conditioned
 from fedkeel.tables.fitting.separation import SeparationTest, on_plateau
 
-Status = Literal["converged", "separated", "diverged", "drifted", "budget"]
+Status = Literal["converged", "separated", "diverged", "drifted", "budget", "steep"]
 
 AT_REST = 1e-12
 """The share of a run's first move below which it has settled."""
@@ -36,8 +35,6 @@ class Solution:
     status: Status
     unbounded: np.ndarray
     """Columns: the directions along which the likelihood rises for ever."""
-    ledger: Ledger
-    """Of `run` and of any run that went on from it."""
 
     @property
     def params(self) -> np.ndarray:
@@ -53,7 +50,10 @@ def solve(
     stop_if_separated: bool = True,
     **options: Any,
 ) -> Solution:
-    """Run `method`: by default Newton, or Auto for a wide model. `options` are those of `fk.run`."""
+    """Run `method`: by default Newton, or Auto for a wide model. `options` are those of `fk.run`.
+
+    The cost goes on the federation's ledger.
+    """
     method = method or (Auto() if model.recipe.wide else Newton())
     if newton := isinstance(method, Newton):  # which takes the same steps in any basis
         model = conditioned(model, model.reference)
@@ -62,25 +62,32 @@ def solve(
         method = replace(method, tolerance=method.tolerance or REACHED, no_minimum=separation.after_step)
     with gram.threads_for(model.totals.rows, model.recipe.size) if newton else contextlib.nullcontext():
         result = _run(model, method, options)
-        end, ledger = Iterate.at(model, result.params, errors), result.ledger
+        end = Iterate.at(model, result.params, errors)
     if isinstance(method, Newton):  # a result must not hold on to the sites' tables through the test
         result = replace(result, method=replace(method, no_minimum=None))
     if not end.finite:
-        return Solution(result, end, "diverged", separation.unbounded, ledger)
+        return Solution(result, end, "steep" if end.steep else "diverged", separation.unbounded)
     if newton or model.recipe.wide:
         unbounded = separation.at_end(end)
     else:  # Newton tells whether a plateau goes on for ever
         unbounded = (solve(model, progress=False) if on_plateau(end) else separation).unbounded
     if unbounded.size:
-        return Solution(result, end, "separated", unbounded, ledger)
+        return Solution(result, end, "separated", unbounded)
     if newton and result.status == "converged" and end.step is not None:
         # The curvature at the answer may call for another basis than that at the start did.
         moved = replace(model, start=end.params + end.step)
         if (rebased := conditioned(moved, end.hessian)) is not moved:
             further = _run(rebased, Newton(REACHED), {"progress": False})
-            end, ledger = Iterate.at(rebased, further.params, errors), ledger.plus(further.ledger)
-    status = "converged" if end.distance <= REACHED else _shortfall(result, end.distance)
-    return Solution(result, end, status, unbounded, ledger)
+            end = Iterate.at(rebased, further.params, errors)
+    if end.distance <= REACHED:
+        return Solution(result, end, "converged", unbounded)
+    # A search for a shorter step stops at the edge of the models at which real sites answer.
+    at_edge = newton and model.likelihood.federation.engine and _steep_ahead(end)
+    return Solution(result, end, "steep" if at_edge else _shortfall(result, end.distance), unbounded)
+
+
+def _steep_ahead(end: Iterate) -> bool:
+    return end.steep or (end.step is not None and Iterate.at(end.model, end.params + end.step).steep)
 
 
 def _run(model: Model, method: Method, options: dict[str, Any]) -> Result:
@@ -94,9 +101,12 @@ def _run(model: Model, method: Method, options: dict[str, Any]) -> Result:
         options = {"rest": AT_REST, **options}  # further rounds would only add to the cost
     if model.shared_baseline and options.get("checkpoint"):
         raise InputError("a fit with a shared baseline takes a few exchanges and keeps no checkpoint")
-    if model.likelihood.federation.engine:
+    if (federation := model.likelihood.federation).engine:
         options = {**options, "eval_every": 0}  # an evaluation of the loss would cost an exchange
-    return run(model.problem(), method, **{"rounds": OTHER_ROUNDS, "verify": False, **options})
+    result = run(model.problem(), method, **{"rounds": OTHER_ROUNDS, "verify": False, **options})
+    if not model.shared_baseline:  # whose runs reach the sites through the federation
+        federation.ledger = federation.ledger.plus(result.ledger)
+    return result
 
 
 def _shortfall(result: Result, distance: float) -> Status:

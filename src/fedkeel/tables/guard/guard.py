@@ -1,5 +1,6 @@
 """The guard of a real site's table. It judges what a task declares, before the task runs."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -51,7 +52,7 @@ class TableGuard(Guard):
         dry: bool,
     ) -> None:
         super().__init__(sources, pool, {} if dry else admitted, dry)
-        self.memory, self.node = memory, next(iter(sources.values())).node
+        self.memory, self.node = memory.draft() if dry else memory, next(iter(sources.values())).node
         self.node.begin(ALL_SITES if pool.secure else pool.name, pool.limits.min_cell)
 
     @property
@@ -110,6 +111,8 @@ class TableGuard(Guard):
                     "the request shows hospitals apart, and one of them is too small or too uneven for that"
                 )
             self.node.hidden = self.sources.keys() - (admitted.alone or set())
+        if disclosure.batch:
+            self.check_batch(disclosure.batch, len(design.parameter_names(design.columns)))
         if disclosure.clustered:
             yield from self._check_clusters(design)
 
@@ -198,8 +201,14 @@ class TableGuard(Guard):
         apart = {name: admission.patients[mask] for name, mask in own.items() if admission.stands_alone(mask)}
         hidden = yield from self.pool.total(len(own) - len(apart))
         trial = yield from admission.trial(kept, apart)
-        if trial.reason:
-            raise Refusal("the hospitals' own figures, with the totals, would expose a patient")
+        if trial.reason:  # the totals less those shown would give too few patients, so the smallest join them
+            sizes = yield from self.pool.total(Counter((len(p), name) for name, p in apart.items() if len(p)))
+            smallest, joining = [name for _, name in sorted(sizes)], 0
+            while trial.reason:
+                if (joining := 2 * joining or 1) >= len(smallest):
+                    raise Refusal("the hospitals' own figures, with the totals, would expose a patient")
+                apart = {name: rows for name, rows in apart.items() if name not in smallest[:joining]}
+                trial, hidden = (yield from admission.trial(kept, apart)), hidden + 1
         self._remember(Release(trial.new, self._excluded(design.study)))
         return admitted._replace(alone=frozenset(apart), all_alone=not hidden)
 
@@ -217,7 +226,7 @@ class TableGuard(Guard):
             )
 
     def _remember(self, release: Release) -> None:
-        if release.summed and not self.dry:
+        if release.summed:
             self.memory.add(release)
 
     def is_steep(self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None) -> Pooling[bool]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hmac
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class ReleaseMemory:
     """It is as sensitive as the table. Nothing but deleting `folder` clears it."""
 
     def __init__(self, folder: Path, secret: bytes) -> None:
-        self.folder, self.secret = folder, secret
+        self.folder, self.secret, self._lasting = folder, secret, True
         folder.mkdir(mode=0o700, exist_ok=True)
         stored = map(self._read, sorted(folder.glob("release-*")))
         self.releases = [
@@ -75,6 +76,12 @@ class ReleaseMemory:
             self._numbers = sheet, numbers
         return self._numbers[1]
 
+    def draft(self) -> ReleaseMemory:
+        """A copy for a dry run, which writes nothing."""
+        draft = copy.copy(self)
+        draft.releases, draft._lasting = list(self.releases), False
+        return draft
+
     def add(self, release: Release) -> None:
         """On the disk before anything is sent."""
         if self._saved is not self.patients:
@@ -93,7 +100,8 @@ class ReleaseMemory:
         return np.random.default_rng(int.from_bytes(self.keyed(b"lots"))).random(len(self))
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        storage.write(self.folder / name, wire.encode((FORMAT, content)), private=True)
+        if self._lasting:
+            storage.write(self.folder / name, wire.encode((FORMAT, content)), private=True)
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:

@@ -59,6 +59,8 @@ def record(fit: Estimates) -> dict[str, Any]:
         "cautions": fit.cautions,
         "method": fit.method,
         "engine": fit.engine,
+        "secure_sums": fit.secure_sums,
+        "refused": fit.refused,
         "sites": len(fit.sites),
         "excluded_sites": fit.excluded_sites,
         "rows": fit.rows,

@@ -27,7 +27,7 @@ class Estimates:
     family: str
     l2: float
     status: str
-    """Either "converged", or why not: "separated", "diverged", "drifted" or "budget"."""
+    """Either "converged", or why not: "separated", "diverged", "drifted", "budget" or "steep"."""
     message: str
     description: list[str]
     """What a reader of the coefficients must know, a sentence each."""
@@ -46,6 +46,10 @@ class Estimates:
     unbounded: list[str] = field(default_factory=list)
     """The coefficients that have no finite estimate."""
     excluded_sites: list[str] = field(default_factory=list)
+    secure_sums: bool = False
+    """Whether the sites added their replies before anyone read them."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """Each extra that real sites refused, such as "curves", with their reason."""
     run: Result | None = None
     """The method's run, on standardised columns. A loaded model has none, nor any of what follows."""
     by_site: pd.DataFrame | None = None

@@ -24,6 +24,17 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
             "outcome. Join a rare level only to one that means nearly the same, and keep confounders. For "
             "prediction, a ridge penalty with --l2 gives finite estimates, but no tests."
         )
+    if solution.status == "steep":
+        cure = "take a smaller --step, or leave out --method"
+        if method == "Newton":
+            cure = (
+                "look for a term that predicts the outcome almost perfectly and leave it out, or for a far "
+                "outlier and cap its column with minimum(x, limit)"
+            )
+        return (
+            f"{method} led to a model so steep that one patient would carry the sums, and the sites held "
+            f"them back: {cure}."
+        )
     if solution.status == "diverged":
         cause = (
             run.message

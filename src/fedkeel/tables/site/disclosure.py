@@ -39,6 +39,8 @@ class Disclosure:
     """Its hospitals' own figures: of all, or of those for which `source.stands_alone` holds."""
     clustered: bool = False
     """It sums the squares of each hospital's own sums."""
+    batch: int = 0
+    """The rows of the batches that a run will draw, for a dry run to judge."""
     others: tuple["Disclosure", ...] = ()
     """Further designs on which it sums."""
     shows_rows: str = ""

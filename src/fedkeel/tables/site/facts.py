@@ -3,9 +3,9 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from fedkeel.tables.counts import Counts, joined, no_counts, parted, summed
+from fedkeel.tables.counts import Counts, joined, parted, summed
 from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.flow import NOTABLE_SITE
 from fedkeel.tables.site.columns import Levels
@@ -19,18 +19,22 @@ LEAST_CLASS = 3  # rows, under which a class of the outcome is taken for a slip
 class Facts:
     """A `node` or `site` is the label that it is shown as. Where no unit is named, nodes are counted."""
 
-    nodes: Counts = no_counts()
-    numbers: Counts = no_counts()  # node → rows that hold a number
-    texts: Counts = no_counts()  # node → rows that hold text
-    traits: Counts = no_counts()  # no levels, mixed, measured, undeclared, identifier (rows), rare
-    levels: Counts = no_counts()  # level → rows
-    votes: Counts = no_counts()  # spelling of a level
-    places: Counts = no_counts()  # one level, or two neighbours, each with its place in a declared order
-    apart: Counts = no_counts()  # number whose spellings are different levels
-    values: Counts = no_counts()  # (node, value) → rows, where it has only a few values
-    uncoded: Counts = no_counts()  # node that has more
-    pairs: Counts = no_counts()  # (site, value, value) → rows, where it has exactly two
-    wide: Counts = no_counts()  # site that has more than two
+    nodes: Counts = field(default_factory=Counter)
+    numbers: Counts = field(default_factory=Counter)  # node → rows that hold a number
+    texts: Counts = field(default_factory=Counter)  # node → rows that hold text
+    traits: Counts = field(
+        default_factory=Counter
+    )  # no levels, mixed, measured, undeclared, identifier (rows), rare
+    levels: Counts = field(default_factory=Counter)  # level → rows
+    votes: Counts = field(default_factory=Counter)  # spelling of a level
+    places: Counts = field(
+        default_factory=Counter
+    )  # one level, or two neighbours, each with its place in a declared order
+    apart: Counts = field(default_factory=Counter)  # number whose spellings are different levels
+    values: Counts = field(default_factory=Counter)  # (node, value) → rows, where it has only a few values
+    uncoded: Counts = field(default_factory=Counter)  # node that has more
+    pairs: Counts = field(default_factory=Counter)  # (site, value, value) → rows, where it has exactly two
+    wide: Counts = field(default_factory=Counter)  # site that has more than two
 
     @classmethod
     def of_levels(cls, column: Levels) -> "Facts":

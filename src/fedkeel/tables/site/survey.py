@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedkeel.tables.counts import Counts, joined, no_counts
+from fedkeel.tables.counts import Counts, joined
 from fedkeel.tables.families import FAMILIES
 from fedkeel.tables.files.cells import tidy
 from fedkeel.tables.flow import count_flows
@@ -36,21 +36,31 @@ _BAND = re.compile(r"\(?\d{1,3}(\.\d+)? ?(-|–|to|, ) ?\d{1,3}(\.\d+)?\D*")  # 
 class Survey:
     """A `node` or `site` is the label that it is shown as. Where no unit is named, nodes are counted."""
 
-    flows: Counts = no_counts()
-    nodes: Counts = no_counts()  # taking part, with rows, unplaced (rows that name no site)
-    site_column: Counts = no_counts()
-    lacks: Counts = no_counts()  # column that the study mentions but no row needs, and that is not there
-    notes: Counts = no_counts()  # (node, note)
-    facts: Counts = no_counts()  # by the variable's place in the formula
-    spikes: Counts = no_counts()  # by column; the verdicts take their place before they leave
-    verdicts: Counts = no_counts()  # (column, advice on its spike)
-    uniform: Counts = no_counts()  # site whose own intercept would be infinite, unless it is a mean
-    classes: Counts = no_counts()  # (site, class), under site intercepts
-    rules: Counts = no_counts()  # rule that was tried
-    applied: Counts = no_counts()  # rule → rows that it changed
-    stand_ins: Counts = no_counts()  # (node, name, the table's own name for that column)
-    namesakes: Counts = no_counts()  # other column, whose name differs as little from one that is used
-    least: Counts = no_counts()  # threshold under which counts were hidden
+    flows: Counts = field(default_factory=Counter)
+    nodes: Counts = field(
+        default_factory=Counter
+    )  # taking part, with rows, unplaced (rows that name no site)
+    site_column: Counts = field(default_factory=Counter)
+    lacks: Counts = field(
+        default_factory=Counter
+    )  # column that the study mentions but no row needs, and that is not there
+    notes: Counts = field(default_factory=Counter)  # (node, note)
+    facts: Counts = field(default_factory=Counter)  # by the variable's place in the formula
+    spikes: Counts = field(
+        default_factory=Counter
+    )  # by column; the verdicts take their place before they leave
+    verdicts: Counts = field(default_factory=Counter)  # (column, advice on its spike)
+    uniform: Counts = field(
+        default_factory=Counter
+    )  # site whose own intercept would be infinite, unless it is a mean
+    classes: Counts = field(default_factory=Counter)  # (site, class), under site intercepts
+    rules: Counts = field(default_factory=Counter)  # rule that was tried
+    applied: Counts = field(default_factory=Counter)  # rule → rows that it changed
+    stand_ins: Counts = field(default_factory=Counter)  # (node, name, the table's own name for that column)
+    namesakes: Counts = field(
+        default_factory=Counter
+    )  # other column, whose name differs as little from one that is used
+    least: Counts = field(default_factory=Counter)  # threshold under which counts were hidden
 
 
 @dataclass(frozen=True)
@@ -120,7 +130,7 @@ class Surveyor:
         return survey, {name: sums for name, (_, sums) in spikes.items()}
 
     def _facts(self, rows: Rows, factor: Factor, category: bool | None, notes: list[str]) -> Facts:
-        """The facts of one variable on rows that have it. `category` is None where its cells are to decide."""
+        """The facts of one variable on rows that have it. `category` is None where its cells decide."""
         if factor.basis or syntax.scaled_in(factor.code):
             return self._counted(rows, Facts(), 0, None)
         category = factor.category or category

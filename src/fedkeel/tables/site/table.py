@@ -212,7 +212,7 @@ class Table:
 
     @functools.cached_property
     def complete(self) -> Rows:
-        """The rows to use: chosen, with every needed value, of common levels, and at no site that is set aside."""
+        """The rows to use: chosen, complete, of common levels, and at no site that is set aside."""
         rows = self._of_common_levels
         return (
             Rows(self, rows.positions[~self.at_sites(self._aside)[rows.positions]]) if self._aside else rows

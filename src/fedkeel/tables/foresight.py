@@ -1,0 +1,113 @@
+"""What real sites would refuse of a fit or a baseline table, found without releasing or spending anything."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedkeel.deploy.analyst.session import Refused
+from fedkeel.engines.federation import Federation, SourceTask
+from fedkeel.methods.base import Method
+from fedkeel.tables.agree.agreement import drafted
+from fedkeel.tables.analyses.by_site import FitAlone
+from fedkeel.tables.analyses.nested import rival_study
+from fedkeel.tables.describe.plan import agree_plan
+from fedkeel.tables.describe.tally import AskTally
+from fedkeel.tables.fit import Analysis
+from fedkeel.tables.fitting.likelihood import Total
+from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.fitting.shared_baseline import ShareRisk
+from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.site.source import Source
+from fedkeel.tables.study import Study, names_of
+
+WHOLE = ""
+"""In place of an extra's name, for the request itself."""
+
+Foreseen = dict[str, Refused]
+
+
+@dataclass(frozen=True)
+class InTurn(SourceTask):
+    """Declares several tasks, so that the guard judges each with the memory of those before it."""
+
+    tasks: tuple[SourceTask, ...]
+
+    def disclosure(self) -> Disclosure:
+        each = tuple(task.disclosure() for task in self.tasks)
+        return Disclosure(each[0].study, others=each)
+
+    def client(self, source: Source) -> Total:
+        return Total(0)
+
+
+@dataclass(frozen=True)
+class Fitting(SourceTask):
+    """Declares what the exchanges of a fit will."""
+
+    recipe: TableRecipe
+    clustered: bool = False
+    sampled: bool = False
+    batch: int = 0
+
+    def disclosure(self) -> Disclosure:
+        apart = "all" if self.sampled else None
+        return replace(self.recipe.disclosure(), clustered=self.clustered, apart=apart, batch=self.batch)
+
+
+def foresee_fit(
+    federation: Federation,
+    study: Study,
+    analysis: Analysis,
+    method: Method | None,
+    running: Mapping[str, Any],
+) -> Foreseen:
+    """The refusal of the fit, or else those of its extras by name."""
+    work = method and method.local_work
+    try:
+        recipe = _recipe(federation, study)
+        sampled = (running.get("clients_per_round") or len(federation.names)) < len(federation.names)
+        sampled |= bool(work and work.selects_client)
+        passed: list[SourceTask] = [ShareRisk(recipe)] * analysis.shared_baseline
+        passed.append(Fitting(recipe, analysis.errors == "cluster", sampled, (work and work.batch_size) or 0))
+        federation.foresee(InTurn(tuple(passed)).client)
+    except Refused as refusal:
+        return {WHOLE: refusal}
+    foreseen = {}
+    for name, tasks in _extras(federation, recipe, analysis):
+        try:
+            together = [*passed, *tasks()]
+            federation.foresee(InTurn(tuple(together)).client)
+            passed = together
+        except Refused as refusal:
+            foreseen[name] = refusal
+    return foreseen
+
+
+def _recipe(federation: Federation, study: Study) -> TableRecipe:
+    return TableRecipe(drafted(federation, study).for_sites.json)
+
+
+def _extras(
+    federation: Federation, recipe: TableRecipe, analysis: Analysis
+) -> Iterator[tuple[str, Callable[[], Sequence[SourceTask]]]]:
+    """In the order in which a fit asks for them."""
+    study, clustered = recipe.design.study, analysis.errors == "cluster"
+    if analysis.against:
+        rival = rival_study(study, analysis.against)
+        yield "against", lambda: [Fitting(_recipe(federation, rival), clustered)]
+    if analysis.by_site:
+        yield "by_site", lambda: [FitAlone(recipe)]
+    if analysis.validate:
+        yield "validation", lambda: [FitAlone(recipe)]
+
+
+def foresee_describe(
+    federation: Federation, study: Study, by: str | None, variables: Any, suppress_below: int
+) -> Foreseen:
+    try:
+        study = study.excluding(federation.silent)
+        plan, *_ = agree_plan(federation, study, by, names_of(variables), suppress_below)
+        federation.foresee(InTurn((AskTally(plan.json),)).client)
+    except Refused as refusal:
+        return {WHOLE: refusal}
+    return {}
