@@ -103,4 +103,7 @@ def outcomes(data, name):
 if __name__ == "__main__":
     for name in sys.argv[2:] or TABLES:
         for formula, where, withheld, distance in outcomes(Path(sys.argv[1]), name):
-            print(f"{name:9}{withheld:3} withheld, {distance:7.1e} SE off: {formula}", f"[{where}]" * bool(where))
+            print(
+                f"{name:9}{withheld:3} withheld, {distance:7.1e} SE off: {formula}",
+                f"[{where}]" * bool(where),
+            )

@@ -160,4 +160,4 @@ def network_of(folder, tables, **settings):
 def refusal(network, formula=FORMULA, **options):
     with pytest.raises(Refused) as refused:
         fk.fit(formula, network.connect(), **options)
-    return {site: "; ".join(reasons) for site, reasons in refused.value.reasons.items()}
+    return "; ".join(refused.value.causes)

@@ -8,7 +8,12 @@ from deploy.simulated import AsGiven, Network, logistic_sites
 
 import fedkeel as fk
 
-CALL = {"method": fk.Scaffold(step=0.1, local_steps=3, batch_size=8), "rounds": 9, "clients_per_round": 2, "eval_every": 0}
+CALL = {
+    "method": fk.Scaffold(step=0.1, local_steps=3, batch_size=8),
+    "rounds": 9,
+    "clients_per_round": 2,
+    "eval_every": 0,
+}
 
 
 class Killed(Exception):

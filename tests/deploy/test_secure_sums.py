@@ -47,7 +47,9 @@ def test_every_method_runs_on_totals_alone(method, tmp_path):
     remote = network.problem()
     network.record = []
     there = fk.run(remote, method, rounds=4)
-    np.testing.assert_allclose(there.params, fk.run(problem, method, rounds=4, engine="eager").params, rtol=1e-9)
+    np.testing.assert_allclose(
+        there.params, fk.run(problem, method, rounds=4, engine="eager").params, rtol=1e-9
+    )
     replies = [wire.decode(Envelope.unpack(reply).body) for reply in network.record[1::2]]
     assert all(isinstance(reply, Masked) for reply in replies)
 
@@ -127,7 +129,9 @@ def test_sites_that_allow_their_own_figures_come_and_go_alone(tmp_path):
     problem, method = logistic_sites(), fk.FedAvg(step=0.5, local_steps=2)
     remote = secure(problem, tmp_path, Limits(own_figures=True)).problem()
     for sampled in (1, 2):
-        there, here = (fk.run(each, method, rounds=5, clients_per_round=sampled) for each in (remote, problem))
+        there, here = (
+            fk.run(each, method, rounds=5, clients_per_round=sampled) for each in (remote, problem)
+        )
         np.testing.assert_allclose(there.params, here.params)
 
 
@@ -175,7 +179,9 @@ class Hub:
 
     def call(self, client="client", present=None, x=0.0, memory=None, indices=None):
         start, present = self.problem.start, self.sites.names if present is None else present
-        work = wire.encode(Work(Prying(), client, (start.like(np.full(start.size, x)),), np.uint32(0), [], Prying()))
+        work = wire.encode(
+            Work(Prying(), client, (start.like(np.full(start.size, x)),), np.uint32(0), [], Prying())
+        )
         indices = {name: place for place, name in enumerate(indices or present)}
         run = Run(AsGiven(), indices, 1.0, memory)
         return Call(np.frombuffer(work, np.uint8), run, meeting=self.sites.meeting, present=list(present))
@@ -187,7 +193,9 @@ class Hub:
 
 
 def total(replies):
-    return from_share(functools.reduce(Share.plus, (wire.decode(reply.body).share for reply in replies))).value
+    return from_share(
+        functools.reduce(Share.plus, (wire.decode(reply.body).share for reply in replies))
+    ).value
 
 
 def test_the_hub_reads_the_total_and_no_smaller_sum(tmp_path):

@@ -66,7 +66,10 @@ def test_the_default_method_trains_with_a_quorum(train, capsys):
 
 def test_a_site_with_another_model_is_named(train, capsys):
     assert train(f"{SCAFFOLD} --engine flower", width="len(files[0].stem)") == 2
-    assert "site york: its model has other parameters, or other frozen weights, than that of leeds" in capsys.readouterr().err
+    assert (
+        "site york: its model has other parameters, or other frozen weights, than that of leeds"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_site_of_two_rows_does_not_train(train, capsys):

@@ -98,7 +98,9 @@ def test_each_page_has_its_sections(seen):
     assert headings("fit") == "Coefficients | Each site's own estimate | Validation | Convergence | Rows"
     assert "Survival | Proportional hazards" in headings("cox")
     assert headings("run") == "Held-out scores | Convergence | Diagnostics | Sites"
-    assert headings("stability") == "From the start | Convergence | Diagnostics | Stability map | Modes | Sites"
+    assert (
+        headings("stability") == "From the start | Convergence | Diagnostics | Stability map | Modes | Sites"
+    )
     assert headings("comparison") == "At equal budgets | Tuning | Each site alone | All runs"
 
 

@@ -165,4 +165,6 @@ def version_name(session: str, number: int) -> str:
 
 def printable(text: str) -> str:
     """Text from the other side, made harmless to a terminal and to a log's layout."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
