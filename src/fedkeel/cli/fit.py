@@ -28,6 +28,8 @@ class AnalysisOptions:
     """A ridge penalty on the mean loss over standardised columns. It spares intercepts."""
     errors: Literal["classical", "robust", "cluster"] | None = None
     """For all tests and curves; cluster is by site. Fractional weights make Cox's robust by default."""
+    firth: bool = False
+    """Firth's correction, which keeps a binomial or Poisson fit finite under separation."""
     shared_baseline: bool = False
     """One Cox baseline hazard for all sites. It reveals their event times."""
     against: str | None = None
@@ -74,7 +76,8 @@ def fit(
     Args:
         files: One table per site, or one table with --site.
         formula: Such as "disease ~ age + C(cp)" or "Surv(time, event) ~ age + strata(sex)".
-        family: Such as poisson. By default binomial for two values, multinomial for more texts, cox for
+        family: Such as poisson, negative_binomial or ordinal.
+            By default binomial for two values, multinomial for more texts, cox for
             Surv(…), and gaussian for other numbers.
         out: A folder for the saved model, its tables as CSV, and report.html.
         json: Print one JSON object in place of the tables.

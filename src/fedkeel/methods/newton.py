@@ -46,16 +46,21 @@ class Newton(Method):
             goes on until rounding stops it.
         no_minimum: `no_minimum(x, step)` is asked after each step, and ends the run if it can show that
             the loss falls for ever. It is no setting: it stays at the server, and out of checkpoints.
+        longest_step: the most that a step may move a coordinate, for a loss with a plateau on which a long
+            step could land. It stays at the server too.
     """
 
     tolerance: float = 0
     no_minimum: InitVar[Callable[[np.ndarray, np.ndarray], bool] | None] = None
+    longest_step: InitVar[float | None] = None
 
     adaptive: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
 
-    def __post_init__(self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None) -> None:
-        vars(self)["no_minimum"] = no_minimum
+    def __post_init__(
+        self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None, longest_step: float | None
+    ) -> None:
+        vars(self).update(no_minimum=no_minimum, longest_step=longest_step)
         check_number("tolerance", self.tolerance, zero=True)
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
@@ -82,6 +87,8 @@ class Newton(Method):
         observed: Observed = {}
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
         direction = -x.like(solve(hessian, gradient.flat()))
+        if longest := vars(self).get("longest_step"):
+            direction = direction / max(np.abs(direction.flat()).max() / longest, 1)
         slope, length = gradient.dot(direction), np.abs(direction.flat()).max()
         if direction.square() <= rounding**1.5 * (x.square() + rounding**2 * first_square):
             return state, observed | {"converged": True}

@@ -115,6 +115,10 @@ class Linear(Objective):
         curvatures = self._weighted(self._curvatures(x, batch), batch, weights)
         return self._ridged(gram(batch.design, curvatures), weights)
 
+    def information(self, x: Vector, batch: LinearRows) -> np.ndarray:
+        """The Hessian's mean over outcomes, where a family's standard errors are taken from that."""
+        return self.hessian(x, batch, None)
+
     def score_products(self, x: Vector, batch: LinearRows) -> np.ndarray:
         """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
         return gram(batch.design, self._row_scores(x, batch) ** 2)

@@ -1,11 +1,17 @@
 """A row's loss as a function of its linear predictor, under any link."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedkeel.vector import namespace
+
+
+def softplus(value: Any) -> Any:
+    """log(1 + exp(value)), without overflow."""
+    xp = namespace(value)
+    return xp.log1p(xp.exp(-xp.abs(value))) + xp.maximum(value, 0)
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,18 @@ class RowLoss:
     def curvature(self, predictor: Any, y: Any) -> Any:
         """The loss's second derivative in the predictor."""
         raise NotImplementedError
+
+    def third(self, predictor: Any, y: Any) -> Any:
+        """The third derivative, which random effects and Firth's correction need."""
+        raise NotImplementedError
+
+    def fourth(self, predictor: Any, y: Any) -> Any:
+        """The fourth derivative, which Firth's correction needs."""
+        raise NotImplementedError
+
+    def given(self, shape: np.ndarray) -> Self:
+        """This loss at those values of its own parameters, if it has any."""
+        return self
 
 
 class Squared(RowLoss):
@@ -68,6 +86,14 @@ class Logistic(RowLoss):
     def curvature(self, predictor: Any, y: Any) -> Any:
         return self.mean(predictor) * self.mean(-predictor)
 
+    def third(self, predictor: Any, y: Any) -> Any:
+        mean = self.mean(predictor)
+        return mean * (1 - mean) * (1 - 2 * mean)
+
+    def fourth(self, predictor: Any, y: Any) -> Any:
+        variance = self.curvature(predictor, y)
+        return variance * (1 - 6 * variance)
+
 
 class LogLinear(RowLoss):
     name, outcomes = "poisson", "a count of at least 0"
@@ -82,6 +108,12 @@ class LogLinear(RowLoss):
         return self.mean(predictor) - y * predictor
 
     def curvature(self, predictor: Any, y: Any) -> Any:
+        return self.mean(predictor)
+
+    def third(self, predictor: Any, y: Any) -> Any:
+        return self.mean(predictor)
+
+    def fourth(self, predictor: Any, y: Any) -> Any:
         return self.mean(predictor)
 
 

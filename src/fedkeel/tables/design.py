@@ -29,6 +29,8 @@ from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study, reading_of
 from fedkeel.tables.times import merge_ties
 
+NEGATIVE_COUNT = "makes the successes or the failures negative. cbind takes those two, and not the trials"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -68,6 +70,7 @@ class Design(Record):
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     pooled_sites: tuple[str, ...] = ()  # all that take part, where a flow stands for several
+    trials_code: str | None = None  # of cbind(successes, failures), whose outcome is then their share
 
     @property
     def family(self) -> Family:
@@ -84,6 +87,12 @@ class Design(Record):
     def intercept(self) -> bool:
         """Whether column 0 is the intercept."""
         return bool(self.blocks) and not self.blocks[0].factors
+
+    @property
+    def absorbs_constants(self) -> bool:
+        """Whether a constant in every row's predictor is lost in an intercept, a baseline or thresholds."""
+        family = self.family
+        return self.intercept or family.has_baseline or family.has_thresholds or self.study.own_intercepts
 
     @property
     def site_term(self) -> str | None:
@@ -155,21 +164,30 @@ class Design(Record):
 
     def responses(self, rows: Rows) -> Arrays:
         """The arrays without X."""
-        weights = self.study.weights
         return Arrays(
             X=None,
             y=self._outcome(rows) if len(rows) else np.zeros(0),
-            weights=_at_least_zero(rows, syntax.quoted(weights), "weight") if weights else None,
+            weights=self._weights(rows),
             time=_at_least_zero(rows, self.time_code, "survival time") if self.time_code else None,
             offset=self._offset(rows),
             strata=self._strata(rows),
+        )
+
+    def _weights(self, rows: Rows) -> np.ndarray | None:
+        column = self.study.weights
+        weights = _at_least_zero(rows, syntax.quoted(column), "weight") if column else None
+        if self.trials_code is None:
+            return weights
+        return _at_least_zero(rows, self.trials_code, "number of trials") * (
+            1 if weights is None else weights
         )
 
     def _outcome(self, rows: Rows) -> np.ndarray:
         outcome, code = self.outcome, self.outcome_code
         if not outcome.levels:
             values = rows.numbers(code)
-            rows.require(self.family.row_loss.allows(values), code, self.family.out_of_range)
+            fault = NEGATIVE_COUNT if self.trials_code else self.family.out_of_range
+            rows.require(self.family.row_loss.allows(values), code, fault)
             return values
         codes = level_codes(rows, code, outcome.levels)
         return (

@@ -42,6 +42,7 @@ class Analysis:
 
     l2: float = 0.0
     errors: str | None = None
+    firth: bool = False
     shared_baseline: bool = False
     against: str | None = None
     by_site: bool | None = False
@@ -66,6 +67,7 @@ def fit(
     weights: str | None = None,
     *,
     errors: str | None = None,
+    firth: bool = False,
     shared_baseline: bool = False,
     against: str | None = None,
     by_site: bool = False,
@@ -81,7 +83,8 @@ def fit(
     Args:
         formula: such as "disease ~ age + C(cp)" or "Surv(time, event) ~ age + strata(sex)".
         data: a path or DataFrame per site, as a list or a dict; one table, with `site`; or a federation.
-        family: "gaussian", "binomial", "poisson", "multinomial" or "cox"; by default the outcome decides.
+        family: "gaussian", "binomial", "poisson", "negative_binomial", "multinomial", "ordinal" or "cox";
+            by default the outcome decides.
         site: the column that names each row's site.
         method: such as `fk.Scaffold(step=1, local_steps=10)`. By default Newton, or Auto for a wide model.
         l2: a ridge penalty on the mean loss over standardised columns. It spares intercepts.
@@ -91,6 +94,7 @@ def fit(
         weights: the column of row weights.
         errors: "classical", "robust", or "cluster" for errors clustered by site. They apply to every test and
             curve. The default is classical, but robust for survival with fractional weights, as in R.
+        firth: Firth's correction, which keeps a binomial or Poisson fit finite under separation.
         shared_baseline: one Cox baseline hazard for all sites, which reveals their event times.
         against: a smaller formula to test this one against. Both then use the rows complete for both.
         by_site: add each site's own estimates and their heterogeneity.
@@ -108,6 +112,7 @@ def fit(
     analysis = Analysis(
         l2=l2,
         errors=errors,
+        firth=firth,
         shared_baseline=shared_baseline,
         against=against,
         by_site=by_site,
@@ -135,7 +140,10 @@ def fit_study(
     federation: Federation, study: Study, analysis: Analysis, method: Method | None = None, **running: Any
 ) -> Fit:
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
-    before, study = federation.ledger, study.excluding(federation.silent)
+    before, study = (
+        federation.ledger,
+        dataclasses.replace(study, firth=analysis.firth).excluding(federation.silent),
+    )
     model = specify(federation, study, analysis.l2, analysis.shared_baseline)
     errors = inference.chosen_errors(model, analysis.errors)
     _check(model, analysis)
@@ -195,7 +203,7 @@ def _estimates(
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
         "df": inference.degrees_of_freedom(model, errors),
-        "statistics": inference.statistics(model, solution.end.terms),
+        "statistics": inference.all_statistics(model, solution),
     }
     if analysis.against:
         with refused.catching("against"):

@@ -49,6 +49,7 @@ class Study(Record):
     case_sensitive: tuple[str, ...] = ()
     reading: Reading = field(default_factory=Reading)
     format_1: bool = False  # cells mean what they meant when a model of that format was fitted
+    firth: bool = False
     own_intercepts: bool = False
     """Each site solves for its intercept and keeps it, and under a stated family sets itself aside."""
     kept_levels: tuple[tuple[str, tuple[str, ...]], ...] = ()

@@ -168,9 +168,7 @@ def _standardised(design: Design, sums: Sums) -> Design:
         )
     scales[scales <= 1e-13 * np.abs(centres)] = 1
     # Centring needs an intercept or a baseline hazard to absorb it, and would fill a sparse matrix.
-    centres *= not design.sparse and (
-        design.intercept or bool(design.time_code) or design.study.own_intercepts
-    )
+    centres *= not design.sparse and design.absorbs_constants
     centres[: design.intercept] = 0
     flows: list[Flow] = [
         replace(flow, used=used, withheld=flow.used - used)

@@ -46,6 +46,12 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
         raise InputError(
             "a survival model has no intercepts; by default each site has its own baseline hazard"
         )
+    thresholds = family_of(study.family, outcome.kind).has_thresholds
+    if study.site_intercepts and thresholds:
+        raise InputError(
+            "an ordinal model has thresholds in place of intercepts; to let the sites differ, add (1 | site) "
+            "to the formula in place of --site-intercepts"
+        )
     if study.own_intercepts:
         notes.append("Each site has an intercept of its own, which it solved for and did not send")
         if any(flow.aside and not flow.set_aside for flow in flows):
@@ -57,8 +63,8 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
             _check_classes(sites, survey, outcome, study.keeps_case(formula.outcome.column or ""))
         terms.insert(sum(len(term) == 1 for term in terms), (len(factors),))
         factors.append(Factor(f"C({site_column or 'site'})", SITE, True, None, sites[0], sites))
-    # Where a baseline hazard or the sites' own intercepts replace the intercept, categories lose a level too.
-    absorbed = survival or study.own_intercepts
+    # Whatever takes the intercept's place, a category loses a level as it would beside one.
+    absorbed = survival or study.own_intercepts or thresholds
     blocks = lay_out(factors, terms, formula.intercept or absorbed)[absorbed:]
     names = column_names(factors, blocks)
     columns = tuple(name for block in names for name in block)
@@ -90,6 +96,7 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
         outcome=outcome,
         outcome_code=formula.outcome.code,
         time_code=formula.time,
+        trials_code=formula.trials,
         offset_codes=formula.offsets,
         factors=tuple(factors),
         strata_factors=strata,

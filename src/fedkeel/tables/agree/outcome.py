@@ -1,6 +1,8 @@
 """The outcome that the sites agree on: its kind, its levels, and which of them is the event."""
 
+import itertools
 import math
+import re
 
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.levels import codings_in_words, find_level, pooled_levels, value_pairs
@@ -14,6 +16,7 @@ from fedkeel.tables.site.facts import LEAST_CLASS, Facts
 from fedkeel.tables.site.keys import in_order, key_of
 from fedkeel.tables.study import Study
 
+MOST_ORDERED = 100
 _HAPPENED = {"1", "t", "yes", "y", "event", "dead", "death", "died", "deceased"}
 _CENSORED = {"0", "f", "no", "n", "noevent", "censored", "alive", "living", "survived"}
 
@@ -23,6 +26,10 @@ def agree_outcome(formula: Formula, facts: Facts, study: Study, notes: list[str]
     name, kinds = factor.name, FAMILIES[family].kinds if family else ()
     if ("survival" in kinds) != bool(formula.time) and family is not None:
         raise InputError("--family cox and an outcome written Surv(time, event) go only with each other")
+    if formula.trials:
+        if family and "proportion" not in kinds:
+            raise InputError(f"cbind(successes, failures) is a binomial outcome; leave out --family {family}")
+        return Outcome("proportion", name)
     categorical = bool(facts.levels)
     if "number" in kinds:
         if categorical:
@@ -46,6 +53,8 @@ def agree_outcome(formula: Formula, facts: Facts, study: Study, notes: list[str]
         first = find_level(factor.reference, values, name)
         values = (first, *(value for value in values if value != first))
     if "levels" in kinds and len(values) > 1:
+        if FAMILIES[str(family)].has_thresholds:
+            _check_order(formula, facts, values)
         return Outcome("levels", name, values)
     if formula.time and len(values) == 1:
         return Outcome("survival", name, values, _only_status(values[0], name, study))
@@ -93,6 +102,25 @@ def agree_outcome(formula: Formula, facts: Facts, study: Study, notes: list[str]
             "If that is a slip, correct it with --recode; if it is a real class, ask for --family multinomial"
         )
     return Outcome("levels", name, values)
+
+
+def _check_order(formula: Formula, facts: Facts, values: tuple[str, ...]) -> None:
+    """The alphabet's order of mild, moderate, none and severe would give a wrong model without a sign."""
+    name, declared = formula.outcome.name, facts.places and not facts.traits["undeclared"]
+    if formula.outcome.reference is not None:
+        raise InputError(f"{name}: an ordinal outcome has no reference level; list its levels in their order")
+    if len(values) > MOST_ORDERED:
+        raise InputError(
+            f"{name} has {len(values):,} levels, and an ordinal model takes up to {MOST_ORDERED}; "
+            "use --family gaussian for a measurement"
+        )
+    leading = [to_number(re.split(r"[^-\d.]|(?<=\d)-", value)[0]) for value in values]  # as in 1_mild
+    if not (formula.outcome.levels or declared or all(a < b for a, b in itertools.pairwise(leading))):
+        column = formula.outcome.column or "COLUMN"
+        raise InputError(
+            f"the order of the levels of {name} is not known. Write the outcome as "
+            f"C({column}, levels={list(values)}), with the levels put in order from lowest to highest"
+        )
 
 
 def _event(values: tuple[str, ...], formula: Formula, study: Study) -> str:

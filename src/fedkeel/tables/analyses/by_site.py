@@ -14,8 +14,7 @@ from fedkeel.engines.federation import LocalFederation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import EACH
 from fedkeel.tables.fitting import inference, rank
-from fedkeel.tables.fitting.likelihood import Likelihood
-from fedkeel.tables.fitting.model import Model, build_model
+from fedkeel.tables.fitting.model import Model, build_model, likelihood_of
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.fitting.solve import solve
 from fedkeel.tables.site.disclosure import Disclosure
@@ -60,10 +59,13 @@ class FitAlone(SourceTask):
     def _alone(self, source: Source, rows: int) -> dict[str, tuple[float, float] | str] | str:
         if rows < ROWS_PER_PARAMETER * self.recipe.size:
             return "too few rows"
-        if cause := self.recipe.design.family.uninformative(self.recipe.design.arrays(source).y):
+        design, y = self.recipe.design, self.recipe.design.arrays(source).y
+        if cause := design.family.uninformative(y):
             return cause
+        if design.family.has_thresholds and len(np.unique(y)) < len(design.outcome.levels):
+            return "a level of the outcome is absent"
         try:
-            model = build_model(Likelihood(LocalFederation({source.name: source}), self.recipe))
+            model = build_model(likelihood_of(LocalFederation({source.name: source}), self.recipe))
         except InputError:
             return "no term varies"
         return _estimates(model, "robust" if self.robust else "classical")

@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
 
 
 class WaldComparison(Comparison):
-    """For robust or clustered errors, under which the likelihood ratio has no χ² distribution."""
+    """For robust or clustered errors and Firth's correction, where the likelihood ratio is not χ²."""
 
     @property
     def test(self) -> str:
@@ -83,7 +83,8 @@ def compare(model: Model, solution: Solution, against: str, errors: str) -> Comp
     # A Cox model with no terms is this one at zero.
     other = specify_agreed(federation, design, 0, model.shared_baseline) if design.columns else None
     smaller, larger = (model, other) if other and other.recipe.size > model.recipe.size else (other, model)
-    wald, df = errors != "classical", larger.recipe.size - (smaller.recipe.size if smaller else 0)
+    wald = errors != "classical" or study.firth
+    df = larger.recipe.size - (smaller.recipe.size if smaller else 0)
     within = _within(smaller, larger, wald) if smaller else np.zeros((larger.recipe.size, 0))
     rival = solution
     if other and (other is larger or not wald):

@@ -5,11 +5,21 @@ from fedkeel.tables.families.binomial import Binomial
 from fedkeel.tables.families.cox import ProportionalHazards
 from fedkeel.tables.families.gaussian import Gaussian
 from fedkeel.tables.families.multinomial import Multinomial
+from fedkeel.tables.families.negative_binomial import NegativeBinomial
+from fedkeel.tables.families.ordinal import Ordinal
 from fedkeel.tables.families.poisson import Poisson
 
 FAMILIES: dict[str, Family] = {
     family.name: family
-    for family in (Gaussian(), Binomial(), Poisson(), Multinomial(), ProportionalHazards())
+    for family in (
+        Gaussian(),
+        Binomial(),
+        Poisson(),
+        NegativeBinomial(),
+        Multinomial(),
+        Ordinal(),
+        ProportionalHazards(),
+    )
 }
 
 

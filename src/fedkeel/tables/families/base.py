@@ -1,7 +1,8 @@
 """All that the rest of the code knows of a family. The defaults are those of a generalised linear model."""
 
+import copy
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Totals(NamedTuple):
     fractional: Annotated[int, TOTAL]
     """The sites at which some weight is no whole number."""
     outcome: Annotated[np.ndarray | float, TOTAL] = 0.0
-    """One sum for each block of coefficients."""
+    """Its sum, or the weight of each level."""
     within: Annotated[float, TOTAL] = 0.0
     """Squares of a measured outcome about its site's mean."""
     between: Annotated[float, TOTAL] = 0.0
@@ -78,15 +79,27 @@ class Family:
     row_loss: RowLoss
     metrics: tuple[str, ...] = ("rmse", "observed", "predicted")
     about_outcome = ""
-    """A sentence for the summary, with the fields `outcome` and `events`."""
+    """A sentence for the summary, with the fields `outcome`, `events` and `order`."""
     out_of_range = ""
     """What is wrong with a number that `row_loss` does not allow."""
     separation = "predict the outcome perfectly"
+    unbounded_ancillary = ""
+    """What it means that only the family's own parameters have no finite estimate."""
+    latent_variance: float | None = None
+    """That of a row's error on the predictor's scale, where the link implies one."""
 
     least_squares = False
     """The loss is quadratic, so no estimate is infinite, and the residuals give the variance."""
     has_baseline = False
     """A baseline hazard takes the place of intercepts."""
+    has_thresholds = False
+    """The ancillary parameters cut the predictor's scale into ordered levels, in place of an intercept."""
+    canonical = False
+    """One predictor is the natural parameter, so the Hessian does not depend on the outcome."""
+    expected_information = False
+    """The standard errors come from `Linear.information`, and not from the Hessian."""
+    longest_step: float | None = None
+    """Of Newton, where the loss levels off beyond its minimum."""
     takes_offset = True
     weights_are_sampling = False
     """Fractional weights make the errors robust by default."""
@@ -104,8 +117,28 @@ class Family:
         return list(columns)
 
     def ancillary(self, levels: Sequence[str]) -> list[str]:
-        """Parameters of no column, such as a shape. They come last, start at zero and have no penalty."""
+        """Parameters of no column, such as a shape. They come last and have no penalty."""
         return []
+
+    def ancillary_origin(self, count: int) -> np.ndarray:
+        """Their values where the problem's own parameters are zero."""
+        return np.zeros(count)
+
+    def ancillary_start(self, totals: Totals, count: int) -> np.ndarray:
+        """Newton's start for them, measured from that origin."""
+        return np.zeros(count)
+
+    def measures(self, ancillary: np.ndarray) -> dict[str, float]:
+        """What the fit's statistics say of their estimates."""
+        return {}
+
+    def given(self, ancillary: np.ndarray) -> Self:
+        """The family whose `row_loss` has these ancillary parameters, measured from their origin."""
+        if not len(ancillary):
+            return self
+        family = copy.copy(self)
+        family.row_loss = self.row_loss.given(ancillary)
+        return family
 
     def objective(self, ridge: float | np.ndarray, sparse: bool) -> Objective:
         return Linear(self.row_loss, ridge, sparse)
@@ -128,7 +161,7 @@ class Family:
         return "only one outcome value" * bool(np.ptp(y) == 0)
 
     def totals(self, totals: Totals, rows: Any, weight: np.ndarray, blocks: int) -> Totals:
-        """A site's totals with the family's own sums filled in."""
+        """A site's totals with the family's own sums. `blocks` counts the levels after the first."""
         return totals._replace(outcome=np.array([weight @ rows.outcome]))
 
     def working(self, rows: Any, weight: np.ndarray, blocks: int) -> tuple[np.ndarray, np.ndarray]:

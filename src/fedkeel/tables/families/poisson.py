@@ -12,7 +12,7 @@ class Poisson(Family):
     name, title, ratio, row_loss = "poisson", "Poisson regression", "rate ratio", LOG_LINEAR
     kinds = ("number",)
     out_of_range = "is negative, which a count cannot be"
-    weighs_by_outcome = True
+    weighs_by_outcome = canonical = True
 
     def unbounded_at(self, outcome: float) -> bool:
         return outcome == 0

@@ -8,8 +8,7 @@ from fedkeel.errors import InputError
 from fedkeel.tables.fitting.inference import residual_df, statistics
 from fedkeel.tables.fitting.likelihood import LikelihoodTerms
 from fedkeel.tables.fitting.model import Model
-from fedkeel.tables.fitting.recipe import intercepts
-from fedkeel.tables.site.evaluate import SITE
+from fedkeel.tables.fitting.recipe import intercepts, site_terms
 
 CAUTION = "Caution: "
 SMALL_SITES = "small-sites"
@@ -40,7 +39,7 @@ def _finest_groups(model: Model) -> tuple[str, float] | None:
     if design.study.own_intercepts:
         groups[str(design.site_term)] = totals.sites
     for term, levels in Counter(groups).most_common(1):
-        if design.family.biased_in_small_groups and levels >= MANY_LEVELS:
+        if design.family.biased_in_small_groups and not design.study.firth and levels >= MANY_LEVELS:
             counts = not totals.fractional  # a whole weight stands for that many rows
             return term, (totals.weight if counts else totals.counted) / levels
     return None
@@ -55,8 +54,7 @@ def _bias(term: str, rows: float) -> str:
 
 def check_small_sites(model: Model) -> None:
     design, groups = model.design, _finest_groups(model)
-    of_sites = [f.name for f in design.factors if f.code == SITE or f.column == (design.site_column or SITE)]
-    if groups is None or groups[0] not in (*of_sites, design.site_term) or design.study.accepts(SMALL_SITES):
+    if groups is None or groups[0] not in site_terms(design) or design.study.accepts(SMALL_SITES):
         return
     if TOO_BIASED * (groups[1] - 1) < 1:
         matched = (
@@ -82,6 +80,8 @@ def cautions(model: Model, terms: LikelihoodTerms, errors: str) -> list[str]:
             f"the data are {kind}dispersed: the dispersion is {dispersion:.3g}, where this model assumes 1. "
             f"So these standard errors are too {size}, and the p-values, intervals and tests are not valid. "
             "Use --errors robust, or --errors cluster where there are many sites."
+            + " Or use --family negative_binomial."
+            * (dispersion > 1 and model.design.outcome.kind == "number")
         )
     return [CAUTION + sentence for sentence in found]
 

@@ -10,6 +10,7 @@ from fedkeel.errors import InputError
 from fedkeel.tables.fitting import rank
 from fedkeel.tables.fitting.likelihood import LikelihoodTerms
 from fedkeel.tables.fitting.model import Model
+from fedkeel.tables.fitting.recipe import site_terms
 from fedkeel.tables.fitting.solve import Solution
 from fedkeel.values import check_choice, check_number
 
@@ -22,7 +23,7 @@ def chosen_errors(model: Model, errors: str | None) -> str:
         sampled = model.design.family.weights_are_sampling and model.totals.fractional
         return "robust" if sampled and has_errors(model) else "classical"
     check_choice("errors", errors, ERRORS)
-    size, sites = model.parameters, model.totals.sites
+    size, sites = model.parameters - own_levels(model), model.totals.sites
     if errors != "classical":
         require_errors(model, f"{errors} standard errors")
     if errors == "cluster" and sites <= size:
@@ -31,6 +32,11 @@ def chosen_errors(model: Model, errors: str | None) -> str:
             f"{size} parameters; site intercepts with robust errors allow for sites that differ in level"
         )
     return errors
+
+
+def own_levels(model: Model) -> int:
+    """The parameters that give each site its own level. A site's scores for them sum to zero."""
+    return model.totals.sites * model.recipe.blocks * bool(site_terms(model.design))
 
 
 def has_errors(model: Model) -> bool:
@@ -67,8 +73,9 @@ def standardised_covariance(
 ) -> np.ndarray:
     """Of `solution.params`. `bread` replaces the inverse of the Hessian."""
     terms = solution.end.terms
-    assert terms.hessian is not None
-    bread = rank.inverse(terms.hessian) if bread is None else bread
+    information = terms.hessian if terms.information is None else terms.information
+    assert information is not None
+    bread = rank.inverse(information) if bread is None else bread
     if errors == "classical":
         return _unmixed(solution, bread * error_variance(model, terms))
     if residual_df(model) <= 0:  # every residual is zero, whatever the noise
@@ -76,7 +83,9 @@ def standardised_covariance(
     sandwich = bread @ terms.score_products @ bread
     if errors == "cluster":
         sites = model.totals.sites
-        sandwich *= sites / (sites - 1) * (model.totals.counted - 1) / residual_df(model)
+        # Intercepts that are nested in the clusters use up none of the variation between them.
+        fitted = 1 if own_levels(model) else (model.totals.counted - 1) / residual_df(model)
+        sandwich *= sites / (sites - 1) * fitted
     return _unmixed(solution, sandwich)
 
 
@@ -94,13 +103,19 @@ def degrees_of_freedom(model: Model, errors: str) -> int | None:
 
 def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
     totals, recipe = model.totals, model.recipe
-    loss = terms.loss * recipe.outcome_scale**2
+    loss = (terms.loss - terms.correction) * recipe.outcome_scale**2
     measures = model.design.family.statistics(loss, totals)
     if not recipe.l2:
         measures["AIC"] = 2 * model.parameters - 2 * measures["log-likelihood"]
     if terms.spread.any() and not recipe.l2 and residual_df(model) > 0:
         measures["dispersion"] = terms.spread[0] / residual_df(model)
     return {name: float(value) for name, value in measures.items()}
+
+
+def all_statistics(model: Model, solution: Solution) -> dict[str, float]:
+    """With those of the family's own parameters."""
+    ancillary = model.to_user_scale(solution.params)[model.recipe.of_family]
+    return statistics(model, solution.end.terms) | model.design.family.measures(ancillary)
 
 
 def wald(estimate: pd.Series, error: pd.Series, df: int | None, alpha: float) -> pd.DataFrame:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class LikelihoodTerms(NamedTuple):
     """The sites whose sums were not finite and were sent as zeros, since such a reply is a fault."""
     spread: Annotated[np.ndarray, TOTAL] = NO_SPREAD
     """The sums of `Family.spread`."""
+    information: Annotated[np.ndarray | None, TOTAL] = None
+    """What the standard errors are taken from, where that is not the Hessian."""
+    correction: Annotated[float, TOTAL] = 0.0
+    """The part of the loss that is no likelihood of the rows."""
 
     def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
         """The loss, gradient and Hessian of what a fit minimises."""
@@ -82,6 +86,8 @@ class AskLikelihood(SourceTask):
         )
         square = None if self.recipe.wide else np.zeros((x.size, x.size))
         nothing = LikelihoodTerms(0.0, np.zeros(x.size), square, None if errors == "classical" else square)
+        if expected := self.recipe.design.family.expected_information and square is not None:
+            nothing = nothing._replace(information=square)
         if not (count := rows.design.shape[0]):
             return nothing
         with np.errstate(all="ignore"):  # a run that blew up is evaluated too
@@ -93,6 +99,8 @@ class AskLikelihood(SourceTask):
                 products = np.outer(score, score)
             hessian = None if self.recipe.wide else count * objective.hessian(x, rows, None)
             reply = LikelihoodTerms(count * loss, score, hessian, products)
+            if expected:
+                reply = reply._replace(information=count * objective.information(x, rows))
             if not self.recipe.design.outcome.levels:  # a row's level alone shows no spread
                 weight = np.ones(count) if rows.weight is None else rows.weight * self.recipe.mean_weight
                 spread = self.recipe.design.family.spread(rows, self.recipe.completed(params, rows), weight)
@@ -140,6 +148,13 @@ class Likelihood:
 
     federation: Federation
     recipe: TableRecipe
+
+    coordinated: ClassVar[str] = ""
+    """What leaves a site with no loss of its own, if anything. The federation then carries every exchange."""
+
+    def started(self, start: np.ndarray) -> np.ndarray:
+        """A better start for Newton than this one, if that is worth some exchanges."""
+        return start
 
     def with_recipe(self, **changes: Any) -> Likelihood:
         """The same likelihood with other fields in its recipe."""

@@ -15,6 +15,7 @@ from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.design import Design
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting import rank
+from fedkeel.tables.fitting.firth import FirthLikelihood, check_firth
 from fedkeel.tables.fitting.likelihood import Likelihood
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
@@ -54,7 +55,7 @@ class Model:
 
     @property
     def names(self) -> list[str]:
-        """One for each parameter."""
+        """One for each parameter but those of the random effects."""
         return self.design.parameter_names([self.design.columns[j] for j in self.recipe.kept])
 
     @property
@@ -68,16 +69,21 @@ class Model:
 
     def rescale(self, params: np.ndarray) -> np.ndarray:
         """The linear part of `to_user_scale`, along the last axis."""
-        design, kept = self.design, self.recipe.kept
-        params, ancillary = np.split(params, [self.recipe.blocks * len(kept)], axis=-1)
+        design, kept, own = self.design, self.recipe.kept, self.recipe.of_family
+        params, ancillary = params[..., : own.start], params[..., own]
         blocks = params.reshape(*params.shape[:-1], -1, len(kept)) / np.array(design.scales)[kept]
+        centring = blocks @ np.array(design.centres)[kept]
         if design.intercept:
-            blocks[..., 0] -= blocks @ np.array(design.centres)[kept]
+            blocks[..., 0] -= centring
+        elif design.family.has_thresholds:
+            ancillary = ancillary + centring
         return np.concatenate([blocks.reshape(params.shape) * self.recipe.outcome_scale, ancillary], -1)
 
     def to_user_scale(self, params: Any) -> np.ndarray:
+        """The parameters that `names` lists."""
         coefficients = self.rescale(np.asarray(params, dtype=float))
         coefficients[..., 0] += self.recipe.outcome_centre
+        coefficients[..., self.recipe.of_family] += self.design.family.ancillary_origin(self.recipe.ancillary)
         return coefficients
 
 
@@ -124,10 +130,16 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
     if not design.columns:
         raise InputError("the formula has no term to estimate; add one after the ~")
     recipe = TableRecipe(design.for_sites.json, float(l2))
+    if design.study.firth:
+        check_firth(recipe)
     model = build_model(
-        SharedLikelihood.agreed(federation, recipe) if shared_baseline else Likelihood(federation, recipe)
+        SharedLikelihood.agreed(federation, recipe) if shared_baseline else likelihood_of(federation, recipe)
     )
-    return replace(model, agreed=design)
+    return replace(model, agreed=design, start=model.likelihood.started(model.start))
+
+
+def likelihood_of(federation: Federation, recipe: TableRecipe) -> Likelihood:
+    return (FirthLikelihood if recipe.design.study.firth else Likelihood)(federation, recipe)
 
 
 def build_model(likelihood: Likelihood) -> Model:
@@ -145,6 +157,10 @@ def build_model(likelihood: Likelihood) -> Model:
     if totals.gram is None:
         return Model(likelihood.with_recipe(**changes), totals, np.zeros(recipe.size), None)
 
+    if design.family.has_thresholds and totals.cross is not None:  # which absorb any constant
+        sums = totals.cross[-2]
+        totals = totals._replace(gram=totals.gram - np.outer(sums, sums) / totals.working_weight)
+        assert totals.gram is not None
     # Intercepts come first, so that a column that is constant within each site is the one to go.
     curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
     order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")

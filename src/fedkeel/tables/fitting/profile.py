@@ -1,8 +1,8 @@
 """Parameters that belong to one site, which it solves for and eliminates before anything leaves it.
 
-For a loss f(b, u) with own parameters u, the profile is F(b) = min over u of f(b, u). Its gradient is f's in b at
-that u, and its Hessian is the Schur complement H_bb − H_bu H_uu⁻¹ H_ub. Summed over the sites, these give the
-estimates and errors of b in the model that holds every site's u. A ridge on u in `inner` makes u a random effect.
+For a loss f(b, u) with own parameters u, the profile is F(b) = min over u of f(b, u). Its gradient is f's
+in b at that u, and its Hessian is the Schur complement H_bb − H_bu H_uu⁻¹ H_ub. Summed over the sites, these
+give the estimates and errors of b in the model that holds every site's u.
 """
 
 from dataclasses import dataclass
@@ -88,7 +88,12 @@ class Profile(Objective):
     def hessian_product(self, x: Vector, direction: Vector, batch: Any, weights: Any) -> Vector:
         return Vector.of(self.hessian(x, batch, weights) @ direction.tree)
 
+    def information(self, x: Vector, batch: Any) -> np.ndarray:
+        information = self.inner.information(self.completed(x, batch), batch)
+        matrix = elimination(information, self.own)
+        return matrix @ information @ matrix.T
+
     def score_products(self, x: Vector, batch: Any) -> np.ndarray:
         at = self.completed(x, batch)
-        matrix = elimination(self.inner.hessian(at, batch, None), self.own)
+        matrix = elimination(self.inner.information(at, batch), self.own)
         return matrix @ self.inner.score_products(at, batch) @ matrix.T

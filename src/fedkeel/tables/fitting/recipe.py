@@ -14,6 +14,7 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.families.base import Arrays
 from fedkeel.tables.fitting.profile import Profile
 from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.site.evaluate import SITE
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector
 
@@ -37,6 +38,8 @@ class TableRecipe(Recipe):
     outcome_scale: float = 1.0
     held_out: tuple[str, ...] = ()
     """Sites that give no rows. Those that may not be shown apart go only together, as `SMALL_SITES`."""
+    variances: int = 0
+    """The parameters of the random effects, which come last."""
 
     @property
     def design(self) -> Design:
@@ -58,11 +61,18 @@ class TableRecipe(Recipe):
 
     @property
     def size(self) -> int:
-        return self.blocks * (len(self.design.columns) - len(self.dropped)) + self.ancillary
+        return self.blocks * (len(self.design.columns) - len(self.dropped)) + self.ancillary + self.variances
+
+    @property
+    def of_family(self) -> slice:
+        """The places of the ancillary parameters."""
+        return slice(self.size - self.variances - self.ancillary, self.size - self.variances)
 
     def for_parameters(self, matrix: Any) -> Any:
-        """A matrix over the kept columns as one over all parameters, which leaves the ancillary alone."""
-        return sparse.block_diag([matrix] * self.blocks + [sparse.eye(self.ancillary)], "csr")
+        """A matrix over the kept columns as one over all parameters, which leaves the others alone."""
+        return sparse.block_diag(
+            [matrix] * self.blocks + [sparse.eye(self.ancillary + self.variances)], "csr"
+        )
 
     @property
     def wide(self) -> bool:
@@ -149,6 +159,13 @@ class TableRecipe(Recipe):
 def site_columns(design: Design) -> np.ndarray:
     """A mask of the columns that hold the sites' own intercepts."""
     return np.array([term == design.site_term for term in design.terms_of_columns], dtype=bool)
+
+
+def site_terms(design: Design) -> list[str]:
+    """The terms that give each site an intercept, whether the formula or `site_intercepts` asked for them."""
+    named = [f for f in design.factors if f.code == SITE or f.column in ("site", design.site_column or SITE)]
+    terms = [f.name for f in named if f.category and f.name in design.terms_of_columns]
+    return terms or list(filter(None, [design.site_term]))
 
 
 def intercepts(design: Design) -> np.ndarray:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,17 +16,16 @@ from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MAX, TOTAL, UNION
 from fedkeel.problems.cox import RiskMoments, ScoreTerms, SurvivalRows
-from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
 from fedkeel.tables.families.base import Totals
+from fedkeel.tables.fitting.coordinated import CoordinatedLoss
 from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total, Trend
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.times import TimeScale, merge_ties, slack
-from fedkeel.vector import Vector
 
 MOST_NUMBERS = 5 * 10**7
 """In one site's reply: 400 MB."""
@@ -132,6 +131,8 @@ class SharedLikelihood(Likelihood):
     last: dict[bytes, RiskSums] = field(default_factory=dict, init=False)
     """The latest reply, so that the loss, gradient and Hessian at one point cost one exchange."""
 
+    coordinated: ClassVar[str] = "a shared baseline"
+
     @classmethod
     def agreed(cls, federation: Federation, recipe: TableRecipe) -> SharedLikelihood:
         pairs = np.array(sorted(federation.ask(ShareRisk(recipe).client_times).events)).reshape(-1, 2)
@@ -163,7 +164,7 @@ class SharedLikelihood(Likelihood):
         """A problem whose one client is the coordinator. Its exchanges are on the federation's ledger."""
         design, held_out = self.recipe.design, self.recipe.held_out
         rows = design.rows - sum(flow.used for flow in design.sites if flow.site in held_out)
-        return Problem(SharedLoss(self, rows), {"all sites": ()}, np.zeros(self.recipe.size))
+        return Problem(CoordinatedLoss(self, rows), {"all sites": ()}, np.zeros(self.recipe.size))
 
     def terms(self, params: np.ndarray, errors: str = "classical") -> LikelihoodTerms:
         sums = self._sums(params)
@@ -179,30 +180,3 @@ class SharedLikelihood(Likelihood):
         sums = self._sums(params)
         times = self.events.times if isinstance(scale, str) else scale.at(self.events.times)
         return Trend.of(sums.moments(), times, sums.columns)
-
-
-@dataclass(frozen=True, eq=False)
-class SharedLoss(Objective):
-    """The penalised mean loss, for which the coordinator asks the sites."""
-
-    likelihood: SharedLikelihood
-    rows: int
-
-    def engine(self, problem: Any) -> str:
-        return "eager"
-
-    def count_rows(self, name: str, data: Any) -> int:
-        return self.rows
-
-    def _mean(self, x: Vector) -> tuple[float, np.ndarray, np.ndarray]:
-        total, penalty = self.likelihood.terms(x.tree), self.likelihood.recipe.penalty
-        return total.penalised(x.tree, self.rows, penalty)
-
-    def loss(self, x: Vector, batch: Any, weights: None) -> Any:
-        return self._mean(x)[0]
-
-    def gradient(self, x: Vector, batch: Any, weights: None) -> Vector:
-        return Vector.of(self._mean(x)[1])
-
-    def hessian(self, x: Vector, batch: Any, weights: None) -> Any:
-        return self._mean(x)[2]

@@ -60,6 +60,7 @@ def solve(
     separation = SeparationTest(model, stop_if_separated)
     if isinstance(method, Newton):
         method = replace(method, tolerance=method.tolerance or REACHED, no_minimum=separation.after_step)
+        method = replace(method, longest_step=model.design.family.longest_step)
     with gram.threads_for(model.totals.rows, model.recipe.size) if newton else contextlib.nullcontext():
         result = _run(model, method, options)
         end = Iterate.at(model, result.params, errors)
@@ -91,20 +92,21 @@ def _steep_ahead(end: Iterate) -> bool:
 
 
 def _run(model: Model, method: Method, options: dict[str, Any]) -> Result:
+    coordinated = model.likelihood.coordinated
     if isinstance(method, Newton):
         # A few exchanges do not repay compiling, and steps that lower the loss are stable however long.
         usual = {"rounds": NEWTON_ROUNDS, "start": model.start, "engine": "eager", "stop_early": False}
         options = {**usual, "eval_every": 0, **options}
-    elif model.shared_baseline:
-        raise InputError("with a shared baseline a site has no loss of its own, so only Newton can fit it")
+    elif coordinated:
+        raise InputError(f"with {coordinated} a site has no loss of its own, so only Newton can fit it")
     elif not method.adaptive and not {"rounds", "clients_per_round"} & set(options):
         options = {"rest": AT_REST, **options}  # further rounds would only add to the cost
-    if model.shared_baseline and options.get("checkpoint"):
-        raise InputError("a fit with a shared baseline takes a few exchanges and keeps no checkpoint")
+    if coordinated and options.get("checkpoint"):
+        raise InputError(f"a fit with {coordinated} takes a few exchanges and keeps no checkpoint")
     if (federation := model.likelihood.federation).engine:
         options = {**options, "eval_every": 0}  # an evaluation of the loss would cost an exchange
     result = run(model.problem(), method, **{"rounds": OTHER_ROUNDS, "verify": False, **options})
-    if not model.shared_baseline:  # whose runs reach the sites through the federation
+    if not coordinated:  # whose runs reach the sites through the federation
         federation.ledger = federation.ledger.plus(result.ledger)
     return result
 

@@ -28,7 +28,7 @@ class AskTotals(SourceTask):
         count = rows.design.shape[0]
         weight = np.ones(count) if rows.weight is None else rows.weight
         totals = Totals(int(count > 0), count, int((weight > 0).sum()), weight.sum(), int((weight % 1).any()))
-        totals = family.totals(totals, rows, weight, blocks)
+        totals = family.totals(totals, rows, weight, max(len(self.recipe.design.outcome.levels) - 1, 1))
         return self._shared(family.with_gram(totals, rows, weight, blocks)) if self.with_gram else totals
 
     def client_plain(self, source: Source) -> Totals:
@@ -53,9 +53,11 @@ def first_guess(recipe: TableRecipe, totals: Totals) -> tuple[np.ndarray, np.nda
     with intercepts alone, under a bound on the curvature, so it cannot overshoot as Newton's step does.
     """
     assert totals.gram is not None
-    level, slope = recipe.design.family.start_line(totals)
+    family = recipe.design.family
+    level, slope = family.start_line(totals)
     curvature = totals.gram / (totals.weight * slope) + np.diag(recipe.penalty[: len(totals.gram)])
     start = np.zeros(recipe.size)
+    start[recipe.of_family] = family.ancillary_start(totals, recipe.ancillary)
     if totals.cross is not None:
         responses, (ones, offset) = totals.cross[:-2], totals.cross[-2:]
         responses = (responses - recipe.outcome_centre * ones) / recipe.outcome_scale

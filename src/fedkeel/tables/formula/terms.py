@@ -44,6 +44,7 @@ class Formula:
     offsets: tuple[str, ...]
     strata: tuple[Factor, ...]
     dot: tuple[str, ...] = ()  # the columns that `.` stood for
+    trials: str | None = None  # of cbind(successes, failures), whose outcome is then their share
 
     @functools.cached_property
     def factors(self) -> tuple[Factor, ...]:
@@ -148,10 +149,16 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
         time, code = _arguments(code, "Surv(time, event)", 2)
     elif strata:
         raise RequestError("strata() belongs in a survival model, Surv(time, event) ~ …")
+    trials = None
+    if syntax.function_of(syntax.tree(code)) == "cbind":
+        successes, failures = _arguments(code, "cbind(successes, failures)", 2)
+        trials = f"({successes}) + ({failures})"
+        code = f"({successes}) / maximum({trials}, 1e-300)"  # a row of no trials has no weight
     outcome = _factor(_shown(code) if time else response.expr, code)
     if outcome.basis:
         raise RequestError(f"{outcome.name} has several columns and cannot be an outcome")
     formula = Formula(outcome, time, tuple(terms), intercept, tuple(offsets), tuple(strata))
+    formula = replace(formula, trials=trials)
     formula.pooled_orders()  # visits every expression, and so refuses any that is outside the language
     for code in formula.codes:
         if any(syntax.function_of(node) in syntax.PRESENCE for node in syntax.walk(syntax.tree(code))):

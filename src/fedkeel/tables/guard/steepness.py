@@ -17,6 +17,7 @@ LONGEST_MOVE = 30.0
 def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
     """A hospital's rows under the Hessian's weights at its first and last models, and if it strayed."""
     rows, width = recipe.rows(source), len(recipe.own_columns)
+    families = [recipe.design.family.given(models[end][recipe.of_family]) for end in (0, -1)]
     models = [recipe.completed(model, rows) for model in models]
     predictors = [rows.design @ model[: recipe.blocks * width].reshape(-1, width).T for model in models]
     strayed = not all((np.abs(each - predictors[0]) < LONGEST_MOVE).all() for each in predictors[1:])
@@ -25,9 +26,7 @@ def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[l
         [np.ones(design.shape[0]), design.toarray() if sparse.issparse(design) else design]
     )
     offset = 0 if getattr(rows, "offset", None) is None else rows.offset[:, None]
-    weights = (
-        recipe.design.family.row_weights(each + offset, rows) for each in (predictors[0], predictors[-1])
-    )
+    weights = (families[end].row_weights(predictors[end] + offset, rows) for end in (0, -1))
     return [design * np.sqrt(each)[:, None] for each in weights], strayed
 
 

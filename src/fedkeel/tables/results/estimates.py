@@ -13,6 +13,7 @@ from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.assumptions import CAUTION
+from fedkeel.tables.fitting.recipe import site_terms
 
 
 class NoFit(InputError):
@@ -118,7 +119,12 @@ class Estimates:
         index = self.params.index
         if self.covariance is None:
             return pd.Series([], index[:0], dtype=float)
-        return pd.Series(np.sqrt(np.maximum(np.diag(self.covariance), 0)), index)
+        errors = pd.Series(np.sqrt(np.maximum(np.diag(self.covariance), 0)), index)
+        if self.errors == "cluster" and (terms := site_terms(self.design)):  # one cluster shows no spread
+            pairs = zip(self.design.columns, self.design.terms_of_columns, strict=True)
+            own = [column for column, term in pairs if term in (*terms, "Intercept")]
+            errors[index.isin(self.design.coefficient_names(own))] = np.nan
+        return errors
 
     @property
     def pvalues(self) -> pd.Series:
@@ -153,8 +159,9 @@ class Estimates:
         """Estimates, tests and intervals by term, and their exponentials where those are ratios."""
         table = self.params.to_frame("estimate") if self.covariance is None else self._tests(alpha)
         if self.ratio_name:
+            ancillary = self.design.family.ancillary(self.design.outcome.levels)
             for name, source in (("ratio", "estimate"), ("ratio_lower", "lower"), ("ratio_upper", "upper")):
                 if source in table:
                     with np.errstate(over="ignore"):
-                        table[name] = np.exp(table[source])
+                        table[name] = np.exp(table[source].drop(ancillary))
         return table.rename_axis("term")

@@ -98,7 +98,10 @@ def _coefficients(fit: Estimates) -> str:
         columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
     if "std_error" in table:
         ends = table[["ratio_lower", "ratio_upper"] if fit.ratio_name else ["lower", "upper"]].to_numpy()
-        columns["95% interval"] = [f"{_number(lower, 4)} to {_number(upper, 4)}" for lower, upper in ends]
+        columns["95% interval"] = [
+            "-" if math.isnan(lower) else f"{_number(lower, 4)} to {_number(upper, 4)}"
+            for lower, upper in ends
+        ]
     return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
 
 

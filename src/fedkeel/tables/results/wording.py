@@ -16,13 +16,19 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
     if solution.status == "converged":
         return f"{method} reached the pooled answer; {exchanges} exchanges in all."
     if solution.status == "separated":
-        cause = model.design.family.separation
+        family = model.design.family
+        if family.unbounded_ancillary and set(unbounded) <= set(
+            family.ancillary(model.design.outcome.levels)
+        ):
+            return family.unbounded_ancillary
+        cause = family.separation
+        firth = "Firth's correction, with --firth, gives finite estimates and tests. " * family.canonical
         terms = listing(unbounded, MOST_NAMES)
         return (
             f"No finite estimate exists for {terms}: these terms {cause} for some rows "
             "(separation), so the likelihood rises for ever. Leave out a term that merely records the "
-            "outcome. Join a rare level only to one that means nearly the same, and keep confounders. For "
-            "prediction, a ridge penalty with --l2 gives finite estimates, but no tests."
+            f"outcome. {firth}Join a rare level only to one that means nearly the same, and keep "
+            "confounders. For prediction, a ridge penalty with --l2 gives finite estimates, but no tests."
         )
     if solution.status == "steep":
         cure = "take a smaller --step, or leave out --method"
@@ -61,8 +67,11 @@ def message(model: Model, solution: Solution, unbounded: list[str], exchanges: i
 
 def description(model: Model, errors: str, collinear: list[str], excluded: list[str]) -> list[str]:
     design, recipe = model.design, model.recipe
-    about = design.family.about_outcome.format(outcome=design.outcome, events=_events(model))
-    if design.outcome.kind == "proportion":
+    order = " < ".join(design.outcome.levels)
+    about = design.family.about_outcome.format(outcome=design.outcome, events=_events(model), order=order)
+    if design.trials_code:
+        about = f"There are {model.totals.outcome_sum:,.10g} successes in {model.totals.weight:,.10g} trials."
+    elif design.outcome.kind == "proportion":
         trials = (
             f"{design.study.weights} trials"
             if design.study.weights
@@ -86,6 +95,11 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
         sentences.append(f"Left out at the analyst's request: {listing(excluded, MOST_NAMES)}.")
     if collinear:
         sentences.append(f"Dropped as collinear with the other columns: {listing(collinear, MOST_NAMES)}.")
+    if design.study.firth:
+        sentences.append(
+            "The estimates have Firth's correction. Tests and intervals are Wald's, which are rough for a "
+            "term that separates the outcome."
+        )
     if recipe.l2:
         sentences.append(
             f"A ridge penalty of {recipe.l2:g} shrinks the standardised coefficients, but no intercept. "
