@@ -83,7 +83,7 @@ def compare(model: Model, solution: Solution, against: str, errors: str) -> Comp
     # A Cox model with no terms is this one at zero.
     other = specify_agreed(federation, design, 0, model.shared_baseline) if design.columns else None
     smaller, larger = (model, other) if other and other.recipe.size > model.recipe.size else (other, model)
-    wald = errors != "classical" or study.firth
+    wald = errors != "classical" or model.design.study.firth
     df = larger.recipe.size - (smaller.recipe.size if smaller else 0)
     within = _within(smaller, larger, wald) if smaller else np.zeros((larger.recipe.size, 0))
     rival = solution

@@ -160,7 +160,7 @@ def build_model(likelihood: Likelihood) -> Model:
     if design.family.has_thresholds and totals.cross is not None:  # which absorb any constant
         sums = totals.cross[-2]
         totals = totals._replace(gram=totals.gram - np.outer(sums, sums) / totals.working_weight)
-        assert totals.gram is not None
+    assert totals.gram is not None
     # Intercepts come first, so that a column that is constant within each site is the one to go.
     curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
     order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")

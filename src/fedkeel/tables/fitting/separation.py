@@ -95,7 +95,9 @@ class SeparationTest:
     def _curvature_at_zero(self) -> np.ndarray | None:
         if self.model.recipe.wide or not self.model.design.family.weighs_by_outcome:
             return self.model.reference
-        return self._curvature(np.zeros(self.model.recipe.size))
+        recipe, hessian = self.model.recipe, self._curvature(np.zeros(self.model.recipe.size))
+        width = len(recipe.kept)  # in the other parameters the loss need not be convex
+        return None if hessian is None else recipe.for_parameters(hessian[:width, :width]).toarray()
 
     def _curvature(self, params: np.ndarray) -> np.ndarray | None:
         point = Iterate.at(self.model, params)
