@@ -18,6 +18,7 @@ for name, *arguments in [
     ("verdict", data),
     ("sweep", f"{data}/heart"),
     ("rehearsal", data),
+    ("masking",),
     ("tour",),
 ]:
     print(f"\n== {name} {' '.join(arguments)}", flush=True)

@@ -122,7 +122,7 @@ def test_the_heart_fit_and_scaffold_over_four_supernodes_equal_those_in_memory(d
         scaffold = fk.fit(HEART, federation, method=SCAFFOLD, rounds=10)
     assert (len(started), any(map(is_running, started))) == (5, False)
     here = fk.fit(HEART, files)
-    assert (fit.engine, fit.sites, fit.rows) == ("flower", here.sites, here.rows)
+    assert (fit.engine, fit.sites, fit.rows, fit.secure_sums) == ("flower", here.sites, here.rows, True)
     np.testing.assert_allclose(fit.params, here.params, rtol=0, atol=1e-10)
     np.testing.assert_allclose(fit.bse, here.bse, rtol=0, atol=1e-10)
     here = fk.fit(HEART, files, method=SCAFFOLD, rounds=10)
@@ -206,7 +206,7 @@ def test_the_analysts_commands_give_what_they_give_on_the_files(consortium, caps
 
     there, here = there_and_here("fit", "--formula", FORMULA)
     assert there["coefficients"] == pytest.approx(here["coefficients"], abs=1e-10)
-    assert (there["engine"], there["exchanges"]) == ("flower", here["exchanges"])
+    assert (there["engine"], there["exchanges"]) == ("flower", here["exchanges"] + 1)  # for the sites' sizes
     there, here = there_and_here("stability", "--formula", FORMULA, "--method", "scaffold", "--step", "0.5")
     assert (there["radius"], there["stable"]) == (pytest.approx(here["radius"], abs=1e-10), True)
     there, here = there_and_here("describe", "--variables", "age")

@@ -11,6 +11,8 @@ from deploy.simulated import network_of, refusal
 import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.privacy.limits import Limits
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.study import Study
 
 OWN_FIGURES = Limits(own_figures=True)
 
@@ -202,3 +204,27 @@ def test_a_dry_run_names_the_term_and_spends_nothing(tmp_path, york, capsys):
     assert not list((tmp_path / "sites").rglob("release-*"))
     assert main([*command, "--formula", FORMULA, "--exclude-site", "yrok"]) == 2
     assert "no site yrok" in capsys.readouterr().err
+
+
+def test_a_model_costs_one_trip_an_exchange_unless_a_site_is_too_small_to_judge_it(tmp_path, york):
+    def trips(name, *cuts):
+        (tmp_path / name).mkdir()
+        tables = {f"s{i}": york.iloc[at] for i, at in enumerate(np.split(np.arange(90), cuts))}
+        method = fk.GradientDescent(step=0.5)
+        fit = fk.fit("died ~ days", network_of(tmp_path / name, tables).connect(), method=method, rounds=3)
+        return np.diff(fit.history["exchanges"]).tolist()
+
+    assert trips("large", 30, 60)[1:] == [1, 1]
+    assert trips("small", 2, 60)[1:] == [2, 2]
+
+
+def test_a_site_that_is_shown_apart_judges_steepness_on_its_own_rows(tmp_path):
+    tables = {name: table(90, 1) for name in "abc"}  # so that in the total each row has two twins
+    federation = network_of(tmp_path, tables, limits=OWN_FIGURES).connect()
+    problem, steep = (
+        specify(federation, Study.of("sex ~ days", family="poisson")).problem(),
+        np.array([0, 9.0]),
+    )
+    call = {"method": fk.GradientDescent(step=1e-30), "rounds": 1, "start": steep, "eval_every": 0}
+    assert "steep" not in fk.run(problem, **call).message
+    assert "steep" in fk.run(problem, **call, clients_per_round=1).message

@@ -137,6 +137,8 @@ class Call(NamedTuple):
     """The digest of the `Meeting` that it relies on."""
     present: Sequence[str] = ()
     """The sites whose replies are added."""
+    jointly: bool = False
+    """Whether the sites judge a model's steepness together, as one of them could not alone."""
     steps: list[int] | None = None
     """For a model's arrays; see `privacy.shares`."""
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedkeel.privacy.limits import Declined, Refusal
 from fedkeel.privacy.pool import Pool, Pooling
+from fedkeel.privacy.shares import Flaw
 
 
 class Guard:
@@ -48,10 +49,12 @@ class Guard:
         """The key of this site's batches, given the analyst's."""
         return key
 
-    def is_steep(self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None) -> Pooling[bool]:
-        """Whether a row here carries the sums at these models of each hospital, or at those declared."""
+    def flaw(
+        self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None, apart: bool
+    ) -> Pooling[Flaw | None]:
+        """Why the sums must be held back at these models of each hospital, or at those declared."""
         yield from ()
-        return False
+        return None
 
     def screened(self, disclosure: Any, released: Any) -> Pooling[Any]:
         """What may leave of a total that the sites have read."""

@@ -66,6 +66,8 @@ class Pool:
         """The sites, itself among them, that are in every sum of which it is part."""
         self.complete = True
         """Whether every site of the roster is here."""
+        self.jointly = False
+        """Whether the sites judge a model's steepness together, which takes a trip."""
         self.context = hashlib.sha256(payload).digest()
         """A digest of all that the site has been sent in this request."""
 

@@ -30,6 +30,7 @@ class Flaw(enum.Enum):
 
     NOT_FINITE = "a site replied with a value that is not finite"
     STEEP = "the sites held back their sums, as the model is so steep that one patient would carry them"
+    UNSURE = "a site has too few rows to tell by itself whether the model is too steep"
 
 
 class Garbled(Exception):
@@ -91,8 +92,10 @@ def to_share(
         parts += map(_on_step, arrays, steps)
     if flaw:
         parts = [np.frombuffer(secrets.token_bytes(p.nbytes), p.dtype).reshape(p.shape) for p in parts]
-    # The first word must sum to zero, which shows that the masks cancelled.
-    return Share(template, [np.array([0, *(flaw is each for each in Flaw)], np.uint64), *parts])
+    # The first word must sum to zero, which shows that the masks cancelled. A flaw's word is random, so
+    # that the sum does not count the sites that have it.
+    marks = (secrets.randbits(64) * (flaw is each) for each in Flaw)
+    return Share(template, [np.array([0, *marks], np.uint64), *parts])
 
 
 def from_share(total: Share, steps: Sequence[int] = ()) -> Total:

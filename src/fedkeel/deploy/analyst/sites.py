@@ -15,7 +15,7 @@ from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.privacy.pool import Continuation, Masked
 from fedkeel.privacy.roster import LEAST_SITES, Member, fingerprint, groups
-from fedkeel.privacy.shares import Garbled, Share, from_share
+from fedkeel.privacy.shares import Flaw, Garbled, Share, from_share
 from fedkeel.vector import Vector
 
 MOST_MEETINGS = 10
@@ -64,7 +64,7 @@ class Sites:
         willing = [site for site in self.names if self._greetings[site].adds]
         self.members = willing if len(willing) >= LEAST_SITES else []
         """The sites whose replies are added before they are read."""
-        self.meeting = ""
+        self.meeting, self._jointly = "", False
         if missing := self._meet(self.members):
             raise Absent(missing, NEEDS_ALL)
 
@@ -109,14 +109,19 @@ class Sites:
     ) -> Answers:
         """`form` tells whether a reply that was sent apart is well formed. `needed` sites must answer."""
         present = [site for site in sites if site in self.members]
+        spent = Ledger()
         for attempt in itertools.count(1):
             if present and not self.meeting:
                 self._meet(present)
-            body = wire.encode(call._replace(meeting=self.meeting, present=present))
+            body = wire.encode(call._replace(meeting=self.meeting, present=present, jointly=self._jointly))
             trips = _Trips(self.session, present, form, model, call.steps)
             answers = trips.run(sites, body, needed)
+            answers = answers._replace(cost=answers.cost.plus(spent))
+            if answers.flaw == Flaw.UNSURE.value and not self._jointly:
+                self._jointly, spent = True, answers.cost.plus(Ledger(exchanges=1))
+                continue
             lost = [site for site in present if site in answers.missing]
-            if not trips.strangers or attempt == MOST_MEETINGS:
+            if not trips.strangers or attempt >= MOST_MEETINGS:
                 if lost and needed is None:  # the others may have got further
                     self.meeting = ""
                 return answers

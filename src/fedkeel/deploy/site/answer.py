@@ -50,7 +50,7 @@ class Answering:
             self.entry["added to the secure sum"] = f"noise, as {flaw.value}" if flaw else shown(reply)
             yield from pool.release(reply, flaw, call.steps)
         else:
-            reply = Withheld(flaw.value, _unknown(reply)) if flaw is Flaw.STEEP else reply
+            reply = Withheld(flaw.value, _unknown(reply)) if flaw else reply
             self.entry["sent"] = shown(reply)
             yield reply
 
@@ -62,18 +62,18 @@ class Answering:
             raise Declined("the request does not declare what it reveals")
         disclosure = task.disclosure(*work.message)
         yield from guard.admit(disclosure)
-        steep = yield from guard.is_steep(disclosure, None)
         reply = gather((client(source, *work.message), 1) for source in self.sources.values())
-        flaw = Flaw.STEEP if steep else None
         if task.names_only:
             return Computed(reply)
-        if not_summed(reply):
+        if apart := bool(not_summed(reply)):
             yield from guard.admit(disclosure, apart=True)
+        flaw = yield from guard.flaw(disclosure, None, apart)
+        if apart:
             return Computed(reply, flaw=flaw)
         counts = any(isinstance(leaf, Counter) for leaf in jax.tree.leaves(reply))
         if not counts and type(task).released is SourceTask.released:
             return Computed(reply, True, flaw)
-        if steep:
+        if flaw:
             return Computed(None, flaw=flaw)
         self.entry["added to a sum that only the sites read"] = shown(reply)
         total = yield from guard.pool.total(reply)
@@ -92,7 +92,7 @@ class Answering:
         partial, apart, models = self.runs.serve(self.request, run, work, guard)
         if apart:
             yield from guard.admit(disclosure, apart=True)
-        flaw = Flaw.STEEP if (yield from guard.is_steep(disclosure, models)) else None
+        flaw = yield from guard.flaw(disclosure, models, apart)
         if not guard.pool.secure or not_summed(partial.total):
             return Computed(partial, flaw=flaw)
         if partial.failing_site is not None:

@@ -154,7 +154,9 @@ class Membership:
         if not call.dry:
             self._accept({name: member.identity for name, member in members.items()})
         own = next(group for group in session.groups if self.name in group)
-        return SecurePool(session.keys, sorted(present), own, request.number, request.body), session.admitted
+        pool = SecurePool(session.keys, sorted(present), own, request.number, request.body)
+        pool.jointly = call.jointly
+        return pool, session.admitted
 
     def _accept(self, identities: dict[str, str]) -> None:
         if identities != self.roster:

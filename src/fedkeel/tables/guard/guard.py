@@ -11,17 +11,18 @@ import numpy as np
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined, Refusal
 from fedkeel.privacy.pool import Pool, Pooling
+from fedkeel.privacy.shares import Flaw
 from fedkeel.randomness import fold
 from fedkeel.tables.design import Design
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
-from fedkeel.tables.guard import steepness
 from fedkeel.tables.guard.admission import Admission
 from fedkeel.tables.guard.cells import cells_of
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
+from fedkeel.tables.guard.steepness import steepness
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.source import Source
@@ -229,11 +230,15 @@ class TableGuard(Guard):
         if release.summed:
             self.memory.add(release)
 
-    def is_steep(self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None) -> Pooling[bool]:
+    def flaw(
+        self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None, apart: bool
+    ) -> Pooling[Flaw | None]:
         if self.pool.limits.min_cell <= 1 or (models is None and not disclosure.models):
-            return False
+            return None
         at = dict.fromkeys(self.sources, disclosure.models) if models is None else models
-        return (yield from steepness.is_steep(self.pool, disclosure.recipe, self.sources, at))
+        shown = [name for name, source in self.sources.items() if source.stands_alone]
+        alone = shown if (apart or disclosure.apart) and len(self.together) > 1 else []
+        return (yield from steepness(self.pool, disclosure.recipe, self.sources, at, alone))
 
     def screened(self, disclosure: Any, released: Any) -> Pooling[Any]:
         summaries, study = disclosure.summaries, disclosure.study

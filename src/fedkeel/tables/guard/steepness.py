@@ -1,6 +1,6 @@
 """Whether a model is so steep that one row carries its gradient or its Hessian."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from scipy import sparse
 
 from fedkeel.privacy.leverage import EXPOSED, whitening
 from fedkeel.privacy.pool import Flawed, Pool, Pooling
+from fedkeel.privacy.shares import Flaw
 
 LONGEST_MOVE = 30.0
 """Of a linear predictor within one exchange. Local steps that go farther have blown up, along a row."""
@@ -30,25 +31,42 @@ def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[l
     return [design * np.sqrt(each)[:, None] for each in weights], strayed
 
 
-def is_steep(
-    pool: Pool, recipe: Any, sources: Mapping[str, Any], models: Mapping[str, Sequence[np.ndarray]]
-) -> Pooling[bool]:
-    """The test is leverage again, under those weights. It says whether such a row is at this site."""
-    parts = [_weighted(recipe, sources[name], each) for name, each in models.items() if len(each)]
-    steep = any(strayed for _, strayed in parts)
+def steepness(
+    pool: Pool,
+    recipe: Any,
+    sources: Mapping[str, Any],
+    models: Mapping[str, Sequence[np.ndarray]],
+    apart: Collection[str],
+) -> Pooling[Flaw | None]:
+    """The test is leverage again, under those weights. The hospitals `apart` must also pass it alone."""
+    parts = {name: _weighted(recipe, sources[name], each) for name, each in models.items() if len(each)}
+    steep = any(strayed for _, strayed in parts.values())
     if recipe.design.family.least_squares:  # whose weights no model changes
-        return steep
+        return Flaw.STEEP if steep else None
+    steep |= any(_dwells(matrix) for name in parts.keys() & apart for matrix in parts[name][0])
     nothing = np.zeros((0, 1 if recipe.wide else 1 + len(recipe.own_columns)))
-    matrices = [np.vstack([nothing, *(pair[end] for pair, _ in parts)]) for end in (0, 1)]
-    with np.errstate(all="ignore"):
-        grams = [matrix.T @ matrix for matrix in matrices]
+    matrices = [np.vstack([nothing, *(pair[end] for pair, _ in parts.values())]) for end in (0, 1)]
+    if pool.secure and not pool.jointly:
+        # More rows only lower a leverage, so a site that passes alone spares everyone a trip.
+        return Flaw.STEEP if steep else Flaw.UNSURE if any(map(_dwells, matrices)) else None
     try:
-        grams = yield from pool.total(grams)
+        grams = yield from pool.total(list(map(_gram, matrices)))
     except Flawed:
+        return Flaw.STEEP
+    return Flaw.STEEP if steep or any(map(_dwells, matrices, grams)) else None
+
+
+@np.errstate(all="ignore")
+def _gram(matrix: np.ndarray) -> np.ndarray:
+    return matrix.T @ matrix
+
+
+def _dwells(matrix: np.ndarray, gram: np.ndarray | None = None) -> bool:
+    """Whether one of these rows carries the sums whose cross-products are `gram`, by default their own."""
+    if not len(matrix):
+        return False
+    gram = _gram(matrix) if gram is None else gram
+    if not (np.isfinite(gram).all() and gram[0, 0] > 0):
         return True
-    for matrix, gram in zip(matrices, grams, strict=True):
-        if not (np.isfinite(gram).all() and gram[0, 0] > 0):
-            return True
-        white = matrix @ whitening(gram, gram.diagonal())
-        steep |= bool((np.einsum("ij,ij->i", white, white) > EXPOSED).any())
-    return steep
+    white = matrix @ whitening(gram, gram.diagonal())
+    return bool((np.einsum("ij,ij->i", white, white) > EXPOSED).any())
