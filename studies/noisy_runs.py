@@ -24,6 +24,11 @@ class Setting(NamedTuple):
     """`clients_per_round` and `dropout`."""
 
     @property
+    def turnout(self):
+        drawn = self.options["clients_per_round"] or len(self.problem)
+        return drawn / len(self.problem) * (1 - self.options["dropout"])
+
+    @property
     def label(self):
         return f"{self.name}, {self.method.label}, " + ", ".join(f"{k}={v}" for k, v in self.options.items())
 

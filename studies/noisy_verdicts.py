@@ -14,20 +14,28 @@ import fedkeel as fk
 from fedkeel.driver.stopping import DivergenceMonitor
 from studies.noisy_runs import ROUNDS, arguments, table_settings, true_run
 
+VISITS, LONGER = 100, 5  # a run that is undecided before each site has had these visits is made longer
 
-def fails(setting, run, excess):
-    if run["blew_up"] or np.median(excess[ROUNDS // 2 :]) > excess[0]:
-        return True
-    _, second, _, last = map(np.median, np.array_split(excess, 4))
+
+def outcome(setting, least, cache, seed):
+    """A long run, its loss above the minimum, and whether it failed."""
     exact = isinstance(setting.method, fk.Scaffold) and setting.method.batch_size is None
-    return bool(exact and last > max(excess[0] / 100, second / 2))
+    for rounds in (ROUNDS, LONGER * ROUNDS):
+        run = true_run(setting, rounds, cache, seed)
+        excess = np.array([row["loss"] for row in run["rows"]]) - least
+        if run["blew_up"] or np.median(excess[rounds // 2 :]) > excess[0]:
+            return run, excess, True
+        _, second, _, last = map(np.median, np.array_split(excess, 4))
+        if not exact or last <= excess[0] / 100:
+            return run, excess, False
+        if setting.turnout * rounds >= VISITS:
+            break
+    return run, excess, bool(last > second / 2)
 
 
 def stopped_in(setting, run):
     """The round in which `fk.run` would have ended as diverged."""
-    problem, options = setting.problem, setting.options
-    turnout = (options["clients_per_round"] or len(problem)) / len(problem) * (1 - options["dropout"])
-    monitor = DivergenceMonitor(problem, setting.method, problem.start, turnout)
+    monitor = DivergenceMonitor(setting.problem, setting.method, setting.problem.start, setting.turnout)
     end = len(run["rows"]) if run["blew_up"] else np.nan
     return next((row["round"] for row in run["rows"] if monitor.alarm(row)), end)
 
@@ -37,10 +45,9 @@ def study(folder, settings, seed, cache=None):
     for setting in table_settings(folder, settings, seed):
         if setting.name not in least:
             least[setting.name] = fk.run(setting.problem, fk.Newton()).rows[-1]["loss"]
-        run = true_run(setting, ROUNDS, cache, seed + 1)
-        excess = np.array([row["loss"] for row in run["rows"]]) - least[setting.name]
+        run, excess, fails = outcome(setting, least[setting.name], cache, seed + 1)
         verdict = fk.stability(setting.problem, setting.method, **setting.options)
-        row = {"setting": setting.label, "fails": fails(setting, run, excess), "stable": verdict.stable}
+        row = {"setting": setting.label, "fails": fails, "stable": verdict.stable}
         row |= {"radius": verdict.radius, "cause": verdict.cause, "stopped": stopped_in(setting, run)}
         row |= {"left": np.median(excess[len(excess) // 2 :]) / excess[0], "predicted": verdict.noise_floor}
         rows.append(row | {"floor": excess[len(excess) // 2 :].mean()})

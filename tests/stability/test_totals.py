@@ -1,12 +1,19 @@
 """Verdicts at real sites, which show totals unless they are asked for more by name."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from deploy.simulated import Network
+from deploy.hospitals import FORMULA, table
+from deploy.simulated import Network, network_of
 from stability.closed_forms import radius, random_clients, round_matrix
 
 import fedkeel as fk
+from fedkeel import report
 from fedkeel.analysis.curvature import Hessians
+from fedkeel.deploy.analyst.session import Refused
+from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study
 
 LAGGED = fk.Scaffold(step=0.8, local_steps=9, controls="lagged")
 
@@ -72,3 +79,50 @@ def test_sampling_is_judged_only_from_the_sites_own_hessians(logistic_clients, t
     for needs_sites in (lambda: fk.stability_map(remote), lambda: fk.step_rule(remote)):
         with pytest.raises(fk.InputError, match="by_site"):
             needs_sites()
+
+
+def with_tiny_hospitals():
+    """Three nodes, each of which holds hospitals of 1, 2 and several dozen patients."""
+    tables = {
+        name: table(rows, seed) for seed, (name, rows) in enumerate({"a": 60, "b": 90, "c": 140}.items())
+    }
+    for name, rows in tables.items():
+        rows["hospital"] = [f"{name}{min(place, 3) - (place == 2)}" for place in range(len(rows))]
+    return tables
+
+
+def problem_of(sites):
+    study = Study.of(FORMULA)
+    return specify(
+        open_sites(sites, "hospital", study) if isinstance(sites, pd.DataFrame) else sites, study
+    ).problem()
+
+
+@pytest.mark.parametrize("method", [fk.FedAvg(step=0.3, local_steps=5), fk.Scaffold(step=0.3, local_steps=5)])
+def test_secure_sums_at_default_guards_give_the_verdict_of_the_pooled_files(tmp_path, method):
+    tables = with_tiny_hospitals()
+    remote = problem_of(network_of(tmp_path, tables, site_column="hospital").connect())
+    here, there = fk.stability(problem_of(pd.concat(tables.values())), method), fk.stability(remote, method)
+    assert not remote.sizes_known
+    assert (there.stable, len(there.sites)) == (True, 0)
+    assert (there.radius, there.dissimilarity) == pytest.approx((here.radius, here.dissimilarity), rel=1e-3)
+    with pytest.raises(Refused, match="own-figures"):
+        fk.stability(remote, method, by_site=True)
+
+
+@pytest.mark.parametrize("kind", [fk.FedAvg, fk.Scaffold])
+def test_steps_that_blow_up_along_one_patients_row_give_no_total(tmp_path, kind):
+    remote = problem_of(network_of(tmp_path, with_tiny_hospitals(), site_column="hospital").connect())
+    verdict = fk.stability(remote, kind(step=200, local_steps=20))
+    assert (verdict.stable, verdict.radius) == (None, None)
+    assert "smaller step" in verdict.sentence
+
+
+def test_sites_that_answer_as_one_are_not_taken_to_be_of_one_size(logistic_clients, tmp_path):
+    problem = fk.glm(logistic_clients)
+    remote = Network.of(problem, tmp_path, homes={"a": [0, 1], "b": [2]}).problem()
+    here, there = fk.stability(problem, LAGGED), fk.stability(remote, LAGGED, by_site=True)
+    assert there.radius == pytest.approx(here.radius)
+    pd.testing.assert_frame_equal(there.sites, here.sites, check_dtype=False)
+    page = report.run_report(fk.run(remote, LAGGED, 2), tmp_path / "run.html").read_text()
+    assert ">55<" not in page

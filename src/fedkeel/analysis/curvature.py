@@ -114,7 +114,11 @@ def measure(problem: Problem, at: Vector, rows: int | None = None, by_site: bool
         if fits_in_matrices(problem):
             engine = connect(problem, Method(), "eager")
             if by_site or problem.simulated:
-                return _from_matrices(problem, at, *engine.exchange(Hessians().client, at))
+                own = engine.exchange(Hessians().client, at)
+                if not problem.sizes_known:
+                    sizes = own.weight * problem.sizes.sum()
+                    problem = problem.replaced(rows=own.rows, sizes=sizes, sizes_known=True)
+                return _from_matrices(problem, at, own.hessian, own.bounds)
             return _from_totals(problem, at, engine.exchange(HessianTotals().client, at))
         if not problem.simulated:
             raise InputError(
@@ -129,13 +133,16 @@ def measure(problem: Problem, at: Vector, rows: int | None = None, by_site: bool
 class Matrices(NamedTuple):
     hessian: Annotated[Any, EACH]
     bounds: Annotated[Any, EACH]
+    rows: Annotated[Any, EACH]
+    weight: Annotated[Any, EACH]
 
 
 @dataclass(frozen=True)
 class Hessians(Task):
     def client(self, site: Site, memory: Any, x: Vector) -> tuple[Matrices, Any]:
         assert isinstance(site, EagerSite)
-        return Matrices(site.hessian(x), site.objective.curvature_bounds(site.data)), memory
+        bounds = site.objective.curvature_bounds(site.data)
+        return Matrices(site.hessian(x), bounds, site.rows, site.weight), memory
 
 
 class Moments(NamedTuple):

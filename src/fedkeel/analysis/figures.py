@@ -108,7 +108,10 @@ class Figures(Finding):
     @property
     def local_steps(self) -> int | None:
         """K; where it differs between clients, the largest."""
-        return None if self.step is None else self.plan.work.steps_for(int(self.plan.problem.rows.max()))
+        work, problem = self.plan.work, self.curvature.problem
+        if self.step is None or (work.local_epochs and work.batch_size and not problem.sizes_known):
+            return None
+        return work.steps_for(int(problem.rows.max()))
 
     @property
     def eta_L(self) -> float | None:

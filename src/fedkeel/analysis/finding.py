@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from fedkeel.analysis.curvature import Curvature, rounding
+from fedkeel.analysis.curvature import Curvature, numerics, rounding
 from fedkeel.analysis.guarantee import Bounds, global_bounds, guarantee
 from fedkeel.analysis.local import Linearised, linearised, resting_place, with_fixed_step
 from fedkeel.analysis.minimiser import Point, Subject
 from fedkeel.analysis.pilots import Approach, Hover, approach, hover, pooled_loss
 from fedkeel.analysis.training import Training, training
+from fedkeel.analysis.twins import along_real_runs
 from fedkeel.driver.advice import SHRINK, can_try, largest_step, rounded_down
 from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
@@ -57,7 +58,14 @@ class Finding:
 
     @cached_property
     def local(self) -> Linearised:
-        return linearised(self.curvature, self.plan, self.asked_tolerance)
+        curvature = self.curvature
+        local = linearised(curvature, self.plan, self.asked_tolerance)
+        if local.growth and local.held and local.linear and self.can_pilot and curvature.problem.double:
+            plan = self._in_floats(self.judged)
+            with numerics():
+                growth = along_real_runs(plan, curvature.at, curvature.softest, local.growth)
+            return local._replace(growth=growth)
+        return local
 
     @property
     def rate(self) -> float | None:

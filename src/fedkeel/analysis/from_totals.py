@@ -17,18 +17,41 @@ from fedkeel.analysis.frozen import ROUND, ExactSite, Frozen, System
 from fedkeel.analysis.spectrum import Spectrum
 from fedkeel.engines.choice import connect
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.krylov import probe
 from fedkeel.methods.base import Clients
-from fedkeel.methods.site import Site
+from fedkeel.methods.descent import LocalOptimizer, LoopState
+from fedkeel.methods.site import Batches, Site
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, on_host
 
 ROUNDS, FEWEST_ROUNDS = 60, 12
 RANGE = 1e6  # by which the push may grow or shrink before rounding would hide the other modes
 DELAYS = 8
+MOST_GROWTH = 10  # of an error over one site's local steps, beyond which that site withholds its reply
+FAR = 1e100  # a length beside which controls and anchors vanish
 RESOLVED = 1e-8  # the share of the states below which a direction or a mode is taken for rounding
+
+
+class _HeldSite(ExactSite):
+    """A real site with the loss ½ vᵀH v. Whatever tells it from the others is read from the real one."""
+
+    def __init__(self, site: EagerSite, at: Vector) -> None:
+        self.real, self.matrix = site, np.asarray(site.hessian(at), float)
+        problem = Problem(Frozen(), [self.matrix.dot], at.zeros().tree).replaced(rows=np.array([site.rows]))
+        super().__init__(problem, 0, site.key, None, weight=site.weight)
+        del self.index
+        self.key = site.key
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def _local_loop(self, optimizer: LocalOptimizer, state: LoopState, batches: Batches) -> LoopState:
+        """Steps that blow up do so along the site's stiffest direction, which may be one patient's row."""
+        before = optimizer.init(state.model.like(np.linalg.eigh(self.matrix)[1][:, -1] * FAR))
+        after = super()._local_loop(optimizer, before, batches)
+        end = super()._local_loop(optimizer, state, batches)
+        return end if after.model.norm() <= MOST_GROWTH * FAR else end._replace(model=end.model * np.nan)
 
 
 @dataclass(frozen=True)
@@ -41,12 +64,7 @@ class OnCurvature(Task):
     def client(self, site: Site, memory: Any, at: Vector, *message: Any) -> tuple[Any, Any]:
         assert isinstance(site, EagerSite)
         task_and_name(client := getattr(self.task, self.name))
-
-        def product(direction: np.ndarray) -> np.ndarray:
-            return site.hessian_product(at, at.like(direction)).flat()
-
-        problem = Problem(Frozen(), [product], at.zeros().tree).replaced(rows=np.array([site.rows]))
-        return client(ExactSite(problem, 0, site.key, None, site.index, site.weight), memory, *message)
+        return client(_HeldSite(site, at), memory, *message)
 
 
 class _HeldClients:
@@ -61,16 +79,16 @@ class _HeldClients:
 
 
 def spectrum_from_totals(derivative: Derivative, curvature: Curvature) -> Spectrum:
-    """`derivative` need only show which parts of the state matter."""
-    try:
-        states = _states(derivative, curvature)
-    except NonFiniteReply:
-        return Spectrum.overflow()
+    """`derivative` need only show which parts of the state matter.
+
+    Raises `NonFiniteReply` if a site withholds its reply.
+    """
+    states = _states(derivative, curvature)
     modes, shorter = (_modes(part) for part in (states, states[: max(3 * len(states) // 4, 3)]))
     leading = complex(modes[0])
     tolerance = max(abs(abs(leading) - abs(shorter[0])), RESOLVED)
-    cause = "method" if abs(leading) > 1 + RESOLVED else None
-    return Spectrum(modes, curvature.flat_directions > 0, cause, leading, tolerance)  # type: ignore[arg-type]
+    grows = abs(leading) > 1 + RESOLVED
+    return Spectrum(modes, curvature.flat_directions > 0, "method" if grows else None, leading, tolerance)
 
 
 def _states(derivative: Derivative, curvature: Curvature) -> np.ndarray:

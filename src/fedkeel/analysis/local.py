@@ -15,10 +15,15 @@ from fedkeel.analysis.real_round import DIFFERENCE_ERROR, RealDerivative, fixed_
 from fedkeel.analysis.spectrum import Spectrum, spectrum
 from fedkeel.driver.plan import Plan
 from fedkeel.engines.choice import in_floats
+from fedkeel.errors import NonFiniteReply
 from fedkeel.methods.base import Method
 
 SMALL_TOLERANCE = 1e-8
 LARGE_TOLERANCE = 1e-3
+OVERSHOOTS = (
+    "has local steps that blow up at some site. A total would show that site's rows, so none was given. "
+    "Take a smaller step"
+)
 
 
 class Linearised(NamedTuple):
@@ -63,16 +68,21 @@ def linearised(curvature: Curvature, plan: Plan, tolerance: float | None) -> Lin
         if random:
             return found._replace(growth=GrowthMeter(frozen, curvature, plan)(method, tolerance or TOLERANCE))
         tolerance = tolerance or (LARGE_TOLERANCE if curvature.hessians is None else SMALL_TOLERANCE)
-        if walks and not held:
-            with jax.enable_x64(problem.double):
-                noise = DIFFERENCE_ERROR if problem.has_closed_form_hessian else rounding(curvature.at)
-                along_paths = RealDerivative(curvature, frozen)
-                modes = spectrum(along_paths, curvature, max(tolerance, 100 * noise), noise)
-        elif curvature.pooled_only:
-            modes = spectrum_from_totals(frozen, curvature)
-        else:
-            modes = spectrum(frozen, curvature, tolerance)
-        return found._replace(spectrum=modes)
+        try:
+            return found._replace(spectrum=_modes(frozen, curvature, tolerance, walks and not held))
+        except NonFiniteReply:  # only real sites withhold a reply
+            return Linearised(obstacle=OVERSHOOTS)
+
+
+def _modes(frozen: Derivative, curvature: Curvature, tolerance: float, along_paths: bool) -> Spectrum:
+    if along_paths:
+        problem = curvature.problem
+        with jax.enable_x64(problem.double):
+            noise = DIFFERENCE_ERROR if problem.has_closed_form_hessian else rounding(curvature.at)
+            return spectrum(RealDerivative(curvature, frozen), curvature, max(tolerance, 100 * noise), noise)
+    if curvature.pooled_only:
+        return spectrum_from_totals(frozen, curvature)
+    return spectrum(frozen, curvature, tolerance)
 
 
 def out_of_reach(curvature: Curvature, plan: Plan, random: bool, linear: bool = True) -> str | None:

@@ -76,7 +76,9 @@ def spectrum(derivative: Jacobian, curvature: Curvature, tolerance: float, noise
     negligible = 10 * max(noise, curvature.noise)
     try:
         return _spectrum(derivative, curvature, tolerance, negligible)
-    except (NonFiniteReply, np.linalg.LinAlgError):  # the local steps overflow
+    except (NonFiniteReply, np.linalg.LinAlgError) as error:  # the local steps overflow
+        if isinstance(error, NonFiniteReply) and error.site is None:
+            raise  # real sites have withheld a total, which shows nothing
         return Spectrum.overflow()
 
 

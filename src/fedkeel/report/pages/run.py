@@ -73,7 +73,9 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
     sizes = {"Sites": len(problem), "Rows": int(problem.rows.sum()), "Parameters": problem.start.size}
     page.facts({**sizes, "Rounds": result.rounds, "Pooled loss": last["loss"], **bill(result.ledger)})
 
-    sites = pd.DataFrame({"rows": problem.rows}, pd.Index(problem.names, name="site"))
+    sites = pd.DataFrame(
+        {"rows": problem.rows} if problem.sizes_known else {}, pd.Index(problem.names, name="site")
+    )
     if names:
         page.heading("Held-out scores")
         columns = [name for name in history if name.partition("_")[0] in SETS]
