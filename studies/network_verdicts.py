@@ -5,6 +5,8 @@
 A run has collapsed if it blows up, or if its median loss over the last ten rounds is above 90% of its first.
 """
 
+import time
+
 import numpy as np
 import pandas as pd
 
@@ -19,10 +21,13 @@ def study(folder, settings, seed, cache=None):
         run = true_run(setting, ROUNDS, cache, seed)
         losses = [row["loss"] for row in run["rows"]]
         left = np.inf if run["blew_up"] else np.median(losses[-10:]) / losses[0]
-        verdict = fk.stability(setting.problem, setting.method, seed=seed, **setting.options)
+        began = time.process_time()  # the true run has compiled the rounds for both
         result = fk.run(setting.problem, setting.method, ROUNDS, seed=seed, progress=False, **setting.options)
+        between = time.process_time()
+        verdict = fk.stability(setting.problem, setting.method, seed=seed, **setting.options)
+        took = (time.process_time() - between) / (between - began)
         row = {"network": setting.name, "setting": setting.label, "left": left, "collapsed": left > 0.9}
-        row |= {"stable": verdict.stable, "cost": verdict.training.rounds / ROUNDS}
+        row |= {"stable": verdict.stable, "cost": verdict.training.rounds / ROUNDS, "time": took}
         rows.append(row | {"diverged": result.status == "diverged", "advised": "Try " in result.message})
     return pd.DataFrame(rows)
 
@@ -36,6 +41,8 @@ def report(frame):
     table = pd.DataFrame(counts | {"advised": frame.advised}).groupby(frame.network).sum()
     table.loc["all"] = table.sum()
     print(table.to_string(), f"\nthe pilots took at most {frame.cost.max():.0%} of the run's rounds")
+    whole = frame.time[~frame.diverged]
+    print(f"a verdict took {whole.median():.0%} of a run's time at the median, and {whole.max():.0%} at most")
     return judged.mean() >= 2 / 3 and right.sum() >= 0.9 * judged.sum() and not missed.any()
 
 

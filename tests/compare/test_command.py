@@ -50,3 +50,14 @@ def test_the_command_tunes_a_grid_and_writes_its_report(words, tmp_path, capsys)
 def test_a_bad_flag_exits_2_with_its_cause(words, flags, cause, capsys):
     assert main([*words, *flags.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_dropouts_leave_out_the_methods_that_need_every_site(words, capsys):
+    assert (
+        main(
+            [*words, *["--step", "0.5", "--local-steps", "2", "--rounds", "3", "--dropout", "0.3", "--json"]]
+        )
+        == 0
+    )
+    methods = {row["method"] for row in json.loads(capsys.readouterr().out)["summary"]}
+    assert {"FedAvg", "Auto", "Newton"} & methods == {"FedAvg", "Auto"}

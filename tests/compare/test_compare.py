@@ -258,3 +258,11 @@ def test_a_budget_that_buys_a_method_no_round_is_pointed_out(two_clients):
     methods = [fk.GradientDescent(step=0.1), fk.FedAvg(step=0.1, local_steps=9)]
     [note] = fk.compare(two_clients, methods, 3, start=ONE, baselines=False).notes
     assert note == "At equal gradient evaluations, the budget does not take FedAvg past the start."
+
+
+def test_dropouts_are_those_of_a_run_and_a_saved_sweep_tells_them_apart(logistic, tmp_path):
+    methods = fk.grid(fk.FedAvg, step=[0.1, 0.3], local_steps=2)
+    for dropout in (0.5, 0):
+        comparison = fk.compare(logistic, methods, 6, dropout=dropout, baselines=False, checkpoint=tmp_path)
+        alone = [fk.run(logistic, method, 6, dropout=dropout).rows[-1]["loss"] for method in methods]
+        assert comparison.table.loss.tolist() == pytest.approx(alone)

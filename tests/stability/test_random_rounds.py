@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from stability.closed_forms import random_clients
 
 import fedkeel as fk
+from studies.real_tables import load
 from studies.sampled_radii import true_growth
 
 
@@ -162,3 +163,27 @@ def test_the_map_and_the_most_local_steps_take_the_sampling():
 def test_local_adam_gets_no_radius(example):
     verdict = fk.stability(example, fk.FedAvg(step=0.01, local_steps=3, local_optimizer="adam"))
     assert (verdict.radius, verdict.stable) == (None, None)
+
+
+def test_a_schedule_is_judged_over_the_whole_run():
+    problem = scalars([1, 3], [1, -2])
+    rising, falling = (lambda r: 0.1 + r / 30), (lambda r: 1.5 / (1 + r))
+    assert fk.stability(problem, fk.FedAvg(step=rising)).stable is False
+    assert fk.stability(problem, fk.FedAvg(step=rising), rounds=20).stable
+    assert fk.stability(problem, fk.FedAvg(step=falling)).stable
+    assert fk.stability(problem, fk.FedAvg(step=lambda r: 0.2, local_steps=9)).stable
+
+
+def test_long_local_walks_are_judged_where_they_lead(data):
+    """The curvature at the minimiser gives 1.9, but two runs from close starts draw together."""
+    problem, method = load(data, "burn"), fk.FedAvgM(step=9.26, local_steps=2)
+    verdict = fk.stability(problem, method, dropout=0.3)
+    first, second = (
+        np.array(fk.run(problem, method, 240, verdict.at + gap, dropout=0.3, keep_iterates=True).iterates)
+        for gap in (0, 1e-6)
+    )
+    gaps = np.linalg.norm(first - second, axis=1)
+    assert (verdict.stable, verdict.radius) == (
+        True,
+        pytest.approx((gaps[240] / gaps[40]) ** 0.005, abs=0.02),
+    )

@@ -6,6 +6,7 @@ import pytest
 from stability.closed_forms import radius, round_matrix
 
 from fedkeel.cli import main
+from studies.sampled_radii import true_growth
 
 LAGGED = ["--method", "scaffold", "--controls", "lagged", "--step", "0.4", "--local-steps"]
 
@@ -63,10 +64,25 @@ def test_advice_that_cannot_be_given_is_said_to_be_missing(sites, capsys):
     ("flags", "cause"),
     [
         (["--method", "fedavg"], "needs --step"),
-        (["--step", "1", "--seed", "3"], "add --rounds"),
+        (["--step", "1", "--checkpoint-every", "3"], "add --rounds"),
         (["--step", "-1"], "step"),
     ],
 )
 def test_bad_usage_exits_with_two(sites, capsys, flags, cause):
     assert main([*sites[0], *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_sampling_and_dropouts_reach_the_verdict_the_map_and_the_page(sites, capsys, tmp_path):
+    command, hessians = sites
+    flags = "--method fedavg --step 0.4 --local-steps 2 --clients-per-round 1 --dropout 0.3 --json --out"
+    assert main([*command, *flags.split(), str(tmp_path)]) == 0
+    verdict, rng = json.loads(capsys.readouterr().out), np.random.default_rng(0)
+    assert verdict["radius"] == pytest.approx(
+        true_growth("fedavg", hessians, np.full(2, 0.5), 0.4, 2, 1, 0.3, rng), rel=0.02
+    )
+    assert verdict["noise_parts"]["sampling"] > verdict["noise_floor"] / 2 > 0
+    step, local_steps, mapped = pd.read_csv(tmp_path / "map.csv").iloc[6][["step", "local_steps", "radius"]]
+    truth = true_growth("fedavg", hessians, np.full(2, 0.5), step, local_steps, 1, 0.3, rng)
+    assert mapped == pytest.approx(truth, rel=0.03)
+    assert "Chance of dropping out" in (tmp_path / "report.html").read_text(encoding="utf-8")

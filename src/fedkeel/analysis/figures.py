@@ -10,6 +10,7 @@ import numpy as np
 
 from fedkeel.analysis.finding import Finding
 from fedkeel.analysis.spectrum import rounds_per_tenfold
+from fedkeel.driver.stopping import has_baseline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,6 +39,13 @@ class Figures(Finding):
         if (growth := self.local.growth) is None:
             return None if self.rate is None else False
         return None if growth.root_mean_square is None else growth.bursts
+
+    @property
+    def floor_share(self) -> float:
+        """The noise floor over the fall from a model that knows nothing to the minimum; 0 without either."""
+        if not (self.noise_floor and self.can_pilot and has_baseline(self.plan.problem)):
+            return 0.0
+        return self.noise_floor / (self.subject.blind_loss - self.subject.least_loss or math.inf)
 
     @property
     def guaranteed(self) -> bool | None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from fedkeel.analysis.curvature import Curvature, numerics, rounding
+from fedkeel.analysis.frozen import ExactGradients
 from fedkeel.analysis.guarantee import Bounds, global_bounds, guarantee
 from fedkeel.analysis.local import Linearised, linearised, resting_place, with_fixed_step
 from fedkeel.analysis.minimiser import Point, Subject
@@ -159,7 +160,8 @@ class Finding:
     @property
     def everywhere(self) -> bool:
         """Whether every round is the same linear map at every model, so that no start differs."""
-        return self.curvature.constant and self.local.linear and self.rate is not None
+        fixed = self.local.linear and not self.plan.work.scheduled
+        return self.curvature.constant and fixed and self.rate is not None
 
     @property
     def swamped(self) -> bool:
@@ -168,6 +170,11 @@ class Finding:
             return False
         return self.hover.median > max(self.subject.blind_loss - self.subject.least_loss, 0)
 
+    @property
+    def _step_falls(self) -> bool:
+        step = self.plan.work.step
+        return callable(step) and bool(step(max(self.plan.settings.rounds - 1, 0)) < step(0))
+
     @cached_property
     def _outcome(self) -> tuple[bool | None, Cause | None]:
         if self.training is not None and self.training.trains is not None:
@@ -175,8 +182,8 @@ class Finding:
         if self.training is not None and not self.subject.is_stationary:
             return None, None
         local, stable = self.local, self.locally_stable
-        # Clipping and Adam can keep a run close by although the last stretch is unstable, so a trial decides.
-        if stable is False and (local.linear or not self.can_pilot):
+        # Clipping, Adam or a falling step can keep a run close by where the radius is above 1.
+        if stable is False and not (self.can_pilot and (not local.linear or self._step_falls)):
             return False, (local.spectrum and local.spectrum.cause) or "method"
         if not self.can_pilot or self.rate is None:
             return None if self.training else stable, None
@@ -185,7 +192,7 @@ class Finding:
         if self.everywhere or self._guarantee[0]:
             return stable, None
         if self.approach is not None and self.approach.failure is not None:
-            return False, "start" if stable else "method"
+            return False, "start" if stable and not self.plan.work.scheduled else "method"
         return True, None
 
     @property
@@ -216,12 +223,14 @@ class Finding:
         return {"drift": drift, "sampling": sampling * self.noisy, "minibatches": noise - sampling}
 
     def _sampling_noise(self) -> float:
-        work, rows = self.plan.work, round(self.plan.problem.rows.mean())
-        steps = {"local_steps": work.steps_for(rows)} if work.local_epochs else {}
-        exact = self.judged.with_local_work(batch_size=None, control_batch_size=None, **steps)
+        work = self.plan.work
         if work.controls is not None and not work.weight_decay:
             return 0.0
-        found = hover(self._in_floats(exact), self.curvature.at.tree, self.subject.least_loss, self.rate or 0)
+        if work.local_epochs:  # each client keeps its own number of steps
+            exact = replace(self._in_floats(self.judged), engine=ExactGradients)
+        else:
+            exact = self._in_floats(self.judged.with_local_work(batch_size=None, control_batch_size=None))
+        found = hover(exact, self.curvature.at.tree, self.subject.least_loss, self.rate or 0)
         return found.mean - found.drift
 
     @cached_property

@@ -64,7 +64,8 @@ class Subject:
         with numerics(problem.double):
             glimpse = problem.subset(range(min(len(problem), GLIMPSE)))
             bends = _curves_down(glimpse, problem.start, FEWEST_ROWS)
-        if bends and (self.at is not None or not fits_in_matrices(problem)):
+        layered = sum(leaf.ndim > 1 for leaf in problem.start.leaves) > 1
+        if bends and (layered or self.at is not None or not fits_in_matrices(problem)):
             return True
         return not self.point.curvature.convex or (bends and self.point.place != "the minimiser")
 

@@ -75,6 +75,8 @@ def approach(plan: Plan, minimiser: Vector, least: float, floor: float, noisy: b
     """Run until the loss is near the floor, or plainly on its way there, or the run has failed."""
     first = int(max(FEWEST_ROUNDS, min(2 * _opening(plan), _affordable(plan))))
     lengths = [first * 2**k for k in range(5) if k == 0 or first * 2**k <= _affordable(plan)]
+    if plan.work.scheduled:  # it has no one floor, so it need only last its rounds without an alarm
+        lengths, floor = [max(plan.settings.rounds, 1)], math.inf
     trial = plan.trying(rounds=lengths[-1])
     if plan.problem.has_closed_form_hessian and not noisy and 2 * first * _steps(plan) < MOST_EAGER_STEPS:
         trial = replace(trial, engine="eager")
@@ -118,5 +120,6 @@ def _steps(plan: Plan) -> float:
 def _affordable(plan: Plan) -> float:
     problem = plan.problem
     rows = min(plan.work.batch_size or math.inf, problem.rows.mean())
-    step = rows * problem.start.size + STEP_FROM_PYTHON * (problem.objective.engine(problem) != "compiled")
+    eager = (plan.engine or problem.objective.engine(problem)) != "compiled"
+    step = rows * problem.start.size + STEP_FROM_PYTHON * eager
     return float(np.clip(WORK / (_steps(plan) * step), FEWEST_ROUNDS, MOST_ROUNDS))

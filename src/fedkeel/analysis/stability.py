@@ -33,7 +33,7 @@ def stability(
         at: judge only near this model: parameters, or the result of a run. By default the verdict is taken
             at the minimiser, and checked from the start.
         clients_per_round, dropout, start, seed: as in `fk.run`.
-        rounds: the length of a network's run, of which its pilots take a tenth.
+        rounds: the length of the run. A schedule is tried for that long, and a network's pilots for a tenth.
         by_site: ask real sites for their own Hessians, which they may refuse. Otherwise they give totals.
         tolerance: for the radius. By default 0.005 of it for random rounds, and 1e-3 if the Hessians are
             too large to hold.

@@ -71,8 +71,8 @@ class StabilityMap:
     """In one round."""
     extra_gradients: float
     """Those that a client takes in a round besides its local steps."""
-    holds: Callable[[float, int], bool]
-    """Whether the whole verdict on a step and a K is "stable", from the start and with its noise."""
+    checked: Callable[[float, int], float | None]
+    """The rate in the whole verdict on a step and a K; None unless that is "stable", from the start too."""
 
     def best(self, exchange_cost: float = 100) -> Choice | None:
         """The stable pair with the cheapest tenfold gain, if an exchange costs this many local gradients.
@@ -86,8 +86,10 @@ class StabilityMap:
         for place in costs.argsort(axis=None, kind="stable")[:MOST_CHECKED]:
             k, s = cell = np.unravel_index(place, costs.shape)
             pair = float(self.steps[s]), int(self.local_steps[k])
-            if np.isfinite(costs[cell]) and self.holds(*pair):
-                return Choice(*pair, *(float(v[cell]) for v in (self.radius, self.rounds_per_tenfold, costs)))
+            if np.isfinite(costs[cell]) and (rate := self.checked(*pair)) is not None:
+                rounds = rounds_per_tenfold(rate)
+                radius = max(rate, float(self.radius[cell] >= 1))  # a flat direction is marginal
+                return Choice(*pair, radius, rounds, float(max(rounds, 1) * per_round[k]))
         return None
 
     def frame(self) -> pd.DataFrame:
@@ -122,7 +124,7 @@ def stability_map(
     Args:
         method: its other settings, such as `batch_size`, are kept. By default SCAFFOLD with lagged controls.
         steps: by default from 1/(128 L) to 4/L.
-        local_steps: by default 1, 2, 4, … 128; with minibatches, up to 32.
+        local_steps: by default 1, 2, 4, … 128; for random rounds, up to 32.
         at, clients_per_round, dropout, by_site: as in `fk.stability`.
     """
     plan = planned(problem, method or Scaffold(step=1, controls="lagged"), clients_per_round, dropout)
@@ -183,17 +185,20 @@ def map_of(finding: Finding, steps: Any, local_steps: Any) -> StabilityMap:
             "on a model this large each pair costs a whole verdict: list the steps and local_steps to try"
         )
     unit = 1 / (curvature.smoothness or 1)
-    steps = [float(f"{step:.4g}") for step in STEPS_TIMES_L * unit] if steps is None else steps
+    random = plan.sampled or plan.batched  # a pair then costs a hundred rounds, so the grid is coarser
+    if steps is None:
+        steps = [float(f"{step:.4g}") for step in STEPS_TIMES_L[:: 1 + random] * unit]
     steps = _axis("steps", steps, check_number).astype(float)
-    usual = LOCAL_STEPS[:6] if plan.batched else LOCAL_STEPS  # each K with batches is compiled anew
+    usual = LOCAL_STEPS[:6] if random else LOCAL_STEPS
     local_steps = _axis("local_steps", usual if local_steps is None else local_steps, check_count)
     at = cells(finding, TOLERANCE)
     found = np.array([[at(step, count) for step in steps] for count in local_steps])
     radius, _, rounds, quiet = np.moveaxis(found, -1, 0)
 
     @functools.cache
-    def holds(step: float, count: int) -> bool:
-        return bool(finding.with_local_work(step=step, local_steps=count).stable)
+    def checked(step: float, count: int) -> float | None:
+        other = finding.with_local_work(step=step, local_steps=count)
+        return other.rate if other.stable else None
 
     bounds = None if why_not_covered(method) or plan.sampled else finding.bounds
     bounds = bounds if bounds and bounds.convex and finding.point.has_minimiser() else None
@@ -210,7 +215,7 @@ def map_of(finding: Finding, steps: Any, local_steps: Any) -> StabilityMap:
         guaranteed_steps=None if bounds is None else np.array(list(map(bounds.largest_step, local_steps))),
         exchanges=exchanges,
         extra_gradients=max(gradients - 1, 0),
-        holds=holds,
+        checked=checked,
     )
 
 

@@ -8,6 +8,7 @@ from fedkeel.analysis.figures import Figures
 from fedkeel.driver.advice import in_words
 
 NEGLIGIBLE_DRIFT = 1e-6
+HIGH_FLOOR = 0.1
 
 
 def factor(value: float) -> str:
@@ -18,7 +19,7 @@ def factor(value: float) -> str:
 
 
 def _where(verdict: Figures) -> str:
-    checked = verdict.stable and verdict.can_pilot
+    checked = verdict.can_pilot and (verdict.stable or verdict.locally_stable is not False)
     return "" if checked or verdict.everywhere else f" near {verdict.point.place}"
 
 
@@ -31,8 +32,12 @@ def _try(verdict: Figures) -> str:
 
 def sentence(verdict: Figures) -> str:
     if verdict.training is not None and verdict.cause != "negative curvature":
-        answers = {True: "Stable: this setting trains.", False: "Unstable: this setting does not train."}
-        return answers.get(verdict.stable, "No verdict: the pilots do not tell whether this setting trains.")  # type: ignore[arg-type]
+        answers: dict[bool | None, str] = {
+            True: "Stable: this setting trains.",
+            False: "Unstable: this setting does not train.",
+        }
+        unknown = "No verdict: the pilots do not tell whether this setting trains."
+        return answers.get(verdict.stable, unknown) + _try(verdict)
     text = _finding(verdict)
     if verdict.point.place == "the best model found":
         return f"{text} No minimiser was found, so a run may have nowhere to settle."
@@ -62,10 +67,16 @@ def _finding(verdict: Figures) -> str:
     if verdict.bursts:
         text += " But rare streaks of unlucky rounds bring bursts, and a longer run meets larger ones."
     if verdict.noisy and verdict.noise_floor:
-        return f"{text} It hovers {verdict.noise_floor:.2g} above the minimum."
+        return f"{text} {_hovering(verdict, verdict.noise_floor)}"
     if not verdict.noisy and (verdict.drift or 0) > NEGLIGIBLE_DRIFT:
         return f"{text} But it settles {verdict.drift:.4g} away from the minimiser."
     return text
+
+
+def _hovering(verdict: Figures, floor: float) -> str:
+    if (share := verdict.floor_share) < HIGH_FLOOR:
+        return f"It hovers {floor:.2g} above the minimum."
+    return f"But it hovers {floor:.2g} above the minimum, which is {share:.0%} of all that there is to gain."
 
 
 def _failure(verdict: Figures) -> str:
@@ -78,7 +89,7 @@ def _growing(verdict: Figures) -> str:
     size = abs(modes.leading) if modes else verdict.rate or 0
     if not math.isfinite(size):
         return "the local steps overflow within one round"
-    if verdict.locally_stable is None:
+    if verdict.locally_stable is not False:
         return f"a run from the start {_failure(verdict)}"
     what = "an error" if modes else "a typical run's error"
     if verdict.period is not None:
@@ -92,6 +103,8 @@ def _growing(verdict: Figures) -> str:
 
 def _shrinking(verdict: Figures) -> str:
     where, rate, rounds = _where(verdict), verdict.rate or 0, verdict.rounds_per_tenfold or 0
+    if verdict.plan.work.scheduled and verdict.can_pilot:
+        return f"Stable: a run of {verdict.plan.settings.rounds} rounds with this schedule holds."
     if verdict.locally_stable is False:
         return f"Stable{where}: a run comes close to the minimiser and stays there, though it never rests."
     if math.isinf(rounds) or rate + (verdict.tolerance or 0) >= 1:
@@ -107,7 +120,7 @@ def _shrinking(verdict: Figures) -> str:
 def stable(verdict: Figures) -> str:
     answer = {True: "yes", False: "no", None: "not judged"}[verdict.stable]
     if verdict.training is not None and verdict.cause != "negative curvature":
-        return f"{answer}. {verdict.training.evidence}{_try(verdict)}"
+        return f"{answer}. {verdict.training.evidence}"
     if verdict.radius is None:
         return f"{answer}. Run the method and read its history."
     flat = ", that of a flat direction, which is marginal" if verdict.radius > (verdict.rate or 0) else ""

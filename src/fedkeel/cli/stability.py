@@ -120,7 +120,7 @@ def _verdict(
     from fedkeel.methods.scaffold import Scaffold
 
     luck = {name: options[name] for name in ("clients_per_round", "dropout", "seed") if name in options}
-    if "rounds" not in options and (idle := options.keys() - {"clients_per_round", "dropout"}):
+    if "rounds" not in options and (idle := options.keys() - luck.keys()):
         raise InputError(f"{flag(min(idle))} is for a run: add --rounds")
     plan = planned(problem, method or Scaffold(step=1), **luck)
     subject, pairs = Subject(problem, by_site=by_site), None

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedkeel.analysis.wording import NEGLIGIBLE_DRIFT
+from fedkeel.analysis.wording import HIGH_FLOOR, NEGLIGIBLE_DRIFT
 from fedkeel.report.pages.page import Page, Tone, worded
 from fedkeel.report.pages.run import add_run
 from fedkeel.report.plots.stability import (
@@ -81,5 +81,5 @@ def _tone(verdict: Verdict) -> Tone:
     if verdict.training is not None:
         return "good" if verdict.stable else "neutral"
     astray = (verdict.drift or 0) > NEGLIGIBLE_DRIFT or verdict.point.place == "the best model found"
-    astray = astray or bool(verdict.bursts)
+    astray = astray or bool(verdict.bursts) or verdict.floor_share >= HIGH_FLOOR
     return "good" if verdict.stable and not astray else "neutral"
