@@ -48,6 +48,7 @@ def flowers(models):
     from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
     from flwr.client.mod import secaggplus_mod
     from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
+    from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
     from flwr.compat.common.recorddict_compat import fitres_to_recorddict
     from flwr.server import LegacyContext
     from flwr.server.compat.grid_client_proxy import GridClientProxy
@@ -68,7 +69,7 @@ def flowers(models):
                 secaggplus_mod(copy.deepcopy(m), nodes[m.metadata.dst_node_id], train) for m in messages
             ]
             self.trips += 1
-            self.sent += sum(record.count_bytes() for record in replies[0].content.config_records.values())
+            self.sent += sum(map(len, replies[0].content[RECORD_KEY_CONFIGS].get(Key.MASKED_PARAMETERS, ())))
             return replies
 
     grid, server = Grid(), LegacyContext(Context(1, 1, {}, RecordDict(), {}))

@@ -41,7 +41,8 @@ TABLES = {
         ("RXASP + AGE", f"{FOLLOWED} and AGE >= 80"),
     ]),
     "lung": ("lung.csv", "inst", "Surv(time, status == 2)", [
-        (f"age + sex{more}", None) for more in ("", " + wt.loss", " + meal.cal", " + ph.karno", " + pat.karno")
+        (f"age + sex{more}", None)
+        for more in ("", " + wt.loss", " + meal.cal", " + ph.karno", " + pat.karno")
     ]),
     "tbi": ("tbi.csv", "name", "mort", [
         ("age", None),
@@ -87,7 +88,7 @@ def hospitals(path, column):
 
 
 def outcomes(data, name):
-    """For each request, the rows withheld from it, and its distance from the pooled fit in standard errors."""
+    """For each request, the rows withheld from it, and its distance from the pooled fit in SEs."""
     file, column, outcome, requests = TABLES[name]
     with hospitals(data / file, column) as (files, federation):
         for terms, where in requests:
