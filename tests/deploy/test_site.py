@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from deploy.hospitals import FORMULA, table
-from deploy.simulated import network_of
+from deploy.simulated import Network, logistic_sites, network_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,8 +15,11 @@ import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy.analyst.session import Absent
 from fedkeel.deploy.protocol import Call, Envelope, Farewell, Hello, Work
+from fedkeel.deploy.site import answer
+from fedkeel.deploy.training import OwnModel
+from fedkeel.engines import eager
 from fedkeel.engines.federation import SourceTask
-from fedkeel.exchange import wire
+from fedkeel.exchange import reduce, wire
 from fedkeel.privacy.limits import Limits
 from fedkeel.tables.agree.survey_task import AskTypes
 from fedkeel.tables.study import Study
@@ -165,3 +168,39 @@ def test_a_fit_without_a_site_says_so(tmp_path, tables):
 
 def test_the_heart_fit_passes_the_default_guards(data):
     assert main(["fit", *map(str, data.glob("heart/*.csv")), "--formula", HEART, "--dry-run"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("job", "fields"),
+    [
+        (lambda sites: fk.fit("died ~ . - name", sites), set()),
+        (lambda sites: fk.fit("Surv(days, died) ~ poly(age, 2) + ward", sites), set()),
+        (lambda sites: fk.describe(sites), set()),
+        # The shapes and names of the arrays, and the untrained model of one site.
+        (None, {"Form.shapes", "Form.about", "Start.model", "Start.buffers"}),
+    ],
+)
+def test_by_default_all_but_names_and_types_is_a_sum(tmp_path, tables, monkeypatch, job, fields):
+    replies, gather = [], reduce.gather
+    for module in (answer, eager):
+        monkeypatch.setattr(module, "gather", lambda parts: replies.append(gather(parts)) or replies[-1])
+    if job is None:
+        sites = Network.of(logistic_sites(), tmp_path, secure=True).connect()
+        fk.run(sites.problem(OwnModel()), fk.Auto(batch_size=16), rounds=3)
+    else:
+        job(network_of(tmp_path, tables | {"hull": table(60, 3)}).connect())
+    kinds = {type(reply) for reply in replies}
+    assert len(kinds) >= 2
+    declared = (
+        (kind, *pair) for kind in kinds for pair in zip(kind._fields, reduce.reductions(kind), strict=True)
+    )
+    used = {
+        (type(reply), name)
+        for reply in replies
+        for name, value in reply._asdict().items()
+        if value is not None
+    }
+    sums = (fk.MEAN, fk.SUM, fk.TOTAL)
+    assert {
+        f"{k.__name__}.{name}" for k, name, how in declared if how not in sums and (k, name) in used
+    } == fields

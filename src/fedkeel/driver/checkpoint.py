@@ -6,6 +6,7 @@ import hashlib
 import os
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,12 @@ class Checkpoints:
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("round-*.fedkeel"), reverse=True)
 
-    def load(self) -> dict[str, Any] | None:
-        """The newest whole save, or None if there is none."""
+    def load(self, begins_alike: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+        """The newest whole save, or None if there is none.
+
+        Format 1 knew a table, or real sites, by figures that are no longer computed. `begins_alike` tells
+        from such a save's content whether it is of this problem.
+        """
         for path in self._files():
             header, _, body = path.read_bytes().partition(b"\n")
             *magic, version, digest = header.rsplit(b" ", 2) if header.count(b" ") >= 2 else (b"", b"", b"")
@@ -54,13 +59,17 @@ class Checkpoints:
             # The identity has its own message, since another method's state may not even decode here.
             identity, content = wire.decode(body)
             identity.pop("engine", None)  # format 1 named it
-            for name in self.identity | identity:
-                if identity.get(name) != self.identity.get(name):
-                    raise InputError(
-                        f"the checkpoint in {self.folder} is of a run with another {name}; "
-                        "repeat that call to continue it, or give another folder"
-                    )
-            return wire.decode(content.tobytes(), self.model)
+            other = [
+                name for name in self.identity | identity if identity.get(name) != self.identity.get(name)
+            ]
+            if not other or (int(version), other) == (1, ["problem"]):
+                saved = wire.decode(content.tobytes(), self.model)
+                if not other or begins_alike(saved):
+                    return saved
+            raise InputError(
+                f"the checkpoint in {self.folder} is of a run with another {other[0]}; "
+                "repeat that call to continue it, or give another folder"
+            )
         return None
 
     def rounds_to_next(self, done: int, most: int) -> int:

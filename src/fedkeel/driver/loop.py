@@ -35,7 +35,14 @@ def _turnout(engine: Engine) -> float:
 
 
 class Loop:
-    def __init__(self, engine: Engine, stepper: Stepper, start: Vector, settings: Settings) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        stepper: Stepper,
+        start: Vector,
+        settings: Settings,
+        begins_alike: Callable[[dict[str, Any]], bool] = lambda saved: False,
+    ) -> None:
         self.engine, self.start, self.settings = engine, start, settings
         self.monitor = DivergenceMonitor(
             engine.problem, engine.method, start, _turnout(engine), self._blind_loss
@@ -46,7 +53,7 @@ class Loop:
         if settings.checkpoint is not None:
             run = identity(engine, start, settings)
             self.checkpoints = Checkpoints(settings.checkpoint, settings.checkpoint_every, run, start)
-            saved = self.checkpoints.load()
+            saved = self.checkpoints.load(begins_alike)
         if saved is None:
             self._begin(stepper)
         else:

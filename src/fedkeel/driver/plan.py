@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -75,10 +76,18 @@ class Plan:
             with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
                 if loop is None:
                     engine, stepper = self.connected()
-                    loop = Loop(engine, stepper, engine.problem.model(self.start), self.settings)
+                    start = engine.problem.model(self.start)
+                    loop = Loop(engine, stepper, start, self.settings, self._begins_alike)
                 loop.settings = replace(self.settings, rounds=rounds)
                 result = loop.finish()
             yield result
+
+    def _begins_alike(self, saved: dict[str, Any]) -> bool:
+        """Whether the first round, taken again, goes as it did in a save."""
+        again = self.trying(self.method, rounds=1, stop_early=False).run().rows[-1]
+        before, tolerance = saved["rows"][:2][-1], 1e-9 if self.problem.double else 1e-5
+        figures = {"move", "loss"} & before.keys() & again.keys()
+        return bool(figures) and all(math.isclose(before[f], again[f], rel_tol=tolerance) for f in figures)
 
     def connected(self) -> tuple[Engine, type[Rounds]]:
         """The engine, and how to take its rounds. A method that branches on values cannot be traced."""
