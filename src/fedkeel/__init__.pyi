@@ -48,6 +48,7 @@ from .problems.pytorch import from_torch as from_torch
 from .problems.quadratic import quadratic as quadratic
 from .problems.synthetic import synthetic as synthetic
 from .tables.analyses.curves import kaplan_meier as kaplan_meier
+from .tables.analyses.curves import survival_curves as survival_curves
 from .tables.describe import describe as describe
 from .tables.files import read_libsvm as read_libsvm
 from .tables.fit import fit as fit

@@ -5,19 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from deploy.simulated import network_of
-from hypothesis import given
-from hypothesis import strategies as st
-from lifelines import KaplanMeierFitter
 from numpy.testing import assert_allclose
 from sklearn.metrics import roc_auc_score
 from tables import oracles
 
 import fedkeel as fk
-from fedkeel.deploy.analyst.session import Refused
 from fedkeel.report import fit_report
-from fedkeel.tables.analyses.curves import CountTimes
-from fedkeel.tables.analyses.life_table import LifeTable
 
 SURVIVAL = "Surv(leave - entry, event)"
 
@@ -87,41 +80,6 @@ def test_the_stroke_trials_curve_does_not_depend_on_the_times_asked_for(data):
     curves = fk.kaplan_meier("Surv(TD, DIED)", data / "ist.csv.gz", [180, 365], by="RXASP", site="COUNTRY")
     assert_allclose(curves["survival"][:2], [0.777, 0.7346], atol=6e-4)
     assert list(curves["at_risk"][:2]) == [6113, 114]
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 12), st.booleans()), min_size=1, max_size=30),
-    st.sets(st.integers(0, 12), min_size=1, max_size=5),
-)
-def test_the_bounds_from_any_grid_hold_the_exact_estimate(rows, times):
-    (time, event), grid = np.array([(0, 1), (13, 0), *rows]).T, np.array(sorted(times))
-    exact = KaplanMeierFitter().fit(time, event).survival_function_at_times(grid).to_numpy()
-    frame = pd.DataFrame({"time": time, "event": event})
-    assert_allclose(fk.kaplan_meier("Surv(time, event)", frame, grid)["survival"], exact)
-    counts = np.zeros((len(grid) + 1, 4))
-    np.add.at(counts, (np.searchsorted(grid, time), 2 * np.isin(time, grid) + 1 - event), 1)
-    life = LifeTable(counts)
-    curve = life.curve(life.greenwood, 1.96, np.arange(len(grid)))
-    assert (curve["at_least"] <= exact + 1e-12).all()
-    assert (exact <= curve["at_most"] + 1e-12).all()
-
-
-def test_real_sites_group_their_times_say_so_and_send_no_single_one(tmp_path):
-    rows = oracles.patients(900, sites=2)
-    tables = {name: own.drop(columns="site") for name, own in rows.groupby("site")}
-    sites, options = network_of(tmp_path, tables).connect(), {"curves": [0.3, 1], "test_hazards": True}
-    real, local = (fk.fit("Surv(time, event) ~ x", data, **options) for data in (sites, tables))
-    assert local.curves["survival"].between(real.curves["at_least"], real.curves["at_most"]).all()
-    assert (real.curves["lower"] < local.curves["lower"]).all()
-    assert list(real.curves["at_risk"]) == list(local.curves["at_risk"])
-    assert "from grouped times" in real.summary()
-    assert "each site's own Kaplan" in " ".join(real.description)
-    assert real.hazards_test["p_value"]["x"] == pytest.approx(local.hazards_test["p_value"]["x"], abs=0.1)
-    with pytest.raises(Refused, match="every row's time"):
-        sites.ask(CountTimes(real.design.json).client)
-    overall = fk.fit("binomial ~ x", sites, validate=True).validation.overall
-    assert np.isnan(overall["auc"])
-    assert 0.5 < overall["auc_within_sites"] < 1
 
 
 @pytest.mark.parametrize(

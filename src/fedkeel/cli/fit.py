@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from fedkeel.cli.deploy_options import DeployOptions
 from fedkeel.cli.dry_run import report_dry_run
-from fedkeel.cli.method_options import MethodOptions, RunOptions
+from fedkeel.cli.method_options import MethodOptions, RunOptions, flag
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -45,16 +45,24 @@ class AnalysisOptions:
     curves: str | None = None
     """The times at which to add Kaplan–Meier curves, such as 90,180,365."""
     curves_by: tuple[str, ...] = ()
-    """A column whose levels each get a curve."""
+    """A column whose levels each get a curve. Medians and log-rank tests come with them."""
+    competing: str | None = None
+    """A condition, such as "status == 2", for rows that met a competing event. Curves then give incidence."""
+    risk_at: str | None = None
+    """The times at which a saved Cox model is to predict absolute risks, such as 365,730."""
 
     def analysis(self) -> "Analysis":
         from fedkeel.tables.fit import Analysis
 
-        try:
-            times = None if self.curves is None else [float(time) for time in self.curves.split(",")]
-        except ValueError:
-            raise InputError(f'--curves takes times such as 90,180,365, not "{self.curves}"') from None
-        return dataclasses.replace(Analysis(**vars(self)), curves=times)
+        times = {name: _times(name, getattr(self, name)) for name in ("curves", "risk_at")}
+        return Analysis(**vars(self) | times)
+
+
+def _times(name: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(time) for time in text.split(",")]
+    except ValueError:
+        raise InputError(f'{flag(name)} takes times such as 90,180,365, not "{text}"') from None
 
 
 def fit(

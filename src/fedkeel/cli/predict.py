@@ -21,7 +21,8 @@ def predict(
     """Write the rows of a file as CSV, with a column `prediction` from a saved model.
 
     The prediction is a probability, a mean, a relative hazard, or the likeliest class. It is empty for
-    a row that lacks an input. The file is read as the model's own files were, unless a flag says otherwise.
+    a row that lacks an input. A Cox model fitted with --risk-at adds the absolute risk by each time.
+    The file is read as the model's own files were, unless a flag says otherwise.
 
     Args:
         model: The folder that `fedkeel fit --out` wrote.

@@ -11,14 +11,14 @@ from scipy import sparse
 
 from fedkeel.problems.gram import gram
 from fedkeel.problems.objective import Objective
-from fedkeel.problems.risk_sets import Efron, RiskSets, Sums, Ties
+from fedkeel.problems.risk_sets import REACH, DelayedRiskSets, Efron, EventTimes, Placed, RiskSets, Sums, Ties
 from fedkeel.vector import Vector
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SurvivalRows:
-    """One client's rows. `strata` holds whole-number codes."""
+    """One client's rows. `strata` and `clusters` hold whole-number codes."""
 
     design: Any
     time: np.ndarray
@@ -26,10 +26,24 @@ class SurvivalRows:
     strata: np.ndarray
     offset: np.ndarray
     weight: np.ndarray
+    entry: np.ndarray | None = None
+    clusters: np.ndarray | None = None
 
     @cached_property
     def risk_sets(self) -> RiskSets:
-        return RiskSets(self.time, self.event, self.strata)
+        return self.at_risk(None, lambda times: times)
+
+    def at_risk(self, events: EventTimes | None, moved: Callable[[np.ndarray], np.ndarray]) -> RiskSets:
+        """At any event times, with the rows' own times `moved`."""
+        ends = moved(self.time), self.event, self.strata, events
+        return RiskSets(*ends) if self.entry is None else DelayedRiskSets(moved(self.entry), *ends)
+
+    def by_cluster(self, values: np.ndarray) -> np.ndarray:
+        """Lines of values, added within each cluster."""
+        if self.clusters is None or not len(values):
+            return values
+        codes = self.clusters - self.clusters.min()
+        return Placed(codes, codes >= 0, codes.max() + 1).sum(values)
 
     @cached_property
     def ties(self) -> Ties:
@@ -88,6 +102,8 @@ class Partial:
         self.efron = Efron(rows.ties, self.sets.sums(self.risk))
 
     def loss(self) -> float:
+        if isinstance(self.sets, DelayedRiskSets) and self.predictor.min(initial=0) < -REACH:
+            return self.sets.far_loss(self.rows.ties, self.predictor, self.rows.weight)
         return self.efron.log_risk() - self.events @ self.predictor
 
     def expected(self, hazard: Sums) -> np.ndarray:
@@ -140,8 +156,8 @@ class Cox(Objective):
         return Partial(batch, x.tree).moments().information() / len(batch.time) + self.l2 * np.eye(x.size)
 
     def score_products(self, x: Vector, batch: SurvivalRows) -> np.ndarray:
-        """Σ s sᵀ over the rows' scores: the middle of a sandwich estimate."""
+        """Σ s sᵀ over the scores of the rows, or of their clusters: the middle of a sandwich estimate."""
         partial = Partial(batch, x.tree)
         terms = ScoreTerms.of(partial.efron, partial.moments().means)
-        scores = terms.residuals(batch, partial.sets, partial.risk)
+        scores = batch.by_cluster(terms.residuals(batch, partial.sets, partial.risk))
         return scores.T @ scores

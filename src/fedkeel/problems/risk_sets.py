@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from fedkeel.problems.spans import Spans
+
 REACH = 200.0
 """How far from its unit the greatest log risk in a risk set may lie."""
 
@@ -72,16 +74,19 @@ class RiskSets:
         self.event = event > 0
         self.events = events or EventTimes.distinct(strata[self.event], time[self.event])
         count = len(self.events.times)
-        # Event times sort before rows of the same time, which are still at risk then.
-        order = np.lexsort((np.append(self.events.times, time), np.append(self.events.strata, strata)))
-        passed = np.empty(len(order), dtype=np.int64)
-        passed[order] = np.cumsum(order < count)
-        last = passed[count:] - 1
+        last = self._latest(time, strata)
         # A row whose last event time is that of an earlier stratum is never at risk.
         at_risk = last >= 0
         at_risk[at_risk] = self.events.strata[last[at_risk]] == strata[at_risk]
         self._leaving, self._tied = Placed(last, at_risk, count), Placed(last, self.event, count)
         self._units, self._runs = np.zeros(count), _runs(np.diff(self.events.strata) != 0)
+
+    def _latest(self, time: np.ndarray, strata: np.ndarray) -> np.ndarray:
+        """For each row, the last event time that is not after its own, in its stratum or an earlier one."""
+        order = np.lexsort((np.append(self.events.times, time), np.append(self.events.strata, strata)))
+        passed = np.empty(len(order), dtype=np.int64)
+        passed[order] = np.cumsum(order < len(self.events.times))
+        return passed[len(self.events.times) :] - 1
 
     def rescaled(self, predictor: np.ndarray, weight: np.ndarray) -> tuple["RiskSets", np.ndarray]:
         """`in_units`, with units that suit these rows.
@@ -148,6 +153,38 @@ class RiskSets:
             if 0 <= before < len(strata) and strata[before] == strata[first]:
                 sums[first:end] += sums[before] * np.exp(-abs(units[first] - units[before]))
         return sums
+
+
+class DelayedRiskSets(RiskSets):
+    """A row is at risk after its `entry`, and up to its time. All risks are in one unit."""
+
+    def __init__(
+        self,
+        entry: np.ndarray,
+        time: np.ndarray,
+        event: np.ndarray,
+        strata: np.ndarray,
+        events: EventTimes | None = None,
+    ) -> None:
+        super().__init__(time, event, strata, events)
+        self.spans = Spans(self._latest(entry, strata) + 1, self._latest(time, strata), len(self._units))
+
+    def units(self, predictor: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return np.zeros(len(self._units))
+
+    def sums(self, values: np.ndarray) -> Sums:
+        return Sums(self.spans.sum(values), self.tied(values))
+
+    def integrate(self, increments: Sums) -> np.ndarray:
+        return self.spans.integrate(increments.at_risk) - self.at_event(increments.tied)
+
+    def far_loss(self, ties: "Ties", predictor: np.ndarray, weight: np.ndarray) -> float:
+        """Minus the log partial likelihood, with each risk set in the unit of its own total."""
+        with np.errstate(divide="ignore"):
+            totals = self.spans.log_sum(predictor + np.log(weight))
+        relative = np.where(self.event, predictor - self.at_event(totals), 0)
+        shares = Sums(np.ones(len(totals)), self.tied(weight * np.exp(relative)))
+        return Efron(ties, shares).log_risk() - weight @ relative
 
 
 class Ties:

@@ -23,6 +23,7 @@ from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.follow_up import follow_up
 from fedkeel.tables.site.matrix import level_codes, standardised
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
@@ -45,6 +46,8 @@ class NewRows(NamedTuple):
     complete: np.ndarray  # which of them have every input; the arrays hold only those
     X: Any
     offset: np.ndarray | None
+    strata: np.ndarray | None = None
+    sites: np.ndarray | None = None  # for a survival model, the name of each row's site
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,9 @@ class Design(Record):
     scales: tuple[float, ...] = ()
     pooled_sites: tuple[str, ...] = ()  # all that take part, where a flow stands for several
     trials_code: str | None = None  # of cbind(successes, failures), whose outcome is then their share
+    entry_code: str | None = None
+    cluster_code: str | None = None
+    sums_times: bool = False  # a request also sums against the times of the events
 
     @property
     def family(self) -> Family:
@@ -149,7 +155,10 @@ class Design(Record):
     def _arrays(self, node: TableStore) -> list[Arrays]:
         rows = self.used_rows(node)
         whole = self.responses(rows)._replace(X=self._matrix(rows))
-        if whole.time is not None:
+        if whole.time is not None and whole.entry is not None:
+            entry, time = np.split(merge_ties(np.append(whole.entry, whole.time)), 2)
+            whole = whole._replace(entry=entry, time=time)
+        elif whole.time is not None:
             whole = whole._replace(time=merge_ties(whole.time))
         if len(rows.table.sites) == 1:
             return [whole]
@@ -164,11 +173,14 @@ class Design(Record):
 
     def responses(self, rows: Rows) -> Arrays:
         """The arrays without X."""
+        entry, time = follow_up(rows, self.entry_code, self.time_code) if self.time_code else (None, None)
         return Arrays(
             X=None,
             y=self._outcome(rows) if len(rows) else np.zeros(0),
             weights=self._weights(rows),
-            time=_at_least_zero(rows, self.time_code, "survival time") if self.time_code else None,
+            time=time,
+            entry=entry,
+            clusters=self.clusters(rows) if self.cluster_code else None,
             offset=self._offset(rows),
             strata=self._strata(rows),
         )
@@ -181,6 +193,15 @@ class Design(Record):
         return _at_least_zero(rows, self.trials_code, "number of trials") * (
             1 if weights is None else weights
         )
+
+    def clusters(self, rows: Rows) -> np.ndarray:
+        """A code for each value of cluster()'s column at each site, in the order of the sites."""
+        if not len(rows):
+            return np.zeros(0, np.intp)
+        ids = rows.category(str(self.cluster_code))
+        return np.unique(
+            rows.table.site_codes[rows.positions] * len(ids.labels) + ids.codes, return_inverse=True
+        )[1]
 
     def _outcome(self, rows: Rows) -> np.ndarray:
         outcome, code = self.outcome, self.outcome_code
@@ -221,7 +242,7 @@ class Design(Record):
         sheet = read_table(data, replace(self.study.reading, **given), verbatim=True)
         name = "the new rows" if isinstance(data, pd.DataFrame) else table_name(data)
         table = Table(sheet, self.study, name, None)
-        if self.site_term or any(rule.site for rule in self.study.rules):
+        if self.site_term or self.time_code or any(rule.site for rule in self.study.rules):
             site_column = self.site_column or "site"
             named_after_a_site = name in (*self.pooled_sites, *(flow.site for flow in self.sites))
             if table.has(site_column) and (self.site_column or not named_after_a_site):
@@ -236,8 +257,8 @@ class Design(Record):
             complete &= ~table.column(column).missing()
         rows = Rows(table, np.flatnonzero(complete), dict(self.pooled))
         frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
-        self._strata(rows)  # refuses a stratum that the model has not seen
-        return NewRows(frame, complete, self._matrix(rows), self._offset(rows))
+        sites = np.array([*table.sites, ""])[table.site_codes[rows.positions]] if self.time_code else None
+        return NewRows(frame, complete, self._matrix(rows), self._offset(rows), self._strata(rows), sites)
 
 
 def _at_least_zero(rows: Rows, code: str, what: str) -> np.ndarray:

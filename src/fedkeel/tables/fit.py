@@ -17,9 +17,10 @@ from fedkeel.methods.auto import Auto
 from fedkeel.methods.base import Method
 from fedkeel.methods.lbfgs import LBFGS
 from fedkeel.methods.newton import Newton
+from fedkeel.tables.analyses.absolute_risk import baseline_hazard
 from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
-from fedkeel.tables.analyses.curves import curves_for
-from fedkeel.tables.analyses.hazards import TIME_SCALES, hazards_test, knows_times
+from fedkeel.tables.analyses.curves import checked_times, curves_of, curves_study
+from fedkeel.tables.analyses.hazards import TIME_SCALES, hazards_test
 from fedkeel.tables.analyses.nested import compare
 from fedkeel.tables.analyses.validation import check_validation, leave_one_site_out
 from fedkeel.tables.fitting import assumptions, inference, rank
@@ -52,6 +53,8 @@ class Analysis:
     time_scale: str = "km"
     curves: Sequence[float] | None = None
     curves_by: str | Sequence[str] | None = None
+    competing: str | None = None
+    risk_at: Sequence[float] | None = None
 
 
 def fit(
@@ -76,6 +79,8 @@ def fit(
     time_scale: str = "km",
     curves: Sequence[float] | None = None,
     curves_by: str | Sequence[str] | None = None,
+    competing: str | None = None,
+    risk_at: Sequence[float] | None = None,
     **options: Any,
 ) -> Fit:
     """Fit a model to all the sites' rows without pooling them.
@@ -102,6 +107,9 @@ def fit(
         test_hazards: test a Cox model's proportional hazards.
         time_scale: that of the test of hazards: "km" for one minus survival, or "identity".
         curves: the times at which to add Kaplan–Meier curves, for the groups in the columns `curves_by`.
+            Their medians and log-rank tests come with them.
+        competing: a condition for the rows that met a competing event. The curves are then of incidence.
+        risk_at: the times at which a Cox model is to predict absolute risks, with `fit.risk`.
         options: other ways to prepare and read the tables (`recode`, `accept`, `event`, `site_intercepts`,
             `exclude_sites`, `columns`, `sheet`, …), and `rounds`, `seed`, `clients_per_round`,
             `checkpoint`, `checkpoint_every` and `progress` as in `fk.run`.
@@ -121,6 +129,8 @@ def fit(
         time_scale=time_scale,
         curves=curves,
         curves_by=curves_by,
+        competing=competing,
+        risk_at=risk_at,
     )
     return fit_study(open_sites(data, site=site, study=study), study, analysis, _method(method), **running)
 
@@ -185,10 +195,18 @@ def fit_study(
 def _check(model: Model, analysis: Analysis) -> None:
     assumptions.check_small_sites(model)
     check_choice("time_scale", analysis.time_scale, TIME_SCALES)
-    if not model.design.family.has_baseline and (analysis.test_hazards or analysis.curves is not None):
-        raise InputError("survival curves and the test of hazards need a model written Surv(time, event) ~ …")
-    if analysis.curves_by and analysis.curves is None:
+    timed = analysis.test_hazards or analysis.curves is not None or analysis.risk_at is not None
+    if timed and not model.design.family.has_baseline:
+        raise InputError(
+            "curves, absolute risks and the test of hazards need a model written Surv(time, event) ~ …"
+        )
+    if (analysis.curves_by or analysis.competing) and analysis.curves is None:
         raise InputError("survival curves need their times, such as --curves 90,180,365")
+    if analysis.competing and analysis.risk_at is not None:
+        raise InputError(
+            "--risk-at takes every other end of follow-up as censoring, so under --competing it would "
+            "overstate the risk; the curves give the cumulative incidence"
+        )
     if analysis.test_hazards or analysis.against or analysis.by_site:
         inference.require_errors(model, "tests and the sites' own estimates")
     if analysis.validate:
@@ -218,7 +236,15 @@ def _estimates(
             found["hazards_test"] = hazards_test(model, solution.params, analysis.time_scale)
     if analysis.curves is not None:
         with refused.catching("curves"):
-            found["curves"] = curves_for(model, analysis.curves, analysis.curves_by, analysis.errors)
+            study = curves_study(model.design.study, analysis.curves_by, analysis.competing)
+            federation, competing = model.likelihood.federation, bool(analysis.competing)
+            found["survival_curves"] = curves_of(
+                federation, study, analysis.curves, competing, analysis.errors
+            )
+    if analysis.risk_at is not None:
+        with refused.catching("risk_at"):
+            times = checked_times(analysis.risk_at, "absolute risks")
+            found["baseline_hazard"] = baseline_hazard(model, solution, times, "by_site" in found)
     if analysis.validate:
         with refused.catching("validation"):
             found["validation"] = leave_one_site_out(model, solution)
@@ -230,18 +256,18 @@ def _about_analyses(model: Model, analysis: Analysis, errors: str, found: dict[s
     if "by_site" in found and errors != "classical":
         sentences.append("The sites' own estimates, and so their heterogeneity, have robust errors.")
     if "hazards_test" in found:
-        curve = "the pooled" if knows_times(model) else "each site's own"
-        scale = f"one minus {curve} Kaplan-Meier survival" if analysis.time_scale == "km" else "time itself"
+        scale = "one minus the pooled Kaplan-Meier survival" if analysis.time_scale == "km" else "time itself"
         classical = " As in R it uses the classical variance, so here its p-values may be too small."
         sentences.append(
             f"The test of hazards is for a trend in {scale}.{classical * (errors != 'classical')}"
         )
-    if "curves" in found and "at_least" in found["curves"]:
-        sentences.append(
-            "The curves are life tables from times grouped between those asked for, as no row's time leaves "
-            "a real site. The exact Kaplan-Meier estimate lies between 'at least' and 'at most', and the "
-            "intervals span both. The number at risk leaves out events at that very time."
-        )
+    if curves := found.get("survival_curves"):
+        sentences += curves.notes
+    if "baseline_hazard" in found:
+        own = found["baseline_hazard"]["site"].nunique() > 1
+        whose = "a row's own site, or else that of all sites together" if own else "all sites together"
+        grouped = ", from grouped times" * bool(model.likelihood.federation.engine)
+        sentences.append(f"Absolute risks rest on the baseline hazard of {whose}{grouped}.")
     if validation := found.get("validation"):
         sentences += filter(None, [validation.pairs_compared])
         if validation.folds < model.totals.sites:

@@ -9,11 +9,14 @@ from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.methods.base import Method
 from fedkeel.tables.agree.agreement import drafted
 from fedkeel.tables.analyses.by_site import FitAlone
+from fedkeel.tables.analyses.curve_errors import SquareInfluences
+from fedkeel.tables.analyses.curves import curves_study
 from fedkeel.tables.analyses.nested import rival_study
+from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.describe.plan import agree_plan
 from fedkeel.tables.describe.tally import AskTally
 from fedkeel.tables.fit import Analysis
-from fedkeel.tables.fitting.likelihood import Total
+from fedkeel.tables.fitting.likelihood import AskTrend, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import ShareRisk
 from fedkeel.tables.site.disclosure import Disclosure
@@ -97,6 +100,14 @@ def _extras(
         yield "against", lambda: [Fitting(_recipe(federation, rival), clustered)]
     if analysis.by_site:
         yield "by_site", lambda: [FitAlone(recipe)]
+    if analysis.test_hazards:
+        by_curve = analysis.time_scale == "km"
+        yield "test_hazards", lambda: [CountTimes(recipe.agreed) if by_curve else AskTrend(recipe, None)]
+    if analysis.curves is not None:
+        curves = curves_study(study, analysis.curves_by, analysis.competing)
+        yield "curves", lambda: [SquareInfluences(CountTimes(_recipe(federation, curves).agreed), clustered)]
+    if analysis.risk_at is not None:
+        yield "risk_at", lambda: [CountTimes(recipe.agreed)]
     if analysis.validate:
         yield "validation", lambda: [FitAlone(recipe)]
 

@@ -25,18 +25,11 @@ def merge_ties(times: np.ndarray) -> np.ndarray:
 
 
 class TimeScale(NamedTuple):
-    """A function of time, which has each value from its time until the next."""
+    """A function of time, by its values at some times."""
 
     times: np.ndarray
     values: np.ndarray
 
-    @classmethod
-    def kaplan_meier(cls, times: np.ndarray, events: np.ndarray, rows: np.ndarray) -> "TimeScale":
-        """One minus the survival just before each time, given the events and all rows that end at them."""
-        distinct, place = np.unique(merge_ties(times), return_inverse=True)
-        at_risk = np.cumsum(np.bincount(place, rows)[::-1])[::-1]
-        survival = np.cumprod(1 - np.bincount(place, events) / at_risk)
-        return cls(distinct, 1 - np.append(1, survival)[:-1])
 
-    def at(self, times: np.ndarray) -> np.ndarray:
-        return self.values[np.searchsorted(self.times, times + slack(times, self.times), "right") - 1]
+def on_scale(times: np.ndarray, scale: TimeScale | None) -> np.ndarray:
+    return times if scale is None else np.interp(times, *scale)

@@ -97,6 +97,8 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
         outcome_code=formula.outcome.code,
         time_code=formula.time,
         trials_code=formula.trials,
+        entry_code=formula.entry,
+        cluster_code=formula.cluster,
         offset_codes=formula.offsets,
         factors=tuple(factors),
         strata_factors=strata,

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedkeel.tables.analyses.curves import CountTimes
+from fedkeel.engines.federation import Federation
+from fedkeel.tables.analyses.life_table import LifeTable
+from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.times import TimeScale
 
@@ -12,20 +14,16 @@ ALL_TERMS = "all terms"
 TIME_SCALES = ("km", "identity")
 
 
-def knows_times(model: Model) -> bool:
-    """Whether the analyst may see the rows' times, and so their pooled curve."""
-    return model.likelihood.federation.engine is None or model.shared_baseline
-
-
-def _pooled_scale(model: Model) -> TimeScale:
-    seen = model.likelihood.federation.ask(CountTimes(model.design.for_sites.json).client).rows
-    (times, events), rows = np.array(list(seen)).T, np.array(list(seen.values()))
-    return TimeScale.kaplan_meier(times, events * rows, rows)
+def _pooled_scale(federation: Federation, agreed: str) -> TimeScale:
+    """One minus the survival just before each time. As in R, it takes no account of weights."""
+    cells = CountTimes(agreed, grouped=False).suited(federation).ask(federation)
+    table = LifeTable(cells._replace(weight=cells.rows), np.zeros(1))
+    return TimeScale(table.knots, 1 - table.survival[::2])
 
 
 def hazards_test(model: Model, params: np.ndarray, time_scale: str) -> pd.DataFrame:
     """Score tests of θ = 0 where each coefficient is β + θ·g(time), for each term and for all together."""
-    scale = _pooled_scale(model) if time_scale == "km" and knows_times(model) else time_scale
+    scale = _pooled_scale(model.likelihood.federation, model.recipe.agreed) if time_scale == "km" else None
     score, (constant, linear, quadratic) = model.likelihood.trend(params, scale)
     information = quadratic - linear @ np.linalg.solve(constant, linear)  # of θ, once β is estimated
     terms = np.array(model.design.terms_of_columns)[model.recipe.kept]

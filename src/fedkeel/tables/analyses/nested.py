@@ -114,7 +114,7 @@ def _wald(model: Model, solution: Solution, within: np.ndarray, errors: str) -> 
 
 
 def _setting(design: Design) -> tuple[Any, ...]:
-    codes = design.outcome_code, design.time_code, design.offset_codes
+    codes = design.outcome_code, design.entry_code, design.time_code, design.cluster_code, design.offset_codes
     return design.outcome, codes, design.strata, design.rows
 
 

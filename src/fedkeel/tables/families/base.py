@@ -22,6 +22,8 @@ class Arrays(NamedTuple):
     weights: np.ndarray | None
     strata: np.ndarray | None  # indices into `Design.strata`
     time: np.ndarray | None
+    entry: np.ndarray | None = None
+    clusters: np.ndarray | None = None  # codes, of which no two sites share one
 
     def take(self, rows: slice) -> "Arrays":
         return self._replace(**{name: v[rows] for name, v in self._asdict().items() if v is not None})

@@ -30,7 +30,10 @@ class ProportionalHazards(Family):
         weight = np.ones(count) if arrays.weights is None else arrays.weights
         strata = np.zeros(count, int) if arrays.strata is None else arrays.strata
         offset = np.zeros(count) if arrays.offset is None else arrays.offset
-        return SurvivalRows(arrays.X, arrays.time, arrays.y * (weight > 0), strata, offset, weight)
+        events = arrays.y * (weight > 0)
+        return SurvivalRows(
+            arrays.X, arrays.time, events, strata, offset, weight, arrays.entry, arrays.clusters
+        )
 
     def uninformative(self, y: np.ndarray) -> str:
         return "" if y.any() else "no events"
@@ -58,7 +61,10 @@ class ProportionalHazards(Family):
     def scores(self, predicted: np.ndarray, rows: Arrays, weight: np.ndarray) -> Scores:
         assert rows.time is not None
         strata = np.zeros(len(weight)) if rows.strata is None else rows.strata
-        order = np.argsort(strata, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
-        pairs = [concordance(predicted[g], rows.time[g], rows.y[g], weight[g]) for g in groups]
+        columns = np.array([predicted, rows.time, rows.y, weight, strata])
+        if rows.entry is not None:  # a row censored at its entry, with the opposite weight, undoes its pairs
+            columns = np.hstack([columns, [predicted, rows.entry, 0 * weight, -weight, strata]])
+        columns = columns[:, np.argsort(columns[-1], kind="stable")]
+        groups = np.split(columns[:-1], np.flatnonzero(np.diff(columns[-1])) + 1, axis=1)
+        pairs = [concordance(*group) for group in groups]
         return {"c_index": np.sum(pairs, 0)}

@@ -21,7 +21,7 @@ def chosen_errors(model: Model, errors: str | None) -> str:
     """Those asked for, once they are checked, or else the model's default."""
     if errors is None:
         sampled = model.design.family.weights_are_sampling and model.totals.fractional
-        return "robust" if sampled and has_errors(model) else "classical"
+        return "robust" if (sampled or model.design.cluster_code) and has_errors(model) else "classical"
     check_choice("errors", errors, ERRORS)
     size, sites = model.parameters - own_levels(model), model.totals.sites
     if errors != "classical":

@@ -17,7 +17,7 @@ from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
-from fedkeel.tables.times import TimeScale
+from fedkeel.tables.times import TimeScale, on_scale
 from fedkeel.vector import Vector, is_finite
 
 OVERFLOW = 1e30
@@ -116,14 +116,26 @@ class AskLikelihood(SourceTask):
             count * self.recipe.objective(penalised=False).hessian_product(*vectors, rows, None).tree
         )
 
-    def client_trend(self, source: Source, params: np.ndarray, scale: TimeScale | str) -> Trend:
+
+@dataclass(frozen=True)
+class AskTrend(SourceTask):
+    recipe: TableRecipe
+    scale: TimeScale | None
+    """None is time itself."""
+
+    def disclosure(self, params: np.ndarray | None = None) -> Disclosure:
+        declared, design = self.recipe.disclosure(), self.recipe.design
+        if (
+            self.scale is None
+        ):  # the score is summed against the events' times, of which one may dwarf the rest
+            timed = Disclosure(design.study, dataclasses.replace(design, sums_times=True))
+            declared = dataclasses.replace(declared, others=(timed,))
+        return dataclasses.replace(declared, models=() if params is None else (params,))
+
+    def client(self, source: Source, params: np.ndarray) -> Trend:
         partial = Partial(rows := self.recipe.rows(source), params)
-        event_sums = partial.sets.tied(rows.scaled(rows.weight))
-        if scale == "km":
-            counted = rows.weight > 0
-            scale = TimeScale.kaplan_meier(rows.time[counted], rows.event[counted], np.ones(counted.sum()))
-        times = partial.sets.events.times
-        return Trend.of(partial.moments(), times if isinstance(scale, str) else scale.at(times), event_sums)
+        times = on_scale(partial.sets.events.times, self.scale)
+        return Trend.of(partial.moments(), times, partial.sets.tied(rows.scaled(rows.weight)))
 
 
 @dataclass(frozen=True)
@@ -176,6 +188,5 @@ class Likelihood:
     def hessian_product(self, params: np.ndarray, direction: np.ndarray) -> np.ndarray:
         return self.federation.ask(AskLikelihood(self.recipe).client_product, params, direction).value
 
-    def trend(self, params: np.ndarray, scale: TimeScale | str) -> Trend:
-        """On a given scale of time, on "identity", or on "km", which is each site's own curve."""
-        return self.federation.ask(AskLikelihood(self.recipe).client_trend, params, scale)
+    def trend(self, params: np.ndarray, scale: TimeScale | None) -> Trend:
+        return self.federation.ask(AskTrend(self.recipe, scale).client, params)

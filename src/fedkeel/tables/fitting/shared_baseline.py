@@ -25,7 +25,7 @@ from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
-from fedkeel.tables.times import TimeScale, merge_ties, slack
+from fedkeel.tables.times import TimeScale, merge_ties, on_scale, slack
 
 MOST_NUMBERS = 5 * 10**7
 """In one site's reply: 400 MB."""
@@ -90,7 +90,7 @@ class ShareRisk(SourceTask):
         rows = self.recipe.rows(source)
         if self.recipe.design.sparse:
             rows = dataclasses.replace(rows, design=rows.design.toarray())
-        sets = RiskSets(rows.time + slack(rows.time, events.times), rows.event, rows.strata, events)
+        sets = rows.at_risk(events, lambda times: times + slack(times, events.times))
         sets, predictor = sets.in_units(units, rows.predictor(params), rows.weight)
         return rows, sets, np.minimum(predictor, REACH)  # more only where the units are wrong
 
@@ -121,7 +121,7 @@ class ShareRisk(SourceTask):
     ) -> Total:
         rows, sets, predictor = self._at(source, events, units, params)
         scores = terms.residuals(rows, sets, rows.weight * np.exp(predictor))
-        scores = scores.sum(axis=0, keepdims=True) if errors == "cluster" else scores
+        scores = scores.sum(axis=0, keepdims=True) if errors == "cluster" else rows.by_cluster(scores)
         return Total(scores.T @ scores)
 
 
@@ -176,7 +176,7 @@ class SharedLikelihood(Likelihood):
         )
         return sums.terms()._replace(score_products=products.value)
 
-    def trend(self, params: np.ndarray, scale: TimeScale | str) -> Trend:
+    def trend(self, params: np.ndarray, scale: TimeScale | None) -> Trend:
         sums = self._sums(params)
-        times = self.events.times if isinstance(scale, str) else scale.at(self.events.times)
+        times = on_scale(self.events.times, scale)
         return Trend.of(sums.moments(), times, sums.columns)

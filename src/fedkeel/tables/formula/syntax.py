@@ -164,7 +164,7 @@ def parts(node: ast.expr) -> list[ast.expr]:
         f"{ast.unparse(node)[:200]} is not allowed here: a formula or filter cannot run code. "
         "It may use columns, arithmetic, comparisons, and, or, not, in [...], and the functions "
         f"{', '.join(['I', *FUNCTIONS, *SCALINGS, *PRESENCE])}. "
-        "C, poly, bs, cr, cc, offset and strata each stand as a factor of their own"
+        "C, poly, bs, cr, cc, offset, strata and cluster each stand as a factor of their own"
     )
 
 

@@ -45,6 +45,8 @@ class Formula:
     strata: tuple[Factor, ...]
     dot: tuple[str, ...] = ()  # the columns that `.` stood for
     trials: str | None = None  # of cbind(successes, failures), whose outcome is then their share
+    entry: str | None = None  # the time after which a row is at risk
+    cluster: str | None = None
 
     @functools.cached_property
     def factors(self) -> tuple[Factor, ...]:
@@ -57,7 +59,8 @@ class Formula:
     @functools.cached_property
     def codes(self) -> tuple[str, ...]:
         """Every expression that a row needs."""
-        return (*filter(None, [self.time]), *(factor.code for factor in self.variables), *self.offsets)
+        roles = filter(None, [self.entry, self.time, self.cluster])
+        return (*roles, *(factor.code for factor in self.variables), *self.offsets)
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
@@ -124,6 +127,8 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
             f'the formula "{text}" has a |. There are no random effects; see --site-intercepts'
         )
     terms, offsets, strata, intercept = [], [], [], False
+    clusters: list[str] = []
+    entry: list[str] = []
     for term in right:
         first = term.factors[0]
         role = syntax.function_of(syntax.tree(_code(first))) if len(term.factors) == 1 else None
@@ -131,6 +136,8 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
             intercept = True
         elif role == "offset":
             offsets += _arguments(_code(first), "offset(x)", 1)
+        elif role == "cluster":
+            clusters += _arguments(_code(first), "cluster(id)", 1)
         elif role == "strata":
             strata += [
                 replace(_factor(_shown(code), code), category=True)
@@ -146,9 +153,13 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     response, time = left[0].factors[0], None
     code = _code(response)
     if syntax.function_of(syntax.tree(code)) == "Surv":
-        time, code = _arguments(code, "Surv(time, event)", 2)
-    elif strata:
-        raise RequestError("strata() belongs in a survival model, Surv(time, event) ~ …")
+        *entry, time, code = _arguments(code, "Surv(time, event) or Surv(start, stop, event)", 2, 3)
+    elif strata or clusters:
+        raise RequestError(
+            f"{'strata' if strata else 'cluster'}() belongs in a survival model, Surv(time, event) ~ …"
+        )
+    if len(clusters) > 1 or not all(syntax.column_of(syntax.tree(each)) for each in clusters):
+        raise RequestError("a formula takes one cluster(), of one column, such as cluster(id)")
     trials = None
     if syntax.function_of(syntax.tree(code)) == "cbind":
         successes, failures = _arguments(code, "cbind(successes, failures)", 2)
@@ -158,7 +169,9 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
     if outcome.basis:
         raise RequestError(f"{outcome.name} has several columns and cannot be an outcome")
     formula = Formula(outcome, time, tuple(terms), intercept, tuple(offsets), tuple(strata))
-    formula = replace(formula, trials=trials)
+    formula = replace(
+        formula, trials=trials, entry=next(iter(entry), None), cluster=next(iter(clusters), None)
+    )
     formula.pooled_orders()  # visits every expression, and so refuses any that is outside the language
     for code in formula.codes:
         if any(syntax.function_of(node) in syntax.PRESENCE for node in syntax.walk(syntax.tree(code))):
@@ -221,10 +234,10 @@ def _shown(code: str) -> str:
     return syntax.column_of(syntax.tree(code)) or code
 
 
-def _arguments(code: str, form: str, count: int | None = None) -> list[str]:
+def _arguments(code: str, form: str, *counts: int) -> list[str]:
     call = syntax.tree(code)
     assert isinstance(call, ast.Call)
-    if call.keywords or not call.args or count not in (None, len(call.args)):
+    if call.keywords or not call.args or (counts and len(call.args) not in counts):
         raise RequestError(f"{code} is not of the form {form}")
     return [ast.unparse(argument) for argument in call.args]
 

@@ -35,6 +35,14 @@ def columns_of(design: Design, rows: Rows) -> Columns:
     ]
     if arrays.offset is not None:
         blocks.append(([f"offset({' + '.join(design.offset_codes)})"], arrays.offset[:, None]))
+    if design.sums_times and arrays.time is not None:
+        blocks.append((["--time-scale identity"], (arrays.time * arrays.y)[:, None]))
+    if arrays.strata is not None:  # a design of strata alone is that of curves, which count each fate apart
+        cells = arrays.strata[:, None] == np.arange(len(design.strata))
+        cells = cells if design.columns else np.hstack([cells, cells * arrays.y[:, None]])
+        blocks.append(
+            ([" by ".join(factor.name for factor in design.strata_factors)] * cells.shape[1], cells)
+        )
     terms, values = [term for names, _ in blocks for term in names], np.hstack([part for _, part in blocks])
     weights = np.ones(len(rows)) if arrays.weights is None else arrays.weights
     if design.study.site_intercepts:  # each hospital takes out its own means

@@ -19,6 +19,7 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.guard.admission import Admission
 from fedkeel.tables.guard.cells import cells_of
+from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
@@ -115,7 +116,7 @@ class TableGuard(Guard):
         if disclosure.batch:
             self.check_batch(disclosure.batch, len(design.parameter_names(design.columns)))
         if disclosure.clustered:
-            yield from self._check_clusters(design)
+            yield from check_hospitals(self.pool, design, design.used_rows(self.node))
 
     def _excluded(self, study: Study) -> list[str]:
         hospitals = self.together
@@ -175,6 +176,7 @@ class TableGuard(Guard):
     def _admit_design(self, design: Design) -> Pooling[np.ndarray]:
         """The table's rows that must be withheld."""
         admission = yield from self._admission(design)
+        yield from check_cluster_column(self.pool, design, admission.rows)
         study, table = design.study, admission.rows.table
         accepted, selection = study.accepts(WITHHELD_ROWS), _selection(table)
         # The same choice of rows gets the same rows again, as two nested models need.
@@ -212,19 +214,6 @@ class TableGuard(Guard):
                 trial, hidden = (yield from admission.trial(kept, apart)), hidden + 1
         self._remember(Release(trial.new, self._excluded(design.study)))
         return admitted._replace(alone=frozenset(apart), all_alone=not hidden)
-
-    def _check_clusters(self, design: Design) -> Pooling[None]:
-        """A sum of fewer outer products than it has rows can be taken apart again."""
-        rows, least = design.used_rows(self.node), self.pool.limits.min_cell
-        sizes = np.array(rows.table.per_site(rows.positions))
-        clusters, tiny = yield from self.pool.total(
-            (int((sizes > 0).sum()), int(((sizes > 0) & (sizes < least)).sum()))
-        )
-        if tiny and clusters <= len(design.parameter_names(design.columns)) + 1:
-            raise Refusal(
-                f"with so few clusters, errors by site would show a hospital of under {least} people; "
-                "use --errors robust"
-            )
 
     def _remember(self, release: Release) -> None:
         if release.summed:
@@ -282,7 +271,12 @@ def _variables(table: Table, design: Design | None) -> list[str]:
     codes = [table.study.where or "0"]
     if design is not None:
         codes += [factor.code for factor in (*design.factors, *design.strata_factors)]
-        codes += [design.outcome_code, *design.offset_codes, design.time_code or "0"]
+        codes += [
+            design.outcome_code,
+            *design.offset_codes,
+            design.time_code or "0",
+            design.entry_code or "0",
+        ]
         codes += [syntax.quoted(design.study.weights)] if design.study.weights else []
     return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
 

@@ -25,6 +25,9 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
         "heterogeneity": labelled(fit.heterogeneity),
         "hazards_test": labelled(fit.hazards_test),
         "curves": fit.curves,
+        "medians": labelled(fit.medians),
+        "log_rank": labelled(fit.log_rank),
+        "baseline_hazard": fit.baseline_hazard,
         "validation_by_site": fit.validation and labelled(fit.validation.by_site),
         "validation_overall": fit.validation and fit.validation.overall.to_frame().T,
         "comparison": fit.comparison

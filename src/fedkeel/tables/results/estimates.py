@@ -8,6 +8,7 @@ import pandas as pd
 from fedkeel.driver.result import Result
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
+from fedkeel.tables.analyses.curves import Curves
 from fedkeel.tables.analyses.nested import Comparison
 from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.design import Design
@@ -51,19 +52,33 @@ class Estimates:
     """Whether the sites added their replies before anyone read them."""
     refused: dict[str, str] = field(default_factory=dict)
     """Each extra that real sites refused, such as "curves", with their reason."""
+    baseline_hazard: pd.DataFrame | None = None
+    """Cumulative, by site, stratum and time, for a patient whose relative hazard is 1."""
     run: Result | None = None
     """The method's run, on standardised columns. A loaded model has none, nor any of what follows."""
     by_site: pd.DataFrame | None = None
     heterogeneity: pd.DataFrame | None = None
     validation: Validation | None = None
     hazards_test: pd.DataFrame | None = None
-    curves: pd.DataFrame | None = None
+    survival_curves: Curves | None = None
     comparison: Comparison | None = None
 
     @property
     def reached(self) -> bool:
         """Whether one more Newton step would move no standardised coefficient by more than 1e-6."""
         return self.status == "converged"
+
+    @property
+    def curves(self) -> pd.DataFrame | None:
+        return self.survival_curves and self.survival_curves.table
+
+    @property
+    def medians(self) -> pd.DataFrame | None:
+        return self.survival_curves and self.survival_curves.medians
+
+    @property
+    def log_rank(self) -> pd.DataFrame | None:
+        return self.survival_curves and self.survival_curves.log_rank
 
     @property
     def cautions(self) -> list[str]:

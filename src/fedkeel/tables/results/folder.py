@@ -17,6 +17,7 @@ FORMAT, VERSION, FILE = "fedkeel model", 2, "model.json"
 TABLES = (
     *("coefficients", "history", "flow", "by_site", "heterogeneity"),
     *("hazards_test", "curves", "validation_by_site", "validation_overall", "calibration", "comparison"),
+    *("medians", "log_rank", "baseline_hazard"),
 )
 AS_THEY_ARE = (
     *("family", "l2", "status", "message", "description", "method", "engine"),
@@ -39,6 +40,7 @@ def save(fit: Estimates, folder: str | PathLike[str]) -> None:
         **{name: getattr(fit, name) for name in AS_THEY_ARE},
         "coefficients": fit.params.to_dict() if fit.reached else {},
         "covariance": None if fit.covariance is None else fit.covariance.to_numpy(),
+        "baseline_hazard": None if fit.baseline_hazard is None else fit.baseline_hazard.to_dict("list"),
         "statistics": fit.statistics,
         "ledger": fit.ledger._asdict(),
         "tables": [name for name, table in tables.items() if table is not None],

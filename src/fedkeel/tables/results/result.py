@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedkeel.errors import InputError
+from fedkeel.tables.analyses.absolute_risk import absolute_risks
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
 from fedkeel.tables.results.estimates import Estimates, NoFit
@@ -40,6 +41,18 @@ class Fit(Estimates):
         """
         return self._predict(rows, reading)[1]
 
+    def risk(self, rows: Any, **reading: Any) -> pd.DataFrame:
+        """For a Cox model fitted with `risk_at`: each row's probability of the event by those times."""
+        if self.baseline_hazard is None:
+            raise InputError(
+                "absolute risks need a Cox model that was fitted with their times: --risk-at 365"
+            )
+        new = self.design.new_rows(rows, **reading)
+        relative = self.predict(rows, **reading).to_numpy()[new.complete]
+        risks = absolute_risks(self.baseline_hazard, self.design, new, relative)
+        every = risks.set_axis(np.flatnonzero(new.complete)).reindex(range(len(new.complete)))
+        return every.set_axis(new.frame.index)
+
     def with_predictions(self, rows: Any, **reading: Any) -> pd.DataFrame:
         """The rows with a column `prediction`; for classes the likeliest, and then their probabilities."""
         frame, predicted = self._predict(rows, reading)
@@ -50,6 +63,8 @@ class Fit(Estimates):
             }
         else:
             added = {"prediction": predicted}
+        if self.baseline_hazard is not None:
+            added |= {f"risk_{time:g}": risks for time, risks in self.risk(rows, **reading).items()}
         if taken := [name for name in added if name in frame]:
             raise InputError(f"the rows already have a column {taken[0]}; rename or remove it")
         return frame.assign(**added)

@@ -42,10 +42,12 @@ def _fit(content: dict) -> Fit:
         kept = [column for column in design.columns if column not in content["collinear"]]
         if list(params.index) != design.parameter_names(kept) or not np.isfinite(params).all():
             raise ValueError("its coefficients are not those of its design")
+    baseline = content.get("baseline_hazard")
     return Fit(
         **{name: content[name] for name in AS_THEY_ARE},
         design=design,
         last_params=params,
+        baseline_hazard=baseline and pd.DataFrame(baseline).astype({"hazard": float}),
         covariance=covariance and pd.DataFrame(covariance, params.index, params.index, dtype=float),
         statistics={
             name: np.nan if value is None else value for name, value in content["statistics"].items()

@@ -6,12 +6,14 @@ import math
 import textwrap
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.fitting.recipe import site_columns
 from fedkeel.tables.results.estimates import Estimates
 
-COUNTS = ("time", "at_risk", "events")
+COUNTS = ("time", "at_risk", "events", "competing", "rows")
 MOST_SITES = 20
 """The sites that a printed table lists; the saved tables and the record have them all."""
 
@@ -139,10 +141,19 @@ def _options(fit: Estimates) -> list[str]:
     if fit.hazards_test is not None:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
         parts.append(f"{title}\n{_frame_text(fit.hazards_test)}")
-    if fit.curves is not None:
-        title = "Kaplan-Meier survival" + ", from grouped times" * ("at_least" in fit.curves)
-        curves = fit.curves.drop(columns="note", errors="ignore")
-        parts.append(f"{title}\n{_frame_text(curves, index=False)}")
+    if (curves := fit.survival_curves) is not None:
+        table = curves.table.drop(columns="note", errors="ignore")
+        parts.append(f"{curves.title}\n{_frame_text(table, index=False)}")
+        if curves.medians is not None:
+            parts.append(f"Median survival (- where it is not reached)\n{_frame_text(curves.medians)}")
+        if curves.log_rank is not None:
+            parts.append(f"Log-rank tests\n{_frame_text(curves.log_rank)}")
+    if (baseline := fit.baseline_hazard) is not None:
+        pooled = baseline[baseline["site"] == ALL_SITES].assign(risk=lambda t: -np.expm1(-t["hazard"]))
+        table = pooled[[*["stratum"] * bool(fit.design.strata), "time", "risk"]]
+        parts.append(
+            f"Absolute risk at a relative hazard of 1, over all sites\n{_frame_text(table, index=False)}"
+        )
     if (validation := fit.validation) is not None:
         overall = validation.all_sites
         table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall

@@ -6,6 +6,7 @@ from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN
 from fedkeel.tables.fitting.solve import Solution
 from fedkeel.tables.flow import listing
+from fedkeel.tables.formula import syntax
 
 MOST_NAMES = 40
 
@@ -109,6 +110,11 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
         sentences.append(
             f"With {recipe.size:,} parameters, over {MOST_FOR_HESSIAN:,}, the Hessian is too large to send. "
             "So there are no standard errors, and collinear columns are not looked for."
+        )
+    elif errors == "robust" and design.cluster_code:
+        (name,) = syntax.columns_in(design.cluster_code)
+        sentences.append(
+            f"Standard errors are robust, with the rows of each {name} at a site as one cluster."
         )
     elif errors == "robust":
         sentences.append("Standard errors are robust (sandwich, HC0).")

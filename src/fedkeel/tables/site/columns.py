@@ -18,6 +18,7 @@ from fedkeel.tables.files.cells import (
     tidy,
     to_number,
 )
+from fedkeel.tables.site.dates import days_of
 from fedkeel.tables.site.keys import key_of, plain_label, told_apart
 
 MAX_LEVELS = 10_000
@@ -67,6 +68,11 @@ class Levels:
     def numbers(self) -> np.ndarray:
         """The number that each label spells, or NaN."""
         return np.array([to_number(label) for label in self.labels], float)
+
+    @cached_property
+    def days(self) -> np.ndarray:
+        """The date that each label spells, or NaN."""
+        return days_of(self.labels)
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes + 1, minlength=len(self.labels) + 1)[1:]

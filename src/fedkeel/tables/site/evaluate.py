@@ -17,6 +17,7 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import rescale
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers
+from fedkeel.tables.site.dates import AmbiguousDates
 from fedkeel.tables.site.keys import key_of
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _CURES = {
         "It is a real value beyond a limit, so keep its row: choose a number for it with --recode"
     ),
     r"\d{1,4}([-/.])(\d\d?|[a-z]{3,9})\1\d{1,4}|\d\d?:\d\d|\d\d? ?[a-z]{3,9} ?\d{4}": (
-        "It is a date or a time: add a column that holds it as a number, such as the days since entry"
+        "It is a date or a time: the difference of two dates, as in I(end - start), is a number of days"
     ),
     r"[-+~$€£( ]*\d": "Correct it, or --recode it to the bare number, in the same unit as the other cells",
 }
@@ -109,6 +110,8 @@ class Rows:
                 return Levels(np.zeros(len(self), np.intp), [tidy(text)])
             case ast.Constant() | ast.Name():
                 return Numbers(np.full(len(self), min(syntax.literal(node), sys.float_info.max), float))
+            case ast.BinOp(left, ast.Sub(), right) if (pair := self._two_dates(left, right)) is not None:
+                return Numbers(pair[0] - pair[1])
             case ast.BinOp(left, operator, right):
                 return Numbers(syntax.OPERATORS[type(operator)](self._numbers(left), self._numbers(right)))
             case ast.UnaryOp(ast.Not(), operand):
@@ -150,6 +153,35 @@ class Rows:
             raise self.refusal(int(wrong.argmax()), ast.unparse(node), _no_number(label))
         return values
 
+    def days(self, code: str) -> np.ndarray | None:
+        """The expression as days since 1970, if it is a date."""
+        return self._days(syntax.tree(code))
+
+    def _days(self, node: ast.expr) -> np.ndarray | None:
+        if (function := syntax.function_of(node)) in ("minimum", "maximum"):
+            pair = self._two_dates(*syntax.parts(node))
+            return None if pair is None else syntax.FUNCTIONS[function][0](*pair)
+        is_text = isinstance(node, ast.Constant) or syntax.column_of(node) is not None
+        if not is_text or not isinstance(column := self.of(node), Levels):
+            return None
+        try:
+            days = column.per_row(column.days)
+        except AmbiguousDates:
+            raise self.table.sheet.fault(
+                f"the dates in {ast.unparse(node)} do not tell whether the day or the month comes first; "
+                "save them as 2024-01-31"
+            ) from None
+        if np.isnan(column.days).all():
+            return None
+        fault = "is not a date, as the other cells are. Correct it, or if it is unknown declare it --missing"
+        self.require(~np.isnan(days) | column.missing(), ast.unparse(node), fault)
+        return days
+
+    def _two_dates(self, *nodes: ast.expr) -> tuple[np.ndarray, np.ndarray] | None:
+        first = self._days(nodes[0])
+        second = None if first is None else self._days(nodes[1])
+        return None if first is None or second is None else (first, second)
+
     def _truth(self, node: ast.expr) -> np.ndarray:
         return np.sign(np.abs(self._numbers(node)))
 
@@ -185,6 +217,11 @@ class Rows:
             for one, other in ((left, right), (right, left)):
                 if isinstance(other, ast.Constant):
                     return np.abs(self._among(one, [other.value]) - isinstance(operator, ast.NotEq))
+        if (
+            not isinstance(operator, ast.Eq | ast.NotEq)
+            and (pair := self._two_dates(left, right)) is not None
+        ):
+            return np.where(np.isnan(pair[0] + pair[1]), np.nan, compare(*pair))
         a, b = self.of(left), self.of(right)
         if isinstance(a, Levels) and isinstance(b, Levels):
             dates = all(_DATE.fullmatch(label) for label in a.labels + b.labels)

@@ -103,7 +103,7 @@ class Surveyor:
         notes = list(table.sheet.notes)
         categories = {table.spelling(name): category for name, category in decided.items()}
         outcome = _IS_CATEGORY.get(FAMILIES[study.family].kinds[0]) if study.family else None
-        facts, numeric = {}, [*formula.offsets, *filter(None, [formula.time])]
+        facts, numeric = {}, [*formula.offsets, *filter(None, [formula.entry, formula.time])]
         for place, factor in enumerate(formula.variables):
             category = categories.get(table.spelling(factor.column), None if place else outcome)
             facts[place] = self._facts(rows, factor, category, notes)
