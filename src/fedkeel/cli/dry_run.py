@@ -17,8 +17,8 @@ def report_dry_run(federation: Any, study: "Study", foreseen: "Foreseen", as_jso
     excluded = list(dict.fromkeys([*federation.excluded, *study.exclude_sites]))
     by_site: dict[str, list[str]] = {}
     for name, refusal in foreseen.items():
-        for site, reasons in refusal.reasons.items():
-            by_site.setdefault(site, []).extend(f"{name}: " * bool(name) + reason for reason in reasons)
+        for site, own in refusal.reasons.items():
+            by_site.setdefault(site, []).extend(f"{name}: " * bool(name) + reason for reason in own)
     if as_json:
         extras = {name: "; ".join(refusal.causes) for name, refusal in foreseen.items() if name != WHOLE}
         record = {"sites": sites, "refusals": by_site, "refused": extras, "excluded_sites": excluded}

@@ -54,8 +54,8 @@ class AnalysisOptions:
     def analysis(self) -> "Analysis":
         from fedkeel.tables.fit import Analysis
 
-        times = {name: _times(name, getattr(self, name)) for name in ("curves", "risk_at")}
-        return Analysis(**vars(self) | times)
+        curves, risk_at = _times("curves", self.curves), _times("risk_at", self.risk_at)
+        return dataclasses.replace(Analysis(**vars(self)), curves=curves, risk_at=risk_at)
 
 
 def _times(name: str, text: str | None) -> list[float] | None:

@@ -56,7 +56,9 @@ def stability(
         out: A folder for report.html, verdict.json and map.csv.
         json: Print one JSON object in place of the text.
     """
+    from fedkeel.tables.fit import Analysis
     from fedkeel.tables.fitting.model import specify
+    from fedkeel.tables.foresight import foresee_fit
     from fedkeel.values import check_number
 
     check_number("--exchange-cost", exchange_cost, zero=True)
@@ -66,7 +68,8 @@ def stability(
         out.mkdir(parents=True, exist_ok=True)
     with deploy.open(list(files), table, study, checkpoint=run.checkpoint) as federation:
         if deploy.dry_run:
-            return report_dry_run(federation, study, json)
+            foreseen = foresee_fit(federation, study, Analysis(), chosen, run.keywords(), apart=by_site)
+            return report_dry_run(federation, study, foreseen, json)
         model = specify(federation, study, l2)
         options = run.keywords() | ({"dropout": dropout} if dropout else {})
         verdict, chart = _verdict(model.problem(), chosen, exchange_cost, by_site, options)

@@ -33,7 +33,7 @@ class Spans:
         total = np.zeros((self.padded, *values.shape[1:]))
         for rows, ends, size, way in self.halves:
             if values.ndim == 1:
-                placed = np.bincount(ends, values[rows], self.padded)
+                placed: Any = np.bincount(ends, values[rows], self.padded)
             else:
                 placed = (
                     sparse.csr_array((np.ones(len(rows)), (ends, rows)), (self.padded, self.rows)) @ values

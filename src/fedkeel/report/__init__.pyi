@@ -6,7 +6,6 @@ from .plots.comparison import plot_comparison as plot_comparison
 from .plots.comparison import plot_grid as plot_grid
 from .plots.example import plot_two_clients as plot_two_clients
 from .plots.fit import plot_coefficients as plot_coefficients
-from .plots.fit import plot_survival as plot_survival
 from .plots.fit import plot_validation as plot_validation
 from .plots.forest import plot_forest as plot_forest
 from .plots.partition import plot_partition as plot_partition
@@ -17,3 +16,4 @@ from .plots.stability import plot_contraction as plot_contraction
 from .plots.stability import plot_floor as plot_floor
 from .plots.stability import plot_modes as plot_modes
 from .plots.stability import plot_stability_map as plot_stability_map
+from .plots.survival import plot_survival as plot_survival

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fedkeel.deploy.analyst.session import Refused
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.methods.base import Method
@@ -40,7 +42,7 @@ class InTurn(SourceTask):
         return Disclosure(each[0].study, others=each)
 
     def client(self, source: Source) -> Total:
-        return Total(0)
+        return Total(np.zeros(1))
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,12 @@ class Fitting(SourceTask):
 
     recipe: TableRecipe
     clustered: bool = False
-    sampled: bool = False
+    apart: bool = False
     batch: int = 0
 
     def disclosure(self) -> Disclosure:
-        apart = "all" if self.sampled else None
-        return replace(self.recipe.disclosure(), clustered=self.clustered, apart=apart, batch=self.batch)
+        declared = replace(self.recipe.disclosure(), clustered=self.clustered, batch=self.batch)
+        return replace(declared, apart="all") if self.apart else declared
 
 
 def foresee_fit(
@@ -63,15 +65,16 @@ def foresee_fit(
     analysis: Analysis,
     method: Method | None,
     running: Mapping[str, Any],
+    apart: bool = False,
 ) -> Foreseen:
-    """The refusal of the fit, or else those of its extras by name."""
+    """The refusal of the fit, or else those of its extras by name. `apart` asks for each site's own sums."""
     work = method and method.local_work
     try:
         recipe = _recipe(federation, study)
-        sampled = (running.get("clients_per_round") or len(federation.names)) < len(federation.names)
-        sampled |= bool(work and work.selects_client)
+        apart |= (running.get("clients_per_round") or len(federation.names)) < len(federation.names)
+        apart |= bool(work and work.selects_client)
         passed: list[SourceTask] = [ShareRisk(recipe)] * analysis.shared_baseline
-        passed.append(Fitting(recipe, analysis.errors == "cluster", sampled, (work and work.batch_size) or 0))
+        passed.append(Fitting(recipe, analysis.errors == "cluster", apart, (work and work.batch_size) or 0))
         federation.foresee(InTurn(tuple(passed)).client)
     except Refused as refusal:
         return {WHOLE: refusal}

@@ -11,9 +11,10 @@ import pandas as pd
 
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import add_run, bill
-from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_survival, plot_validation
+from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_validation
 from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
 from fedkeel.report.plots.style import MOST_NAMED
+from fedkeel.report.plots.survival import plot_survival
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
 from fedkeel.tables.results.as_data import frames
 from fedkeel.tables.results.summary import p_value
@@ -117,14 +118,23 @@ def _sites(page: Page, fit: Fit) -> None:
 
 
 def _survival(page: Page, fit: Fit) -> None:
-    if fit.curves is not None:
-        how = "from grouped times, with their bounds" if "at_least" in fit.curves else "from the exact times"
-        page.heading("Survival", f"Kaplan–Meier estimates over all sites, {how}.")
-        page.figure(
-            plot_survival(fit),
-            "Survival, with its 95% interval, is given at the times asked for; lines join them.",
+    if (curves := fit.survival_curves) is not None:
+        page.heading("Survival", f"{curves.title}, over all sites.")
+        page.figure(plot_survival(curves), "With 95% intervals, up to the last time asked for.")
+        if curves.medians is not None:
+            _table(page, curves.medians.reset_index(), "Median survival and its 95% interval, where reached.")
+        if curves.log_rank is not None:
+            _table(page, curves.log_rank.reset_index(), "Log-rank tests between the groups.")
+        _table(
+            page,
+            curves.table.drop(columns="note", errors="ignore"),
+            "The curves at the times asked for",
+            True,
         )
-        _table(page, fit.curves, "The curves, with the numbers at risk", folded=True)
+    if (baseline := fit.baseline_hazard) is not None:
+        page.heading("Absolute risk", "A patient's risk is 1 − exp(−baseline hazard × relative hazard).")
+        table = baseline if fit.design.strata else baseline.drop(columns="stratum")
+        _table(page, table, "The cumulative baseline hazard", folded=len(table) > MOST_NAMED)
     if fit.hazards_test is not None:
         page.heading("Proportional hazards", "A small p speaks for a coefficient that changes with time.")
         _table(page, fit.hazards_test.reset_index())

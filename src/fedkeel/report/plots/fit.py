@@ -1,4 +1,4 @@
-"""Plots of a fit: its coefficients, validation and survival curves."""
+"""Plots of a fit: its coefficients and its validation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
-from fedkeel.report.plots.style import BLUE, COLOURS, GREY, INK, MOST_NAMED, finite, labels, panels, styled
+from fedkeel.report.plots.style import BLUE, GREY, INK, MOST_NAMED, finite, labels, panels, styled
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
 from fedkeel.tables.fitting.recipe import intercepts
 
@@ -102,34 +102,4 @@ def plot_validation(fit: Fit) -> Figure:
         axes[-1].set(
             title="Calibration", xlabel="predicted risk", ylabel="observed share", aspect=1, anchor="N"
         )
-    return figure
-
-
-@styled
-def plot_survival(fit: Fit | pd.DataFrame) -> Figure:
-    """The Kaplan–Meier curves of a fit, or those from `fk.kaplan_meier`, with their 95% intervals.
-
-    Survival is given only at the times asked for. Straight lines join them, since steps would overstate it.
-    """
-    curves = fit if isinstance(fit, pd.DataFrame) else fit.curves
-    if curves is None:
-        raise InputError("this fit has no survival curves; give fk.fit their times, as curves=[90, 180, 365]")
-    figure, [axes] = panels(1, height=3.9)
-    groups, lines = curves.groupby("group", sort=False), []
-    few = len(groups) <= len(COLOURS)
-    for number, (_, curve) in enumerate(groups):
-        time = np.r_[0, curve["time"]]
-        survival, lower, upper = (np.r_[1, curve[name]] for name in ("survival", "lower", "upper"))
-        look: dict[str, Any] = (
-            {"color": COLOURS[number]} if few else {"color": BLUE, "alpha": 0.35, "linewidth": 0.9}
-        )
-        dots = {"marker": "o", "markersize": 3} if few and len(time) <= 30 else {}
-        lines += axes.plot(time, survival, **look, **dots)
-        if few:
-            axes.fill_between(time, lower, upper, alpha=0.13, linewidth=0, **look)
-    axes.set(xlabel="time", ylabel="survival", ylim=(0, 1.03), xlim=(0, None))
-    if not few:
-        axes.set_title(f"{len(groups):,} groups, too many to name or to show with intervals")
-    elif len(groups) > 1:
-        style.legend_below(figure, zip(lines, labels(curves["group"].unique()), strict=True), 3)
     return figure

@@ -149,13 +149,15 @@ def curves_of(
         raise InputError(f"the curves would have over {MOST_POINTS:,} points; take fewer groups")
     counting = counting_for(federation, design, competing)
     cells = counting.ask(federation)
-    tables = {names[group]: LifeTable(own, asked) for group, own in cells.by_group().items()}
+    tables = {names[group]: LifeTable(own, np.append(0, asked)) for group, own in cells.by_group().items()}
 
     fractional = bool((np.abs(cells.weight - np.rint(cells.weight)) > 1e-9).any())
     variances, quantile = [table.variance for table in tables.values()], special.ndtri(0.975)
     if errors in ("robust", "cluster") or (errors is None and (fractional or design.cluster_code)):
         task = SquareInfluences(counting, errors == "cluster")
-        variances, quantile = robust_variances(federation, task, cells, asked, list(tables.values()))
+        variances, quantile = robust_variances(
+            federation, task, cells, np.append(0, asked), list(tables.values())
+        )
     curves = [
         _Curve(name, table, competing, quantile * np.sqrt(variance))
         for (name, table), variance in zip(tables.items(), variances, strict=True)
@@ -199,15 +201,12 @@ class _Curve:
         return frame.assign(lower=least**reach, upper=most ** (1 / reach), at_least=least, at_most=most)
 
     def steps(self) -> pd.DataFrame:
-        values = self.estimate[1::2]
-        known = np.flatnonzero(~np.isnan(values))
-        changes = known[np.diff(values[known], prepend=self.kind == "survival") != 0]
-        last = np.flatnonzero(self.table.at_risk)[-1] // 2
-        knots = np.union1d(
-            changes[:: -(len(changes) // MOST_STEPS + 1)], np.intersect1d([last - 1, last], known)
-        )
-        knots = knots[knots <= last]
-        return self._frame(self.table.knots[knots], 2 * knots + 1)
+        last = np.flatnonzero(self.table.at_risk)[-1]
+        moments = np.append(np.arange(1, last, 2), last)
+        changes = np.flatnonzero(np.diff(self.estimate[moments])) + 1
+        moments = moments[np.union1d(changes[:: -(len(changes) // MOST_STEPS + 1)], [0, len(moments) - 1])]
+        times = self.table.knots[moments // 2]
+        return self._frame(times, moments).assign(at_risk=self.table.numbers(times)[0])
 
     def median(self) -> dict[str, Any]:
         table, curves = self.table, {"median": self.estimate, "lower": self.lower, "upper": self.upper}

@@ -1,5 +1,6 @@
 """The second exchange of a baseline table: counts and power sums by group, hidden on their pooled totals."""
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -153,7 +154,7 @@ class AskTally(SourceTask):
         return sets
 
     def without(self, released: Shown, columns: Collection[str]) -> Shown:
-        counts, reasons, sums, no_mean, _, exposing = kept = Shown(*(part.copy() for part in released))
+        counts, reasons, sums, no_mean, _, exposing = kept = copy.deepcopy(released)
         for index, variable, lines in lines_of(self.plan):
             if variable.name in columns:
                 counts[lines], reasons[lines], sums[index], no_mean[index], exposing[index] = (

@@ -32,7 +32,7 @@ def days_of(labels: Sequence[str]) -> np.ndarray:
             parts[place] = [_number(found[name] or "0") for name in _PARTS]
             slashed[place] = found.re is _SLASHED
     if slashed.any():
-        month_first, day_first = (parts[slashed, 1:3] > 12).any(axis=0)
+        month_first, day_first = parts[slashed, 1:3].max(axis=0) > 12
         if month_first == day_first:
             raise AmbiguousDates
         if month_first:

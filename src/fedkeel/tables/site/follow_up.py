@@ -14,9 +14,8 @@ def follow_up(rows: Rows, entry_code: str | None, time_code: str) -> tuple[np.nd
         time = rows.numbers(time_code)
         rows.require(time >= 0, time_code, "is negative, which a survival time cannot be")
         return None, time
-    entry, time = rows.days(entry_code), rows.days(time_code)
-    if entry is None or time is None:
-        entry, time = rows.numbers(entry_code), rows.numbers(time_code)
+    days = [found for code in (entry_code, time_code) if (found := rows.days(code)) is not None]
+    entry, time = days if len(days) == 2 else (rows.numbers(entry_code), rows.numbers(time_code))
     rows.require(
         entry >= 0, entry_code, "is negative, which a survival time cannot be; add a constant to both"
     )

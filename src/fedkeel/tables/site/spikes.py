@@ -48,7 +48,7 @@ def count_spikes(
         "varied": variety == VARIED,
         "patchy": patchy,
     }
-    counts = joined({"at": at, "bands": dict(enumerate(np.diff(below))), "traits": traits})
+    counts = joined({"at": at, "bands": dict(enumerate(np.diff(np.array(below)).tolist())), "traits": traits})
     return counts, Moments.of(rest).power_sums()
 
 
