@@ -41,6 +41,7 @@ from .methods.scaffold import Scaffold as Scaffold
 from .methods.selection import ClientSelection as ClientSelection
 from .methods.site import Site as Site
 from .methods.triggered import TriggeredScaffold as TriggeredScaffold
+from .privacy.accounting import Privacy as Privacy
 from .problems.glm import glm as glm
 from .problems.partition import partition as partition
 from .problems.problem import Problem as Problem

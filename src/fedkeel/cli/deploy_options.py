@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fedkeel.tables.study import Study
 
 READING = ("columns", "sheet", "separator", "decimal", "encoding", "header_line")
-SITES_OWN = ("min_cell", "min_rows_per_parameter", "own_figures", "keep_sites")
+SITES_OWN = ("min_cell", "min_rows_per_parameter", "own_figures", "budget", "keep_sites")
 
 
 @Parameter(name="*", group=Group("Real sites", sort_key=20), negative="", show_default=False)
@@ -41,6 +41,8 @@ class DeployOptions:
     """Likewise, every site's fewest rows per parameter; 3 by default."""
     own_figures: bool = False
     """Likewise, let every site show its own figures, as --by-site and --validate need."""
+    budget: float | None = None
+    """Likewise, let every site answer private requests only, up to this total of epsilon."""
     keep_sites: Path | None = None
     """A folder in which rehearsed sites keep their logs and memory."""
 
@@ -121,6 +123,7 @@ class DeployOptions:
         from fedkeel.deploy.analyst.federation import flower_transport, open_federation
         from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS
         from fedkeel.deploy.rehearsal import local_sites
+        from fedkeel.deploy.site.settings import stated_budget
         from fedkeel.privacy.limits import Limits
 
         with contextlib.ExitStack() as stack:
@@ -133,7 +136,10 @@ class DeployOptions:
                 ).checked()
                 keep = self.keep_sites or (checkpoint and checkpoint / "sites")
                 sites = local_sites(
-                    files, settings | {"limits": limits}, keep, flower=self.engine is not None
+                    files,
+                    settings | {"limits": limits, "budget": stated_budget(self.budget, None)},
+                    keep,
+                    flower=self.engine is not None,
                 )
                 transport = stack.enter_context(sites)
             # Other names are hospitals within a site, which the study leaves out.

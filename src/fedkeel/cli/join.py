@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from fedkeel.cli.table_options import FILES
 from fedkeel.deploy.credentials import Invitation
 from fedkeel.deploy.processes import stay_joined
-from fedkeel.deploy.site.settings import RELEASED, SiteSettings
+from fedkeel.deploy.site.settings import RELEASED, SiteSettings, stated_budget
 from fedkeel.errors import InputError
 from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 
@@ -29,6 +29,8 @@ def join(
     secure_sums: bool | None = None,
     roster: str | None = None,
     forget: Annotated[bool, Parameter(negative="")] = False,
+    budget: float | None = None,
+    budget_delta: float | None = None,
     train: str | None = None,
     load: Listed = (),
     folder: Path | None = None,
@@ -52,6 +54,8 @@ def join(
         secure_sums: Answer only within sums over three or more sites; the default if so many are invited.
         roster: The fingerprint of the sites to add with. By default the first that is offered.
         forget: Clear the record of released sums. Earlier results could then be set against later ones.
+        budget: Answer differentially private requests only, up to this total of epsilon. It is remembered.
+        budget_delta: The total of their deltas; 0.0001 by default.
         train: MODULE:FUNCTION, the model that this site will train.
         load: A module of your own that defines further methods.
         folder: For the site's log and memory; by default beside the invitation, named NAME.site.
@@ -85,6 +89,7 @@ def join(
         limits=Limits(min_cell, min_rows_per_parameter, own_figures).checked(),
         secure=secure_sums,
         roster=roster,
+        budget=stated_budget(budget, budget_delta),
         allowed=allowed or None,
         site_column=site,
         reading={name: value for name, value in reading.items() if value is not None},

@@ -14,6 +14,7 @@ from fedkeel.engines.federation import Recipe
 from fedkeel.errors import InputError
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.methods.base import Method
+from fedkeel.privacy.budget import Balance
 from fedkeel.privacy.roster import Member
 
 
@@ -70,6 +71,8 @@ class Greeting(NamedTuple):
     """Whether the site takes part in secure sums."""
     roster: list[str]
     """The sites with which it has agreed to add, if it has answered before."""
+    budget: Balance | None = None
+    """What is left for private requests."""
 
 
 class Meeting(NamedTuple):

@@ -11,7 +11,7 @@ from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
 from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Absent, Transport
 from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.interrupts import heeding_ctrl_c
-from fedkeel.deploy.site.settings import SiteSettings
+from fedkeel.deploy.site.settings import SiteSettings, stated_budget
 from fedkeel.errors import InputError
 from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 
@@ -27,6 +27,7 @@ def rehearse(
     min_rows_per_parameter: float = MIN_ROWS_PER_PARAMETER,
     own_figures: bool = False,
     secure_sums: bool | None = None,
+    budget: float | None = None,
     train: str | None = None,
     load: Iterable[str] = (),
     keep: File | None = None,
@@ -38,8 +39,8 @@ def rehearse(
 
     Args:
         files: a list of paths, or a name → path dict.
-        site, min_cell, min_rows_per_parameter, own_figures, secure_sums, train, load, reading: as each site
-            would give them to `join`.
+        site, min_cell, min_rows_per_parameter, own_figures, secure_sums, budget, train, load, reading: as
+            each site would give them to `join`.
         keep: a folder for the sites' logs and memory, which a checkpoint needs. By default they are deleted.
         timeout, quorum: as in `fk.connect`.
     """
@@ -47,6 +48,7 @@ def rehearse(
     settings: dict[str, Any] = {
         "limits": limits,
         "secure": secure_sums,
+        "budget": stated_budget(budget, None),
         "site_column": site,
         "reading": reading,
     }

@@ -13,6 +13,7 @@ from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import finish, gather
 from fedkeel.exchange.request import Purpose, Request
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
+from fedkeel.privacy.budget import Balance
 from fedkeel.problems.problem import Problem
 from fedkeel.values import fields
 
@@ -84,6 +85,10 @@ class Federation(ABC):
 
     def foresee(self, client: ClientFunction, *message: Any) -> None:  # noqa: B027
         """Raise what `ask` would for a refusal. Nothing is released, and the sites remember nothing."""
+
+    def budgets(self) -> dict[str, Balance]:
+        """What each real site has left for private requests."""
+        return {}
 
     @abstractmethod
     def carry(self, request: Request) -> tuple[Any, Ledger]:

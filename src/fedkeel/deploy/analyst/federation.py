@@ -27,6 +27,7 @@ from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import MEAN, SUM, TOTAL, by_field, merge, not_summed
 from fedkeel.exchange.request import Request
 from fedkeel.exchange.task import ClientFunction, task_and_name
+from fedkeel.privacy.budget import Balance
 from fedkeel.values import check_count, check_number, fields
 from fedkeel.vector import is_finite
 
@@ -125,6 +126,9 @@ class RemoteFederation(Federation):
         sent = payload_bytes((request.message, [getattr(task, field.name) for field in fields(task)]))
         cost = Ledger(1, bytes_up=payload_bytes(answers.clear), bytes_down=sent * len(self.sites.names))
         return answers._replace(cost=answers.cost.plus(cost))
+
+    def budgets(self) -> dict[str, Balance]:
+        return self.sites.budgets()
 
     def foresee(self, client: ClientFunction, *message: Any) -> None:
         self._answers(Request(client, message), dry=True)

@@ -13,6 +13,7 @@ from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.protocol import Call, Greeting, Hello, Meeting, Withheld, digest, printable
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.privacy.budget import Balance
 from fedkeel.privacy.pool import Continuation, Masked
 from fedkeel.privacy.roster import LEAST_SITES, Member, fingerprint, groups
 from fedkeel.privacy.shares import Flaw, Garbled, Share, from_share
@@ -84,6 +85,11 @@ class Sites:
     def groups(self) -> list[list[str]]:
         """The sets of sites that answer a round, or miss it, together."""
         return groups(self._roster) + [[site] for site in self.names if site not in self.members]
+
+    def budgets(self) -> dict[str, Balance]:
+        """What each site now has left for private requests."""
+        self._greet(self.names)
+        return {site: left for site in self.names if (left := self._greetings[site].budget)}
 
     def _greet(self, sites: Sequence[str]) -> None:
         if sites:

@@ -14,8 +14,10 @@ from fedkeel.deploy.site.runs import Runs
 from fedkeel.engines.federation import Recipe, SourceTask
 from fedkeel.exchange import wire
 from fedkeel.exchange.reduce import gather, not_summed
+from fedkeel.privacy.budget import Budget
 from fedkeel.privacy.guard import Guard
-from fedkeel.privacy.limits import Declined
+from fedkeel.privacy.limits import Declined, Refusal
+from fedkeel.privacy.noise import Private, noised
 from fedkeel.privacy.pool import Pooling, SecurePool
 from fedkeel.privacy.shares import Flaw
 
@@ -36,6 +38,7 @@ class Answering:
     sources: Mapping[str, Any]
     runs: Runs
     guard: Guard
+    budget: Budget
     entry: dict[str, str]
     model: Any = None
     """What gives the reply's vectors their structure."""
@@ -61,8 +64,14 @@ class Answering:
         if not isinstance(task, SourceTask):
             raise Declined("the request does not declare what it reveals")
         disclosure = task.disclosure(*work.message)
-        yield from guard.admit(disclosure)
+        if isinstance(disclosure, Private):
+            self._spend(disclosure)
+        else:
+            self._require_exact_allowed(task.names_only)
+            yield from guard.admit(disclosure)
         reply = gather((client(source, *work.message), 1) for source in self.sources.values())
+        if isinstance(disclosure, Private):
+            return Computed(noised(reply, disclosure.charge, len(guard.pool.hospitals)), True)
         if task.names_only:
             return Computed(reply)
         if apart := bool(not_summed(reply)):
@@ -84,6 +93,7 @@ class Answering:
         self.entry["model"] = shown(run.recipe)
         if not isinstance(run.recipe, Recipe):
             raise Declined("the request names no recipe for a problem")
+        self._require_exact_allowed()
         disclosure, guard = run.recipe.disclosure(), self.guard
         yield from guard.admit(disclosure)
         self.model = self.runs.start(run.recipe, guard)
@@ -99,6 +109,16 @@ class Answering:
             flaw = Flaw.NOT_FINITE
         buffers = partial.buffers and partial.buffers.averaged()
         return Computed(partial._replace(failing_site=None, buffers=buffers, flaw=None), True, flaw)
+
+    def _spend(self, private: Private) -> None:
+        if not private.charge.sound or private.charge.mechanism.rate != private.rate:
+            raise Refusal("the request's privacy charge is malformed")
+        self.budget.spend(private.charge, self.call.dry)
+        self.entry["privacy budget left"] = str(self.budget.left)
+
+    def _require_exact_allowed(self, names_only: bool = False) -> None:
+        if self.budget.private_only and not names_only:
+            raise Refusal(f"it answers private requests only, with {self.budget.left} left; add --epsilon")
 
 
 def _unknown(reply: Any) -> Any:

@@ -14,6 +14,7 @@ from fedkeel.deploy.site.membership import Membership, Stranger
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.site.runs import Runs
 from fedkeel.exchange import wire
+from fedkeel.privacy.budget import Budget
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined, Refusal
 from fedkeel.privacy.pool import Continuation, Flawed, Masked, Pool, Pooling, Received
@@ -21,14 +22,25 @@ from fedkeel.privacy.shares import Garbled
 
 console = logging.getLogger("fedkeel")
 
+BUDGET = "budget.json"
+
 MakeGuard = Callable[[Mapping[str, Any], Pool, dict[Any, Any], bool], Guard]
 
 
 class Node:
     """The process that answers for a site, from `data` and in the secure sums of its `membership`."""
 
-    def __init__(self, data: SiteData, membership: Membership, make_guard: MakeGuard = Guard) -> None:
+    def __init__(
+        self,
+        data: SiteData,
+        membership: Membership,
+        make_guard: MakeGuard = Guard,
+        budget: Budget | None = None,
+    ) -> None:
         self.data, self.membership, self.make_guard = data, membership, make_guard
+        self.budget = budget or Budget(data.folder / BUDGET)
+        if self.budget.private_only:
+            console.info("it answers private requests only, with %s left", self.budget.left)
         data.refresh()
         self.log = SiteLog(data.folder / "site.log")
         self.log.write(
@@ -91,14 +103,15 @@ class Node:
             case Hello():
                 console.info("the analyst began session %s", request.session)
                 self.memory_store.drop_abandoned()
-                return wire.encode(self.membership.greet(request.session, hospitals))
+                greeting = self.membership.greet(request.session, hospitals)
+                return wire.encode(greeting._replace(budget=self.budget.left))
             case Meeting() as meeting:
                 self.membership.meet(request, meeting, hospitals, entry)
                 return wire.encode(None)
             case Call() as call:
                 pool, admitted = self.membership.pool(request, call, hospitals)
                 guard = self.make_guard(self.data.sources, pool, admitted, call.dry)
-                answering = Answering(request, call, self.data.sources, self.runs, guard, {})
+                answering = Answering(request, call, self.data.sources, self.runs, guard, self.budget, {})
                 self._open = answering, answering.messages()
                 return self._next(None, entry)
             case Continuation() as continuation:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedkeel.errors import InputError
+from fedkeel.privacy.accounting import Privacy
+from fedkeel.privacy.budget import TOTAL_DELTA, Balance, Budget
 from fedkeel.privacy.limits import Limits
 
 if TYPE_CHECKING:
@@ -18,6 +20,17 @@ if TYPE_CHECKING:
 
 RELEASED = "released"
 """The folder in which a table's guard remembers."""
+UNSTATED_EPSILON = 10.0
+"""Private requests pass no guard, so a table allows no more than this of them unless its operator says."""
+
+
+def stated_budget(epsilon: float | None, delta: float | None) -> tuple[float, float] | None:
+    if epsilon is None:
+        if delta is not None:
+            raise InputError("--budget-delta needs --budget")
+        return None
+    checked = Privacy(epsilon=epsilon, delta=TOTAL_DELTA if delta is None else delta)
+    return checked.epsilon, checked.delta
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +45,8 @@ class SiteSettings:
     """Whether it answers only within secure sums. By default it does once it knows of three sites."""
     roster: str | None = None
     """The fingerprint of the only roster that it accepts."""
+    budget: tuple[float, float] | None = None
+    """The total ε and δ of a site that answers private requests only."""
     allowed: list[str] | None = None
     """The columns that may be used; None for all."""
     site_column: str | None = None
@@ -53,7 +68,7 @@ class SiteSettings:
         """`invited` is the number of sites that its invitation names."""
         from fedkeel.deploy.site.data import SiteData
         from fedkeel.deploy.site.membership import Membership
-        from fedkeel.deploy.site.node import Node
+        from fedkeel.deploy.site.node import BUDGET, Node
         from fedkeel.privacy.roster import LEAST_SITES
 
         if self.load:
@@ -69,12 +84,14 @@ class SiteSettings:
         data = SiteData(Path(self.data), lambda: self._sources(name), Path(self.folder), json.dumps(shaping))
         secure = True if self.secure is None and (self.roster or invited >= LEAST_SITES) else self.secure
         membership = Membership(name, data.folder, self.limits.checked(), secure, self.roster)
+        stated = None if self.budget is None else Balance(*self.budget)
         if self.train is not None:
-            return Node(data, membership)
+            return Node(data, membership, budget=Budget(data.folder / BUDGET, stated))
         from fedkeel.tables.guard.guard import TableGuard
         from fedkeel.tables.guard.memory import ReleaseMemory
 
-        return Node(data, membership, partial(TableGuard, ReleaseMemory(data.folder / RELEASED, data.secret)))
+        guard = partial(TableGuard, ReleaseMemory(data.folder / RELEASED, data.secret))
+        return Node(data, membership, guard, Budget(data.folder / BUDGET, stated, UNSTATED_EPSILON))
 
     def _sources(self, name: str) -> dict[str, Any]:
         if self.train is not None:
