@@ -17,6 +17,7 @@ COMMANDS = {
     "compare": ("fedkeel.cli.compare:compare", "Tune methods and compare them at equal budgets."),
     "train": ("fedkeel.cli.train:train", "Train a PyTorch or JAX model across clients."),
     "predict": ("fedkeel.cli.predict:predict", "Add a saved model's predictions to the rows of a file."),
+    "contrast": ("fedkeel.cli.contrast:contrast", "Compare two kinds of patient under a saved model."),
     "stability": ("fedkeel.cli.stability:stability", "Say whether a method's settings are stable."),
     "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),
     "describe": ("fedkeel.cli.describe:describe", "Print a baseline table by site or by any column."),

@@ -32,6 +32,14 @@ class AnalysisOptions:
     """Firth's correction, which keeps a binomial or Poisson fit finite under separation."""
     shared_baseline: bool = False
     """One Cox baseline hazard for all sites. It reveals their event times."""
+    effect: str | None = None
+    """Add standardised means or risks, their difference and ratio: for a COLUMN, or for COLUMN=A,B."""
+    propensity: str | None = None
+    """Weigh the rows by a model of treatment, such as "arm ~ age + sex", and show the balance."""
+    estimand: Literal["ate", "att", "overlap"] | None = None
+    """Whose effect those weights give: that of all patients (the default), the treated, or the overlap."""
+    impute: int | None = None
+    """Impute the terms' missing values this many times, such as 20, and pool the fits."""
     against: str | None = None
     """A nested formula to test against, on the rows that are complete for both."""
     by_site: bool = False

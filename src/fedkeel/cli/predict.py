@@ -2,6 +2,9 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from fedkeel.errors import InputError
 
@@ -11,6 +14,7 @@ def predict(
     file: Path,
     *,
     out: Path | None = None,
+    interval: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     columns: str | None = None,
     sheet: str | None = None,
     separator: str | None = None,
@@ -28,6 +32,7 @@ def predict(
         model: The folder that `fedkeel fit --out` wrote.
         file: A table with the model's input columns.
         out: The file to write; standard output by default.
+        interval: Add `lower` and `upper`, a 95% confidence interval for each prediction.
         columns: Names for the columns of a file that has no header, with commas between them.
         sheet: The sheet of a workbook, by name or by number from 1.
         separator: The character between cells, or the word tab.
@@ -42,6 +47,7 @@ def predict(
         raise InputError(f"--out {out} would overwrite the rows to predict; give another file")
     table = load(model).with_predictions(
         file,
+        interval=interval,
         columns=columns,
         sheet=sheet,
         separator=separator,

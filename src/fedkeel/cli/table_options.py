@@ -28,6 +28,8 @@ class TableOptions:
     """A UTF-8 file that holds one more condition, for a list too long for the command line."""
     missing: Annotated[tuple[str, ...], ROWS, Parameter(allow_leading_hyphen=True)] = ()
     """Values that stand for missing: chol=0,999, or a bare -99 for every column."""
+    missing_as_level: Annotated[tuple[str, ...], ROWS] = ()
+    """A category whose missing values are to be a level of their own, called missing."""
     rename: Annotated[tuple[str, ...], ROWS] = ()
     """OLD=NEW, wherever a file has a column OLD."""
     recode: Annotated[tuple[str, ...], ROWS] = ()

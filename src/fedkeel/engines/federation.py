@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,6 +34,9 @@ class SourceTask(Task):
         The result must add to that of other sites. A `min_cell` of 1, as on files, hides nothing.
         """
         return total
+
+    def further(self, source: Any, total: Any) -> Any:
+        """Having read the total, the site's part of another that only the sites read; or None at the end."""
 
 
 class Recipe(SourceTask):
@@ -109,18 +112,21 @@ class LocalFederation(Federation):
     def carry(self, request: Request) -> tuple[Any, Ledger]:
         task, _ = task_and_name(request.client)
         sent = payload_bytes((request.message, [getattr(task, field.name) for field in fields(task)]))
-        received = 0
+        cost = Ledger(exchanges=1, bytes_down=sent * len(self.names))
 
-        def replies() -> Iterator[tuple[Any, int]]:
-            nonlocal received
-            for source in self.sources.values():
-                reply = request.client(source, *request.message)
-                received += payload_bytes(reply)
+        def charged(replies: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+            nonlocal cost
+            for reply in replies:
+                cost = cost.plus(Ledger(bytes_up=payload_bytes(reply)))
                 yield reply, 1
 
-        total = gather(replies())
-        total = task.released(total, 1) if isinstance(task, SourceTask) else total
-        return total, Ledger(exchanges=1, bytes_up=received, bytes_down=sent * len(self.names))
+        total = gather(charged(request.client(source, *request.message) for source in self.sources.values()))
+        if not isinstance(task, SourceTask):
+            return total, cost
+        while (parts := [task.further(source, total) for source in self.sources.values()])[0] is not None:
+            cost = cost.plus(Ledger(exchanges=1, bytes_down=payload_bytes(total) * len(self.names)))
+            total = gather(charged(parts))
+        return task.released(total, 1), cost
 
     def problem(self, recipe: Recipe) -> Problem:
         parts = {

@@ -22,11 +22,13 @@ from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
+from fedkeel.tables.site.altered import with_missing_levels
 from fedkeel.tables.site.evaluate import SITE, Rows
 from fedkeel.tables.site.follow_up import follow_up
 from fedkeel.tables.site.matrix import level_codes, standardised
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
+from fedkeel.tables.site.weighting import Propensities
 from fedkeel.tables.study import Study, reading_of
 from fedkeel.tables.times import merge_ties
 
@@ -77,6 +79,8 @@ class Design(Record):
     entry_code: str | None = None
     cluster_code: str | None = None
     sums_times: bool = False  # a request also sums against the times of the events
+    held: tuple[tuple[str, str], ...] = ()  # columns that have one value in every row of the matrix
+    weighting: "Weighting | None" = None
 
     @property
     def family(self) -> Family:
@@ -99,6 +103,10 @@ class Design(Record):
         """Whether a constant in every row's predictor is lost in an intercept, a baseline or thresholds."""
         family = self.family
         return self.intercept or family.has_baseline or family.has_thresholds or self.study.own_intercepts
+
+    @property
+    def compares_within_sites(self) -> bool:
+        return bool(self.site_term) or self.family.has_baseline
 
     @property
     def site_term(self) -> str | None:
@@ -188,6 +196,9 @@ class Design(Record):
     def _weights(self, rows: Rows) -> np.ndarray | None:
         column = self.study.weights
         weights = _at_least_zero(rows, syntax.quoted(column), "weight") if column else None
+        if self.weighting:
+            own = self.weighting.of(rows)
+            weights = (own.population if self.held else own.weights) * (1 if weights is None else weights)
         if self.trials_code is None:
             return weights
         return _at_least_zero(rows, self.trials_code, "number of trials") * (
@@ -252,13 +263,27 @@ class Design(Record):
                     f"the model has an intercept for each site, so it needs a column {site_column}"
                 )
         codes = [*(factor.code for factor in (*self.factors, *self.strata_factors)), *self.offset_codes]
-        complete = np.ones(len(sheet.frame), bool)
+        table, complete = with_missing_levels(table), np.ones(len(sheet.frame), bool)
         for column in dict.fromkeys(column for code in codes for column in syntax.columns_in(code)):
             complete &= ~table.column(column).missing()
         rows = Rows(table, np.flatnonzero(complete), dict(self.pooled))
         frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
         sites = np.array([*table.sites, ""])[table.site_codes[rows.positions]] if self.time_code else None
         return NewRows(frame, complete, self._matrix(rows), self._offset(rows), self._strata(rows), sites)
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A fitted model of treatment, from which each site works out its rows' propensity weights."""
+
+    model: Design
+    coefficients: tuple[float, ...]  # of its standardised columns
+    estimand: str
+
+    def of(self, rows: Rows) -> Propensities:
+        X = self.model._matrix(rows)
+        treated = self.model._outcome(rows) if len(rows) else np.zeros(0)
+        return Propensities(self.estimand, X, treated, X @ self.coefficients)
 
 
 def _at_least_zero(rows: Rows, code: str, what: str) -> np.ndarray:

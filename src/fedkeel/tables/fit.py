@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -20,18 +21,23 @@ from fedkeel.methods.newton import Newton
 from fedkeel.tables.analyses.absolute_risk import baseline_hazard
 from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
 from fedkeel.tables.analyses.curves import checked_times, curves_of, curves_study
+from fedkeel.tables.analyses.effects import Effect, standardise
 from fedkeel.tables.analyses.hazards import TIME_SCALES, hazards_test
 from fedkeel.tables.analyses.nested import compare
+from fedkeel.tables.analyses.propensity import allow_for_weights, weighted
 from fedkeel.tables.analyses.validation import check_validation, leave_one_site_out
+from fedkeel.tables.combinations import check_combinations
 from fedkeel.tables.fitting import assumptions, inference, rank
-from fedkeel.tables.fitting.model import Model, specify
+from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.imputation.pooling import imputed_fit
+from fedkeel.tables.plan import Plan, planned
 from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study
-from fedkeel.values import check_choice
+from fedkeel.values import check_choice, check_number
 
 RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
 METHODS_BY_NAME = {"newton": Newton, "auto": Auto, "lbfgs": LBFGS}
@@ -45,6 +51,10 @@ class Analysis:
     errors: str | None = None
     firth: bool = False
     shared_baseline: bool = False
+    effect: Effect | None = None
+    propensity: str | None = None
+    estimand: str | None = None
+    impute: int | None = None
     against: str | None = None
     by_site: bool | None = False
     """None adds the sites' own estimates on files, where the model allows them."""
@@ -72,6 +82,10 @@ def fit(
     errors: str | None = None,
     firth: bool = False,
     shared_baseline: bool = False,
+    effect: Effect | None = None,
+    propensity: str | None = None,
+    estimand: str | None = None,
+    impute: int | None = None,
     against: str | None = None,
     by_site: bool = False,
     validate: bool = False,
@@ -101,6 +115,11 @@ def fit(
             curve. The default is classical, but robust for survival with fractional weights, as in R.
         firth: Firth's correction, which keeps a binomial or Poisson fit finite under separation.
         shared_baseline: one Cox baseline hazard for all sites, which reveals their event times.
+        effect: a column, such as "arm", or one with values, such as {"age": [55, 75]}: add the standardised
+            mean at each, with their differences and ratios.
+        propensity: a model of treatment, such as "arm ~ age + sex", by which to weigh the rows.
+        estimand: whose effect those weights give: "ate", the default, "att" or "overlap".
+        impute: the number of imputations of the terms' missing values, such as 20.
         against: a smaller formula to test this one against. Both then use the rows complete for both.
         by_site: add each site's own estimates and their heterogeneity.
         validate: predict each site from a fit without it.
@@ -111,8 +130,8 @@ def fit(
         competing: a condition for the rows that met a competing event. The curves are then of incidence.
         risk_at: the times at which a Cox model is to predict absolute risks, with `fit.risk`.
         options: other ways to prepare and read the tables (`recode`, `accept`, `event`, `site_intercepts`,
-            `exclude_sites`, `columns`, `sheet`, …), and `rounds`, `seed`, `clients_per_round`,
-            `checkpoint`, `checkpoint_every` and `progress` as in `fk.run`.
+            `exclude_sites`, `missing_as_level`, `columns`, `sheet`, …), and `rounds`, `seed`,
+            `clients_per_round`, `checkpoint`, `checkpoint_every` and `progress` as in `fk.run`.
     """
     running = {name: options.pop(name) for name in RUN_OPTIONS if name in options}
     preparing = {"where": where, "missing": missing, "rename": rename, "weights": weights, **options}
@@ -122,6 +141,10 @@ def fit(
         errors=errors,
         firth=firth,
         shared_baseline=shared_baseline,
+        effect=effect,
+        propensity=propensity,
+        estimand=estimand,
+        impute=impute,
         against=against,
         by_site=by_site,
         validate=validate,
@@ -150,22 +173,55 @@ def fit_study(
     federation: Federation, study: Study, analysis: Analysis, method: Method | None = None, **running: Any
 ) -> Fit:
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
-    before, study = (
-        federation.ledger,
-        dataclasses.replace(study, firth=analysis.firth).excluding(federation.silent),
-    )
-    model = specify(federation, study, analysis.l2, analysis.shared_baseline)
+    before = federation.ledger
+    study = dataclasses.replace(study, firth=analysis.firth).excluding(federation.silent)
+    check_number("l2", analysis.l2, zero=True)
+    check_combinations(federation, study, {**vars(analysis), **running, "method": method})
+    plan = planned(federation, study, analysis.effect, analysis.propensity, bool(analysis.impute))
+    if plan.gaps and plan.gaps.lacking:
+        analysis, seed = dataclasses.replace(analysis, by_site=False), running.pop("seed", 0)
+        analyse = functools.partial(_fit_plan, analysis=analysis, running={**running, "progress": False})
+        found = imputed_fit(federation, plan, analyse, int(analysis.impute or 0), seed)
+    else:
+        found = _fit_plan(federation, plan, analysis, running, method)
+        found.description.extend(["No column has enough missing values to impute."] * bool(plan.gaps))
+    ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
+    message = f"{found.message}; {ledger.exchanges} exchanges in all." if found.reached else found.message
+    return dataclasses.replace(found, ledger=ledger, message=message)
+
+
+def _fit_plan(
+    federation: Federation,
+    plan: Plan,
+    analysis: Analysis,
+    running: dict[str, Any],
+    method: Method | None = None,
+) -> Fit:
+    """All but the cost, which may be shared with other imputations."""
+    design, treatment, study = plan.design, None, plan.design.study
+    if plan.of_treatment:
+        analysis = dataclasses.replace(analysis, errors=analysis.errors or "robust")
+        estimand = analysis.estimand or "ate"
+        design, treatment = weighted(federation, design, plan.of_treatment, estimand, str(analysis.errors))
+    model = specify_agreed(federation, design, analysis.l2, analysis.shared_baseline)
     errors = inference.chosen_errors(model, analysis.errors)
     _check(model, analysis)
     solution, refused = solve(model, method, errors, **running), Refusals()
-    found = _estimates(model, solution, analysis, errors, refused) if solution.status == "converged" else {}
+    found, propensity = {}, None
+    if solution.status == "converged":
+        if treatment:
+            solution, propensity = allow_for_weights(model, solution, treatment)
+        found = _estimates(model, solution, analysis, errors, refused)
+        if plan.compared:
+            with refused.catching("effect"):
+                found["standardised"] = standardise(model, solution, errors, plan.compared)
 
-    ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
     collinear = [model.design.columns[j] for j in model.recipe.dropped]
     excluded = list(dict.fromkeys([*study.exclude_sites, *federation.excluded]))
     description = wording.description(model, errors, collinear, excluded)
     if found:
         description += _about_analyses(model, analysis, errors, found) + refused.sentences
+        description += propensity.sentences if propensity else []
         description += assumptions.cautions(model, solution.end.terms, errors)
     unbounded = _unbounded(model, solution)
     with np.errstate(all="ignore"):  # the last model of a run that blew up
@@ -175,11 +231,12 @@ def fit_study(
         family=model.family,
         l2=model.recipe.l2,
         status=solution.status,
-        message=wording.message(model, solution, unbounded, ledger.exchanges),
+        message=wording.message(model, solution, unbounded),
         description=description,
         method=type(solution.run.method).__name__.lower(),
         engine=federation.engine or solution.run.engine,
-        ledger=ledger,
+        ledger=Ledger(),
+        propensity=propensity,
         last_params=last_params,
         errors=errors,
         collinear=collinear,

@@ -32,6 +32,17 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """A column whose missing values are imputed. A table may lack it wholly."""
+
+    column: str
+    stand_in: str | None = None
+    """What fills it until then. With None no row needs it, and with "" it stays missing."""
+    levels: tuple[str, ...] = ()
+    category: bool = False
+
+
+@dataclass(frozen=True)
 class Study(Record):
     """A formula, and how each site prepares its rows for it. Build one with `Study.of`."""
 
@@ -50,6 +61,8 @@ class Study(Record):
     reading: Reading = field(default_factory=Reading)
     format_1: bool = False  # cells mean what they meant when a model of that format was fitted
     firth: bool = False
+    missing_as_level: tuple[str, ...] = ()
+    imputed: tuple[Gap, ...] = ()
     own_intercepts: bool = False
     """Each site solves for its intercept and keeps it, and under a stated family sets itself aside."""
     kept_levels: tuple[tuple[str, tuple[str, ...]], ...] = ()
@@ -72,6 +85,7 @@ class Study(Record):
         exclude_sites: Any = None,
         common_with: Any = None,
         case_sensitive: Any = None,
+        missing_as_level: Any = None,
         **reading: Any,
     ) -> Self:
         """A study from users' own forms: each flag's text, a list of such texts, or a dict.
@@ -106,6 +120,7 @@ class Study(Record):
             exclude_sites=tuple(map(tidy, _listed(exclude_sites))),
             common_with=tuple(_listed(common_with)),
             case_sensitive=names_of(case_sensitive),
+            missing_as_level=names_of(missing_as_level),
             reading=reading_of(**reading),
         )
 

@@ -86,6 +86,8 @@ class Answering:
             return Computed(None, flaw=flaw)
         self.entry["added to a sum that only the sites read"] = shown(reply)
         total = yield from guard.pool.total(reply)
+        while (parts := [task.further(source, total) for source in self.sources.values()])[0] is not None:
+            total = yield from guard.pool.total(gather((part, 1) for part in parts))
         released = yield from guard.screened(disclosure, task.released(total, guard.pool.limits.min_cell))
         return Computed(released if guard.pool.speaks else None)
 

@@ -71,7 +71,16 @@ def agree(federation: Federation, study: Study) -> Design:
 
     It takes two exchanges. A `.` adds one, as do `scale` or `poly`, and a column that sites read differently.
     """
-    design, orders = _drafted(federation, study)
+    return _measured(federation, *_drafted(federation, study))
+
+
+def measured(federation: Federation, design: Design) -> Design:
+    """The design with its moments taken again, as on imputed values."""
+    orders = tuple((code, 1 + len(moments.sums)) for code, moments in design.pooled)
+    return replace(_measured(federation, design, orders), sites=design.sites)
+
+
+def _measured(federation: Federation, design: Design, orders: "Orders") -> Design:
     if orders:
         sums = federation.ask(_moments_of(design, orders).client).powers
         pooled = {
@@ -103,15 +112,7 @@ def _drafted(federation: Federation, study: Study) -> tuple[Design, Orders]:
         study = replace(study, own_intercepts=True)
     for text in (study.formula, *study.common_with):
         parse_formula(text)  # a mistake in a formula is found before any site is asked
-    task = AskTypes(study.json, agree_dot(federation, study) if has_dot(study.formula) else ())
-    while True:
-        survey = task.ask(federation)
-        flows = read_flows(survey.flows, federation.names)
-        _check_names(survey)
-        check_losses(flows, survey.flows, study)
-        if (settled := _settled(task, survey)) == task:
-            break
-        task = settled
+    task, survey, flows = surveyed(federation, study)
     try:
         design = draft(Study.from_json(task.study), task.formula, survey, flows)
     except levels.IdentifierError:
@@ -124,6 +125,19 @@ def _drafted(federation: Federation, study: Study) -> tuple[Design, Orders]:
         excluded = sites_among(federation.names, study.exclude_sites)
         design = replace(design, pooled_sites=tuple(itertools.compress(federation.names, ~excluded)))
     return design, tuple(task.formula.pooled_orders().items())
+
+
+def surveyed(federation: Federation, study: Study) -> tuple[AskTypes, Survey, list[Flow]]:
+    """The survey on which the sites agree, and the request that gave it."""
+    task = AskTypes(study.json, agree_dot(federation, study) if has_dot(study.formula) else ())
+    while True:
+        survey = task.ask(federation)
+        flows = read_flows(survey.flows, federation.names)
+        _check_names(survey)
+        check_losses(flows, survey.flows, study)
+        if (settled := _settled(task, survey)) == task:
+            return task, survey, flows
+        task = settled
 
 
 def _settled(task: AskTypes, survey: Survey) -> AskTypes:

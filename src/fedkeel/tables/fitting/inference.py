@@ -109,7 +109,8 @@ def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
         measures["AIC"] = 2 * model.parameters - 2 * measures["log-likelihood"]
     if terms.spread.any() and not recipe.l2 and residual_df(model) > 0:
         measures["dispersion"] = terms.spread[0] / residual_df(model)
-    return {name: float(value) for name, value in measures.items()}
+    # Under propensity weights the rows are no sample from the model, so it has no likelihood.
+    return {name: float(value) for name, value in measures.items() if not model.design.weighting}
 
 
 def all_statistics(model: Model, solution: Solution) -> dict[str, float]:
@@ -118,7 +119,7 @@ def all_statistics(model: Model, solution: Solution) -> dict[str, float]:
     return statistics(model, solution.end.terms) | model.design.family.measures(ancillary)
 
 
-def wald(estimate: pd.Series, error: pd.Series, df: int | None, alpha: float) -> pd.DataFrame:
+def wald(estimate: pd.Series, error: pd.Series, df: np.ndarray | float | None, alpha: float) -> pd.DataFrame:
     """Two-sided tests of zero and 1 − alpha intervals, from t with `df` degrees of freedom or the normal."""
     check_number("alpha", alpha, below=1)
     statistic = estimate / error

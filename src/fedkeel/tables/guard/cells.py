@@ -3,7 +3,7 @@
 import ast
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,10 @@ class Cells(NamedTuple):
     """Of each cell."""
     least: np.ndarray
     """For each pair of cells, the fewest people that may be in both, unless nobody is."""
+    counted: np.ndarray
+    """The cells of terms that hold no measure, so that their sums are mere counts."""
+    reasons: Mapping[int, str] = {}
+    """What to say of a small cell that is no term's."""
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
         """Of these rows, in each pair of cells. They are capped, to show only which are small."""
@@ -47,6 +51,8 @@ class Cells(NamedTuple):
 
     def reason(self, pairs: np.ndarray) -> str:
         a, b = pairs[0]
+        if a == b and a in self.reasons:
+            return self.reasons[a]
         if a == b:
             few = f"fewer than {self.least[a, a]} people"
             return f"{self.terms[a]} has a cell of {few}; merge levels, or drop that term"
@@ -63,7 +69,10 @@ def cells_of(pool: Pool, design: Design, rows: Rows) -> Pooling[Cells]:
     outcome = Factor(
         design.outcome.name, design.outcome_code, bool(design.outcome.levels), levels=design.outcome.levels
     )
-    terms = {block.term: [design.factors[index] for index in block.factors] for block in design.blocks}
+    # A balance table, and errors that allow for the weights, sum the two models' columns against each other.
+    models = [design, design.weighting.model] if design.weighting else [design]
+    rows = rows.given({code: moments for each in models for code, moments in each.pooled})
+    terms = {b.term: [each.factors[index] for index in b.factors] for each in models for b in each.blocks}
     terms = {name: factors for name, factors in terms.items() if factors}
     terms |= {"strata()": list(design.strata_factors)} if design.strata_factors else {}
     factors = dict.fromkeys([outcome, *(factor for term in terms.values() for factor in term)])
@@ -98,9 +107,10 @@ def cells_of(pool: Pool, design: Design, rows: Rows) -> Pooling[Cells]:
     least = np.full((len(owner), len(owner)), 2)
     counted = np.array([all(f.category or f.code in flags for f in term) for _, term in named])[owner]
     # The outcome meets a term only in Σ y·x, which is a mere count unless x is a measure.
-    least[np.ix_(owner == 0, counted)] = least[np.ix_(counted, owner == 0)] = 0
+    if not design.weighting:  # one row's propensity weight is a code of all its columns
+        least[np.ix_(owner == 0, counted)] = least[np.ix_(counted, owner == 0)] = 0
     np.fill_diagonal(least, pool.limits.min_cell)
-    return Cells(sparse.csr_array(members), [named[index][0] for index in owner], least)
+    return Cells(sparse.csr_array(members), [named[index][0] for index in owner], least, counted)
 
 
 def _steps(factor: Factor) -> list[str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedkeel.tables.design import Design
+from fedkeel.tables.guard.gaps import patterns
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries
 
@@ -33,6 +34,7 @@ def columns_of(design: Design, rows: Rows) -> Columns:
         if classes is None
         else ([outcome.name] * len(classes), arrays.y[:, None] == classes),
     ]
+    blocks += [([f"the lack of {name}"], mask[:, None]) for name, mask in patterns(design, rows).items()]
     if arrays.offset is not None:
         blocks.append(([f"offset({' + '.join(design.offset_codes)})"], arrays.offset[:, None]))
     if design.sums_times and arrays.time is not None:
@@ -53,6 +55,6 @@ def columns_of(design: Design, rows: Rows) -> Columns:
             within[own] -= np.average(within[own], axis=0, weights=weights[own])
         terms, values = [*terms, *terms[1:]], np.hstack([values, within])
     if arrays.weights is not None:  # the rows are also counted without their weights
-        terms[0] = f"--weights {design.study.weights}"
+        terms[0] = "the propensity weights" if design.weighting else f"--weights {design.study.weights}"
         terms, values = [*terms, ROWS_USED], np.hstack([values * weights[:, None], values[:, :1]])
     return Columns(terms, values, predictors, weights > 0)

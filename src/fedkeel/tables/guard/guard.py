@@ -22,6 +22,7 @@ from fedkeel.tables.guard.cells import cells_of
 from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.exposure import exposure
+from fedkeel.tables.guard.gaps import check_draws, with_gaps
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
 from fedkeel.tables.guard.steepness import steepness
 from fedkeel.tables.site.disclosure import Disclosure
@@ -56,6 +57,7 @@ class TableGuard(Guard):
         super().__init__(sources, pool, {} if dry else admitted, dry)
         self.memory, self.node = memory.draft() if dry else memory, next(iter(sources.values())).node
         self.node.begin(ALL_SITES if pool.secure else pool.name, pool.limits.min_cell)
+        self.node.secret = memory.keyed(b"imputed values")
 
     @property
     def together(self) -> list[str]:
@@ -113,6 +115,9 @@ class TableGuard(Guard):
                     "the request shows hospitals apart, and one of them is too small or too uneven for that"
                 )
             self.node.hidden = self.sources.keys() - (admitted.alone or set())
+        if disclosure.drawn and self.pool.limits.min_cell > 1 and disclosure.drawn[0] not in self.admitted:
+            yield from check_draws(self.pool, disclosure.drawn[1](self.node))
+            self.admitted[disclosure.drawn[0]] = admitted
         if disclosure.batch:
             self.check_batch(disclosure.batch, len(design.parameter_names(design.columns)))
         if disclosure.clustered:
@@ -150,6 +155,7 @@ class TableGuard(Guard):
             rows = rows.given(dict(design.pooled))
         patients = self.memory.numbers(rows.table.sheet)[rows.positions]
         cells = yield from cells_of(self.pool, design, rows)
+        cells = with_gaps(cells, design, rows, self.pool.limits.min_cell)
         variables = _aliases(design.study, _variables(rows.table, design))
         label = _label(design.study.formula, design.study)
         return Admission(
@@ -184,7 +190,8 @@ class TableGuard(Guard):
         withheld = np.isin(admission.patients, before[-1] if before else [])
         trial = yield from admission.trial(~withheld)
         if trial.reason:
-            found = yield from admission.withholding(trial)
+            # Standardised means are of the rows that their model was fitted to.
+            found = None if design.held else (yield from admission.withholding(trial))
             if found is None or not accepted:
                 raise Refusal(
                     trial.reason
@@ -222,12 +229,17 @@ class TableGuard(Guard):
     def flaw(
         self, disclosure: Any, models: Mapping[str, Sequence[np.ndarray]] | None, apart: bool
     ) -> Pooling[Flaw | None]:
-        if self.pool.limits.min_cell <= 1 or (models is None and not disclosure.models):
+        if self.pool.limits.min_cell <= 1:
             return None
-        at = dict.fromkeys(self.sources, disclosure.models) if models is None else models
         shown = [name for name, source in self.sources.items() if source.stands_alone]
         alone = shown if (apart or disclosure.apart) and len(self.together) > 1 else []
-        return (yield from steepness(self.pool, disclosure.recipe, self.sources, at, alone))
+        flaws = []
+        for each in (disclosure, *disclosure.others) if models is None else [disclosure]:
+            if models is not None or each.models:
+                at = dict.fromkeys(self.sources, each.models) if models is None else models
+                sources = {name: each.seen_as(s) if each.seen_as else s for name, s in self.sources.items()}
+                flaws.append((yield from steepness(self.pool, each.recipe, sources, at, alone)))
+        return Flaw.STEEP if Flaw.STEEP in flaws else next(filter(None, flaws), None)
 
     def screened(self, disclosure: Any, released: Any) -> Pooling[Any]:
         summaries, study = disclosure.summaries, disclosure.study
@@ -277,6 +289,8 @@ def _variables(table: Table, design: Design | None) -> list[str]:
             design.time_code or "0",
             design.entry_code or "0",
         ]
+        if design.weighting:
+            codes += [design.weighting.model.outcome_code, *(f.code for f in design.weighting.model.factors)]
         codes += [syntax.quoted(design.study.weights)] if design.study.weights else []
     return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
 

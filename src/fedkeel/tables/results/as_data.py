@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedkeel.tables.analyses.nested import WaldComparison
 from fedkeel.tables.export import plain
+from fedkeel.tables.results.contrasts import term_tests
 from fedkeel.tables.results.estimates import Estimates
 
 
@@ -21,6 +22,10 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
     flow = [{name: getattr(site, name) for name in fields} for site in fit.design.sites]
     return {
         "flow": pd.DataFrame(flow),
+        "effect": fit.standardised and fit.standardised.table().rename_axis("measure").reset_index(),
+        "balance": labelled(fit.balance),
+        "treatment_model": fit.propensity and labelled(fit.propensity.coefficients),
+        "wald": labelled(term_tests(fit)) if fit.reached and fit.covariance is not None else None,
         "by_site": fit.by_site,
         "heterogeneity": labelled(fit.heterogeneity),
         "hazards_test": labelled(fit.hazards_test),
@@ -55,6 +60,9 @@ def record(fit: Estimates) -> dict[str, Any]:
         "intervals": {name: (lower, table["upper"][name]) for name, lower in column("lower").items()},
         "errors": fit.errors,
         "l2": fit.l2,
+        "imputations": fit.imputations,
+        "imputed": fit.imputed,
+        "estimand": fit.propensity and fit.propensity.estimand,
         **{name.lower().replace("-", "_"): value for name, value in fit.statistics.items()},
         "collinear": fit.collinear,
         "unbounded": fit.unbounded,

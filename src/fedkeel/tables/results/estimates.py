@@ -9,12 +9,15 @@ from fedkeel.driver.result import Result
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.tables.analyses.curves import Curves
+from fedkeel.tables.analyses.effects import Standardised
 from fedkeel.tables.analyses.nested import Comparison
+from fedkeel.tables.analyses.propensity import Propensity
 from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.assumptions import CAUTION
 from fedkeel.tables.fitting.recipe import site_terms
+from fedkeel.tables.fitting.uncertainty import Uncertainty
 
 
 class NoFit(InputError):
@@ -43,6 +46,11 @@ class Estimates:
     covariance: pd.DataFrame | None = None
     df: int | None = None
     """The degrees of freedom of t, or None where the normal distribution serves."""
+    imputations: int = 0
+    imputed: dict[str, int] = field(default_factory=dict)
+    """The rows that lacked each imputed column."""
+    between: pd.DataFrame | None = None
+    """The part of `covariance` that is due to those missing values."""
     statistics: dict[str, float] = field(default_factory=dict)
     collinear: list[str] = field(default_factory=list)
     unbounded: list[str] = field(default_factory=list)
@@ -62,6 +70,25 @@ class Estimates:
     hazards_test: pd.DataFrame | None = None
     survival_curves: Curves | None = None
     comparison: Comparison | None = None
+    standardised: Standardised | None = None
+    propensity: Propensity | None = None
+
+    @property
+    def effect(self) -> pd.DataFrame | None:
+        """Each level's standardised mean, then their `difference` and `ratio`, with errors and intervals."""
+        self._require_answer()
+        return self.standardised and self.standardised.table()
+
+    @property
+    def balance(self) -> pd.DataFrame | None:
+        """The arms' means and their standardised differences, before and after propensity weights."""
+        return self.propensity and self.propensity.balance
+
+    @property
+    def uncertainty(self) -> Uncertainty:
+        assert self.covariance is not None
+        between = None if self.between is None else self.between.to_numpy()
+        return Uncertainty(self.covariance.to_numpy(), self.df, self.imputations, between)
 
     @property
     def reached(self) -> bool:
@@ -151,7 +178,11 @@ class Estimates:
 
     def _tests(self, alpha: float) -> pd.DataFrame:
         error = self.bse
-        return inference.wald(self.params[error.index], error, self.df, alpha)
+        if self.between is None:
+            return inference.wald(self.params[error.index], error, self.df, alpha)
+        each, df = np.eye(len(error)), self.uncertainty.degrees(np.eye(len(error)))
+        table = inference.wald(self.params, error, df, alpha)
+        return table.assign(df=df, missing_share=self.uncertainty.lost(each))
 
     def _statistic(self, name: str) -> float:
         self._require_answer()

@@ -16,6 +16,7 @@ from fedkeel.tables.results.estimates import Estimates
 FORMAT, VERSION, FILE = "fedkeel model", 2, "model.json"
 TABLES = (
     *("coefficients", "history", "flow", "by_site", "heterogeneity"),
+    *("effect", "balance", "treatment_model", "wald"),
     *("hazards_test", "curves", "validation_by_site", "validation_overall", "calibration", "comparison"),
     *("medians", "log_rank", "baseline_hazard"),
 )
@@ -41,6 +42,9 @@ def save(fit: Estimates, folder: str | PathLike[str]) -> None:
         "coefficients": fit.params.to_dict() if fit.reached else {},
         "covariance": None if fit.covariance is None else fit.covariance.to_numpy(),
         "baseline_hazard": None if fit.baseline_hazard is None else fit.baseline_hazard.to_dict("list"),
+        "between": None if fit.between is None else fit.between.to_numpy(),
+        "imputations": fit.imputations,
+        "imputed": fit.imputed,
         "statistics": fit.statistics,
         "ledger": fit.ledger._asdict(),
         "tables": [name for name, table in tables.items() if table is not None],

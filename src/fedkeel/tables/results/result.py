@@ -10,8 +10,10 @@ from fedkeel.errors import InputError
 from fedkeel.tables.analyses.absolute_risk import absolute_risks
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
+from fedkeel.tables.results.contrasts import Patient, contrast, term_tests
 from fedkeel.tables.results.estimates import Estimates, NoFit
 from fedkeel.tables.results.folder import save
+from fedkeel.tables.results.intervals import intervals
 from fedkeel.tables.results.summary import Text, summary
 
 __all__ = ["Fit", "NoFit"]
@@ -33,13 +35,32 @@ class Fit(Estimates):
         """The analysis as `fedkeel fit --json` prints it."""
         return record(self)
 
-    def predict(self, rows: Any, **reading: Any) -> pd.Series | pd.DataFrame:
+    def contrast(self, first: Patient, second: Patient, alpha: float = 0.05) -> pd.Series | pd.DataFrame:
+        """The predictor at the `first` values less that at the `second`, such as {"age": 75} and {"age": 55}.
+
+        It has the entries of a row of `table()`. A multinomial model has such a row for each class.
+        """
+        return contrast(self, first, second, alpha)
+
+    def wald(self, *together: str) -> pd.DataFrame:
+        """A Wald test of each whole term; or one of the named terms and those that use a named column."""
+        return term_tests(self, together)
+
+    def predict(
+        self, rows: Any, *, interval: bool = False, alpha: float = 0.05, **reading: Any
+    ) -> pd.Series | pd.DataFrame:
         """For a DataFrame or a file: the mean outcome, the relative hazard, or each class's probability.
 
         A row that lacks an input gets NaN. A level that no site had is an error. Keywords, such as
-        `sheet`, replace those with which the model's own files were read.
+        `sheet`, replace those with which the model's own files were read. With `interval` the columns are
+        `prediction`, `lower` and `upper`: a confidence interval for that mean, and for classes one for each.
         """
-        return self._predict(rows, reading)[1]
+        _, predicted, *ends = self._predict(rows, reading, alpha if interval else None)
+        return (
+            pd.concat([predicted, *ends], axis=1, keys=["prediction", "lower", "upper"])
+            if ends
+            else predicted
+        )
 
     def risk(self, rows: Any, **reading: Any) -> pd.DataFrame:
         """For a Cox model fitted with `risk_at`: each row's probability of the event by those times."""
@@ -53,9 +74,9 @@ class Fit(Estimates):
         every = risks.set_axis(np.flatnonzero(new.complete)).reindex(range(len(new.complete)))
         return every.set_axis(new.frame.index)
 
-    def with_predictions(self, rows: Any, **reading: Any) -> pd.DataFrame:
+    def with_predictions(self, rows: Any, *, interval: bool = False, **reading: Any) -> pd.DataFrame:
         """The rows with a column `prediction`; for classes the likeliest, and then their probabilities."""
-        frame, predicted = self._predict(rows, reading)
+        frame, predicted, *ends = self._predict(rows, reading, 0.05 if interval else None)
         if isinstance(predicted, pd.DataFrame):
             likeliest = predicted.fillna(0).idxmax(axis=1).where(predicted.notna().all(axis=1))
             added = {"prediction": likeliest} | {
@@ -65,20 +86,26 @@ class Fit(Estimates):
             added = {"prediction": predicted}
         if self.baseline_hazard is not None:
             added |= {f"risk_{time:g}": risks for time, risks in self.risk(rows, **reading).items()}
+        for side, end in zip(("lower", "upper"), ends, strict=False):
+            added |= {f"{side}_{level}": end[level] for level in end} if end.ndim > 1 else {side: end}
         if taken := [name for name in added if name in frame]:
             raise InputError(f"the rows already have a column {taken[0]}; rename or remove it")
         return frame.assign(**added)
 
-    def _predict(self, rows: Any, reading: dict[str, Any]) -> tuple[pd.DataFrame, Any]:
+    def _predict(self, rows: Any, reading: dict[str, Any], alpha: float | None) -> tuple[Any, ...]:
+        """The rows and their predictions, and given `alpha` the two ends of the intervals."""
         names = self.design.parameter_names(self.design.columns)
         coefficients = self.params.reindex(names, fill_value=0.0).to_numpy()
         new = self.design.new_rows(rows, **reading)
-        known = prediction.predict(self.design, coefficients, new)
-        values = np.full((len(new.complete), *known.shape[1:]), np.nan)
-        values[new.complete] = known
-        if values.ndim > 1:
-            return new.frame, pd.DataFrame(values, new.frame.index, list(self.design.outcome.levels))
-        return new.frame, pd.Series(values, new.frame.index, name="prediction")
+        known = [prediction.predict(self.design, coefficients, new)]
+        known += [] if alpha is None else list(intervals(self, new, alpha))
+        values = np.full((len(known), len(new.complete), *known[0].shape[1:]), np.nan)
+        values[:, new.complete] = known
+        if values.ndim > 2:
+            return new.frame, *(
+                pd.DataFrame(v, new.frame.index, list(self.design.outcome.levels)) for v in values
+            )
+        return new.frame, *(pd.Series(each, new.frame.index, name="prediction") for each in values)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model, which `fk.load` reads, and its tables as CSV."""

@@ -49,6 +49,9 @@ def _fit(content: dict) -> Fit:
         last_params=params,
         baseline_hazard=baseline and pd.DataFrame(baseline).astype({"hazard": float}),
         covariance=covariance and pd.DataFrame(covariance, params.index, params.index, dtype=float),
+        between=content.get("between") and pd.DataFrame(content["between"], params.index, params.index),
+        imputations=content.get("imputations", 0),
+        imputed=content.get("imputed", {}),
         statistics={
             name: np.nan if value is None else value for name, value in content["statistics"].items()
         },

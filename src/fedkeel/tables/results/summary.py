@@ -11,7 +11,9 @@ import pandas as pd
 
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.fitting.recipe import site_columns
+from fedkeel.tables.results.contrasts import term_tests
 from fedkeel.tables.results.estimates import Estimates
+from fedkeel.tables.site.weighting import ESTIMANDS
 
 COUNTS = ("time", "at_risk", "events", "competing", "rows")
 MOST_SITES = 20
@@ -33,7 +35,8 @@ def summary(fit: Estimates, with_cause: bool) -> Text:
         parts += [
             _coefficients(fit),
             _filled(fit.cautions),
-            f"{measures[0].upper()}{measures[1:]}.",
+            measures and f"{measures[0].upper()}{measures[1:]}.",
+            *_effects(fit),
             *_options(fit),
         ]
     if fit.reached or with_cause:
@@ -94,7 +97,9 @@ def _coefficients(fit: Estimates) -> str:
     columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
     if "std_error" in table:
         columns["std. error"] = [_number(value) for value in table["std_error"]]
-        columns["z" if fit.df is None else "t"] = [_number(value, 2) for value in table["statistic"]]
+        columns["z" if fit.df is None and not fit.imputations else "t"] = [
+            _number(value, 2) for value in table["statistic"]
+        ]
         columns["p"] = [p_value(value) for value in table["p_value"]]
     if fit.ratio_name:
         columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
@@ -107,7 +112,7 @@ def _coefficients(fit: Estimates) -> str:
     return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
 
 
-def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
+def frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     def cell(name: str, value: Any) -> str:
         if isinstance(value, float):
             return (
@@ -125,6 +130,28 @@ def _frame_text(frame: pd.DataFrame, index: bool = True) -> str:
     return _aligned([str(name).replace("_", " ") for name in frame.columns], lines, words)
 
 
+def _effects(fit: Estimates) -> list[str]:
+    parts = []
+    if fit.covariance is not None and len(tests := term_tests(fit).query("df > 1")):
+        parts.append(
+            f"Wald tests of the terms with several coefficients\n{frame_text(tests.head(MOST_SITES))}"
+        )
+    if fit.balance is not None:
+        title = "Balance: the arms' means and their standardised difference, before and after weighting"
+        parts.append(f"{title}\n{frame_text(fit.balance)}")
+    if fit.effect is not None:
+        parts.append(f"{effect_title(fit)}\n{frame_text(fit.effect)}")
+    return parts
+
+
+def effect_title(fit: Estimates) -> str:
+    assert fit.standardised is not None
+    column, levels = fit.standardised.compared
+    kind = "means" if fit.design.outcome.kind == "number" else "risks"
+    among = ESTIMANDS[fit.propensity.estimand if fit.propensity else "ate"].population
+    return f"Standardised {kind} by {column} among {among}, compared with {column} = {levels[0]}"
+
+
 def _options(fit: Estimates) -> list[str]:
     parts = []
     if fit.comparison is not None:
@@ -137,29 +164,29 @@ def _options(fit: Estimates) -> list[str]:
             parts.append(
                 f"Each site's own estimates (- where it has none)\n{_aligned(['term', *fit.sites], lines)}"
             )
-        parts.append(f"Heterogeneity of the sites' own estimates\n{_frame_text(table)}")
+        parts.append(f"Heterogeneity of the sites' own estimates\n{frame_text(table)}")
     if fit.hazards_test is not None:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
-        parts.append(f"{title}\n{_frame_text(fit.hazards_test)}")
+        parts.append(f"{title}\n{frame_text(fit.hazards_test)}")
     if (curves := fit.survival_curves) is not None:
         table = curves.table.drop(columns="note", errors="ignore")
-        parts.append(f"{curves.title}\n{_frame_text(table, index=False)}")
+        parts.append(f"{curves.title}\n{frame_text(table, index=False)}")
         if curves.medians is not None:
-            parts.append(f"Median survival (- where it is not reached)\n{_frame_text(curves.medians)}")
+            parts.append(f"Median survival (- where it is not reached)\n{frame_text(curves.medians)}")
         if curves.log_rank is not None:
-            parts.append(f"Log-rank tests\n{_frame_text(curves.log_rank)}")
+            parts.append(f"Log-rank tests\n{frame_text(curves.log_rank)}")
     if (baseline := fit.baseline_hazard) is not None:
         pooled = baseline[baseline["site"] == ALL_SITES].assign(risk=lambda t: -np.expm1(-t["hazard"]))
         table = pooled[[*["stratum"] * bool(fit.design.strata), "time", "risk"]]
         parts.append(
-            f"Absolute risk at a relative hazard of 1, over all sites\n{_frame_text(table, index=False)}"
+            f"Absolute risk at a relative hazard of 1, over all sites\n{frame_text(table, index=False)}"
         )
     if (validation := fit.validation) is not None:
         overall = validation.all_sites
         table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall
-        parts.append(f"Each site predicted by a fit without it\n{_frame_text(table.rename_axis('site'))}")
+        parts.append(f"Each site predicted by a fit without it\n{frame_text(table.rename_axis('site'))}")
         if validation.calibration is not None:
             parts.append(
-                f"Calibration of those predictions\n{_frame_text(validation.calibration, index=False)}"
+                f"Calibration of those predictions\n{frame_text(validation.calibration, index=False)}"
             )
     return parts

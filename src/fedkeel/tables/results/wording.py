@@ -11,11 +11,11 @@ from fedkeel.tables.formula import syntax
 MOST_NAMES = 40
 
 
-def message(model: Model, solution: Solution, unbounded: list[str], exchanges: int) -> str:
+def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
     run = solution.run
     method = type(run.method).__name__
     if solution.status == "converged":
-        return f"{method} reached the pooled answer; {exchanges} exchanges in all."
+        return f"{method} reached the pooled answer"
     if solution.status == "separated":
         family = model.design.family
         if family.unbounded_ancillary and set(unbounded) <= set(
@@ -126,4 +126,8 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
 
 def _events(model: Model) -> str:
     count = f"{model.totals.outcome_sum:,.10g}"
-    return f"rows of total weight {count}" if model.design.study.weights else f"{count} rows"
+    return (
+        f"rows of total weight {count}"
+        if model.design.study.weights or model.design.weighting
+        else f"{count} rows"
+    )

@@ -1,6 +1,6 @@
 """What a task declares that its reply reveals of a table. The site's guard judges it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from fedkeel.engines.federation import Recipe
 from fedkeel.tables.design import Design
+from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study
 
@@ -43,5 +44,9 @@ class Disclosure:
     """The rows of the batches that a run will draw, for a dry run to judge."""
     others: tuple["Disclosure", ...] = ()
     """Further designs on which it sums."""
+    seen_as: Callable[[Source], Source] | None = None
+    """The site as the sums see it, where one imputation has filled it in."""
+    drawn: tuple[str, Callable[[TableStore], Mapping[str, np.ndarray]]] | None = None
+    """A name for some imputations, and their levels: for each column, the rows that lack it × the draws."""
     shows_rows: str = ""
     """Why the reply amounts to single rows, if it does."""

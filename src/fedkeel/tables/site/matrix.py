@@ -14,6 +14,7 @@ from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
+from fedkeel.tables.site.altered import holding
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.keys import key_of, told_apart
 
@@ -25,6 +26,8 @@ class Layout(Protocol):
     def factors(self) -> Sequence[Factor]: ...
     @property
     def blocks(self) -> Sequence[Block]: ...
+    @property
+    def held(self) -> Sequence[tuple[str, str]]: ...
     @property
     def pooled(self) -> Sequence[tuple[str, Moments]]: ...
     @property
@@ -83,7 +86,7 @@ def _numeric_columns(rows: Rows, factor: Factor) -> list[np.ndarray]:
 
 def entries(design: Layout, rows: Rows) -> Iterator[Entries]:
     """The matrix on the user's scale, a little at a time."""
-    rows, start = rows.given(dict(design.pooled)), 0
+    rows, start = holding(rows.given(dict(design.pooled)), design.held), 0
     for block in design.blocks:
         stride, column, present = 1, start, None
         numeric: list[list[tuple[int, np.ndarray]]] = []

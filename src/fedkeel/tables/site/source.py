@@ -15,6 +15,7 @@ from fedkeel.errors import InputError
 from fedkeel.tables.files import Reading, Sheet, read_table
 from fedkeel.tables.files.formats import Data, check_table, table_name
 from fedkeel.tables.flow import listing
+from fedkeel.tables.site.altered import filled
 from fedkeel.tables.site.keys import key_of
 from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study, reading_of
@@ -39,6 +40,8 @@ class TableStore:
         self.allowed = None if allowed is None else tuple(allowed)
         self._cache: dict[str, OrderedDict[Hashable, Any]] = {}
         self._withheld: dict[str, np.ndarray] = {}
+        self.secret: bytes | None = None
+        """From which a real site draws its imputed values."""
         self.begin(None, 1)
 
     def begin(self, label: str | None, min_cell: int) -> None:
@@ -83,7 +86,7 @@ class TableStore:
 
     def table(self, study: Study) -> Table:
         def prepare() -> Table:
-            return Table(self._sheet(study.reading), study, self.name, self.site_column, self.allowed)
+            return filled(Table(self._sheet(study.reading), study, self.name, self.site_column, self.allowed))
 
         return self.cached("table", study.json, prepare)
 

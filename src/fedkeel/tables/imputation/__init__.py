@@ -1,0 +1,1 @@
+"""Multiple imputation by chained equations, whose models and values only the sites know."""
