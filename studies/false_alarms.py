@@ -59,7 +59,7 @@ def noisy_outcome(result, twin, loss_at_zero):
 
 
 def runs(folder, settings, seed):
-    """(kind of run, outcome, result, start, whether clients were sampled)."""
+    """(kind of run, outcome, result, start, the share of the clients in a round)."""
     rng = np.random.default_rng(seed)
     problems = [load(folder, name) for name in TABLES] + [random_quadratic(rng) for _ in range(QUADRATICS)]
     for problem in problems:
@@ -76,7 +76,7 @@ def runs(folder, settings, seed):
             local_steps = int(rng.choice(NOISY_STEPS)) if noise else round(2 ** rng.uniform(0, 6.5))
             method = random_method(rng, step, local_steps=local_steps)
             exact = fk.run(problem, method, EXACT_ROUNDS, **options)
-            yield "exact", "converges" if settles(exact) else "fails", exact, start, False
+            yield "exact", "converges" if settles(exact) else "fails", exact, start, 1
             if noise == "minibatch":
                 method = type(method)(**vars(method) | {"batch_size": int(rng.choice(BATCH_SIZES))})
             if noise:
@@ -84,11 +84,15 @@ def runs(folder, settings, seed):
                 result = fk.run(
                     problem, method, NOISY_ROUNDS, clients_per_round=cohort, seed=number, **options
                 )
-                yield noise, noisy_outcome(result, exact, loss_at_zero), result, start, noise == "sampled"
+                turnout = (cohort or len(problem)) / len(problem)
+                yield noise, noisy_outcome(result, exact, loss_at_zero), result, start, turnout
 
 
-def first_alarm(result, start, sampled, with_loss):
-    watch = DivergenceMonitor(result.problem, result.method, fk.Vector.of(start), sampled)
+def first_alarm(result, start, turnout, with_loss):
+    def blind_loss():
+        return fk.run(result.problem, fk.Newton(), 0, progress=False).rows[0]["loss"]
+
+    watch = DivergenceMonitor(result.problem, result.method, fk.Vector.of(start), turnout, blind_loss)
     for row in result.rows:
         if watch.alarm(row if with_loss else {k: v for k, v in row.items() if not k.endswith("loss")}):
             return row["round"]
@@ -106,8 +110,8 @@ def is_cured(result, start):
 
 def tally(finished):
     rows = []
-    for kind, outcome, result, start, sampled in finished:
-        loss, none = (first_alarm(result, start, sampled, with_loss) for with_loss in (True, False))
+    for kind, outcome, result, start, turnout in finished:
+        loss, none = (first_alarm(result, start, turnout, with_loss) for with_loss in (True, False))
         cured = (kind, outcome) == ("exact", "fails") and is_cured(result, start)
         rows.append({"run": kind, "outcome": outcome, "loss": loss, "none": none, "cured": cured})
     groups = pd.DataFrame(rows).groupby(["outcome", "run"])

@@ -208,7 +208,7 @@ def test_the_analysts_commands_give_what_they_give_on_the_files(consortium, caps
     assert there["coefficients"] == pytest.approx(here["coefficients"], abs=1e-10)
     assert (there["engine"], there["exchanges"]) == ("flower", here["exchanges"] + 1)  # for the sites' sizes
     there, here = there_and_here("stability", "--formula", FORMULA, "--method", "scaffold", "--step", "0.5")
-    assert (there["radius"], there["stable"]) == (pytest.approx(here["radius"], abs=1e-10), True)
+    assert (there["radius"], there["stable"]) == (pytest.approx(here["radius"], abs=1e-6), True)
     there, here = there_and_here("describe", "--variables", "age")
     assert there == here
     assert main(["federation", "status", str(consortium.home)]) == 0

@@ -27,6 +27,7 @@ SLOWEST_DECAY = 0.9997  # a round; a swing that is sinking onto a cycle shrinks 
 SLOWEST_QUADRATIC_DECAY = 0.99999  # a quadratic loss has no cycle to sink onto
 STALE = 2.5  # Kηδ, from which lagged and fresh controls begin to fail
 FALLING, GROWING = 0.7, 2  # the ratios between windows from which a noisy level is taken to change
+BURST = 22  # rounds that a streak of unlucky cohorts may take to die down
 VISITS = 8  # of each client
 
 
@@ -171,7 +172,7 @@ class DivergenceMonitor:
             return _growing((moves[2] / moves[0]) ** (0.5 / width))
         restless = moves[2] > max(FALLING * moves[0], self.opening / 20)
         lost = lowest - self.least_loss > (start - self.least_loss) / 50
-        if self.comes_to_rest and width >= self.settled_by and restless and lost:
+        if self.comes_to_rest and width >= max(self.settled_by, BURST) and restless and lost:
             return f"the controls do not bring the model to rest: it still moves {moves[2]:.3g} a round"
         return None
 
