@@ -33,6 +33,8 @@ def heart(folder):
         "--local-steps 16 --controls lagged",
         "--local-steps 64",
         "--local-steps 16 --method fedavg",
+        "--local-steps 16 --controls lagged --clients-per-round 2",
+        "--local-steps 16 --method fedavg --clients-per-round 2 --dropout 0.2 --batch-size 16",
     ):
         whole = [*command, *flags.split()]
         took = min(

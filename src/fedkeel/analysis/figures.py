@@ -10,6 +10,7 @@ import numpy as np
 
 from fedkeel.analysis.finding import Finding
 from fedkeel.analysis.spectrum import rounds_per_tenfold
+from fedkeel.analysis.suggestions import Suggestion, quieter_step, stable_step
 from fedkeel.driver.stopping import has_baseline
 
 if TYPE_CHECKING:
@@ -46,6 +47,16 @@ class Figures(Finding):
         if not (self.noise_floor and self.can_pilot and has_baseline(self.plan.problem)):
             return 0.0
         return self.noise_floor / (self.subject.blind_loss - self.subject.least_loss or math.inf)
+
+    @cached_property
+    def advice(self) -> Suggestion | None:
+        """For a setting that is not stable, a smaller step that is; None if none was found."""
+        return stable_step(self)
+
+    @cached_property
+    def quieter(self) -> Suggestion | None:
+        """A smaller step with at most half the noise floor; None if there is no floor, or none was found."""
+        return quieter_step(self)
 
     @property
     def guaranteed(self) -> bool | None:

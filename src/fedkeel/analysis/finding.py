@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from fedkeel.analysis.curvature import Curvature, numerics, rounding
 from fedkeel.analysis.frozen import ExactGradients
@@ -15,7 +15,6 @@ from fedkeel.analysis.minimiser import Point, Subject
 from fedkeel.analysis.pilots import Approach, Hover, approach, hover, pooled_loss
 from fedkeel.analysis.training import Training, training
 from fedkeel.analysis.twins import along_real_runs
-from fedkeel.driver.advice import SHRINK, can_try, largest_step, rounded_down
 from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
 from fedkeel.driver.stopping import has_baseline
@@ -23,17 +22,7 @@ from fedkeel.methods.base import Method
 
 Cause = Literal["method", "negative curvature", "noise", "start"]
 
-CUTS = (2, 2, 2, 4, 4, 4, 8, 8)  # from one step that is tried as advice to the next
-QUIETER = (2.5, 6, 16)  # the factors by which a step is cut in the search for half the floor
 NO_HOVER = Hover(0.0, 0.0, 0.0)
-
-
-class Suggestion(NamedTuple):
-    """A setting that has had a verdict of its own, which was "stable"."""
-
-    method: Method
-    step: float
-    noise_floor: float | None
 
 
 class Finding:
@@ -232,29 +221,3 @@ class Finding:
             exact = self._in_floats(self.judged.with_local_work(batch_size=None, control_batch_size=None))
         found = hover(exact, self.curvature.at.tree, self.subject.least_loss, self.rate or 0)
         return found.mean - found.drift
-
-    @cached_property
-    def advice(self) -> Suggestion | None:
-        """For a setting that is not stable, a smaller step that is; None if none was found."""
-        if self.stable is not False or self.cause == "negative curvature" or not can_try(self.plan):
-            return None
-        step = largest_step(self.plan)
-        if not self.training and (smoothness := self.curvature.smoothness + self.plan.work.added_curvature):
-            step = min(step, 2 / smoothness)
-        for cut in CUTS:
-            step = rounded_down(step / (max(cut, SHRINK) if self.training else cut))
-            if (other := self.with_local_work(step=step)).stable:
-                return Suggestion(other.judged, step, None)
-        return None
-
-    @cached_property
-    def quieter(self) -> Suggestion | None:
-        """A smaller step with at most half the noise floor; None if there is no floor, or none was found."""
-        if not (self.stable and self.noise_floor and can_try(self.plan)):
-            return None
-        for factor in QUIETER:
-            step = rounded_down(largest_step(self.plan) / factor)
-            other = self.with_local_work(step=step)
-            if other.stable and other.noise_floor is not None and other.noise_floor <= self.noise_floor / 2:
-                return Suggestion(other.judged, step, other.noise_floor)
-        return None

@@ -62,7 +62,7 @@ def _advice(plan: Plan, result: Result) -> str:
     if not can_try(plan):
         return "No other setting was tried. fk.stability judges one before it is run, and Auto needs no step."
     cause, first = _diagnosis(plan, result)
-    for changes, trial in _trials(plan, first):
+    for changes, trial in _trials(plan, result, first):
         if _works(plan, trial):
             epochs = (
                 " in place of local_epochs" if "local_steps" in changes and plan.work.local_epochs else ""
@@ -99,9 +99,10 @@ def _diagnosis(plan: Plan, result: Result) -> tuple[str, Changes]:
     return "", {"step": min(safe, rounded_down(step / 2))}
 
 
-def _trials(plan: Plan, changes: Changes) -> Iterator[tuple[Changes, Result]]:
+def _trials(plan: Plan, failed: Result, changes: Changes) -> Iterator[tuple[Changes, Result]]:
     """Runs like the user's with these changes, and then with ever smaller steps."""
-    rounds = max(plan.settings.rounds // 5, FEWEST_ROUNDS)
+    # A run that failed at once must not keep its user waiting for a share of all its rounds.
+    rounds = max(min(plan.settings.rounds // 5, 3 * failed.rounds), FEWEST_ROUNDS)
     plan = replace(plan, engine=None) if plan.engine == "exact" else plan
     for _ in range(TRIES):
         method = plan.method.unwrapped.with_local_work(**changes)
@@ -144,7 +145,7 @@ def _in_use(result: Result, params: Any) -> int:
 
 def _against_smaller_steps(plan: Plan, result: Result) -> Result:
     own = _gain(plan, result)
-    for changes, trial in _trials(plan, {"step": rounded_down(largest_step(plan) / SHRINK)}):
+    for changes, trial in _trials(plan, result, {"step": rounded_down(largest_step(plan) / SHRINK)}):
         gain = _gain(plan, trial)
         if gain.share > max(own.share, 0) + NOTHING:
             message = (

@@ -51,7 +51,7 @@ def run(
         clients_per_round: how many are sampled, uniformly, in each round; all by default.
         dropout: the chance that a client who is drawn does not reply in that round.
         seed: fixes the cohorts, the dropouts and the batches.
-        eval_every: the rounds between looks at the pooled loss, which are not charged; 0 for none.
+        eval_every: the rounds between looks at the pooled loss, which only real sites charge; 0 for none.
         keep_iterates: keep the server model of every round.
         stop_early: end a run that is seen to be unstable. A value that is not finite always ends it.
         checkpoint: a folder to save in as the run goes. The same call continues from it.
