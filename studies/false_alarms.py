@@ -46,7 +46,7 @@ def settles(result):
 
 
 def noisy_outcome(result, twin, loss_at_zero):
-    """A noisy run converges if it ends below the loss at zero, and comes to rest or has an exact twin that does.
+    """A noisy run converges if it ends below the loss at zero, and it or its exact twin comes to rest.
 
     It is "swamped" if it ends above, or with moves a hundred times its first. That may be noise, or an
     instability that only sampling brings.
