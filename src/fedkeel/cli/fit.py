@@ -30,6 +30,8 @@ class AnalysisOptions:
     """For all tests and curves; cluster is by site. Fractional weights make Cox's robust by default."""
     firth: bool = False
     """Firth's correction, which keeps a binomial or Poisson fit finite under separation."""
+    quadrature: int | None = None
+    """The points over a single random effect, by default 15. One is Laplace's approximation."""
     shared_baseline: bool = False
     """One Cox baseline hazard for all sites. It reveals their event times."""
     effect: str | None = None

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -15,6 +15,7 @@ def predict(
     *,
     out: Path | None = None,
     interval: Annotated[bool, Parameter(negative="", show_default=False)] = False,
+    group: Literal["typical", "average", "own"] = "typical",
     columns: str | None = None,
     sheet: str | None = None,
     separator: str | None = None,
@@ -33,6 +34,8 @@ def predict(
         file: A table with the model's input columns.
         out: The file to write; standard output by default.
         interval: Add `lower` and `upper`, a 95% confidence interval for each prediction.
+        group: For a mixed model: a new group with effects of zero, the average over new groups, or each
+            known group's own effects.
         columns: Names for the columns of a file that has no header, with commas between them.
         sheet: The sheet of a workbook, by name or by number from 1.
         separator: The character between cells, or the word tab.
@@ -48,6 +51,7 @@ def predict(
     table = load(model).with_predictions(
         file,
         interval=interval,
+        group=group,
         columns=columns,
         sheet=sheet,
         separator=separator,

@@ -21,6 +21,8 @@ MOST_PARAMETERS = 5000
 MOST_CUTS = 30
 SUFFICIENT_DECREASE = Fraction(1, 10_000)
 
+Steer = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
 
 class Reply(NamedTuple):
     loss: Annotated[Any, MEAN]
@@ -46,21 +48,21 @@ class Newton(Method):
             goes on until rounding stops it.
         no_minimum: `no_minimum(x, step)` is asked after each step, and ends the run if it can show that
             the loss falls for ever. It is no setting: it stays at the server, and out of checkpoints.
-        longest_step: the most that a step may move a coordinate, for a loss with a plateau on which a long
-            step could land. It stays at the server too.
+        steer: `steer(x, gradient, hessian)` gives the step to try in place of Newton's own, for a loss whose
+            shape is known. It stays at the server too.
     """
 
     tolerance: float = 0
     no_minimum: InitVar[Callable[[np.ndarray, np.ndarray], bool] | None] = None
-    longest_step: InitVar[float | None] = None
+    steer: InitVar[Steer | None] = None
 
     adaptive: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
 
     def __post_init__(
-        self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None, longest_step: float | None
+        self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None, steer: Steer | None
     ) -> None:
-        vars(self).update(no_minimum=no_minimum, longest_step=longest_step)
+        vars(self).update(no_minimum=no_minimum, steer=steer)
         check_number("tolerance", self.tolerance, zero=True)
 
     def resolve(self, *, size: int, sampled: bool) -> Method:
@@ -86,9 +88,10 @@ class Newton(Method):
         x, (loss, gradient, hessian), first_square = state
         observed: Observed = {}
         rounding = 0 if hessian.dtype == object else 16 * np.finfo(hessian.dtype).eps
-        direction = -x.like(solve(hessian, gradient.flat()))
-        if longest := vars(self).get("longest_step"):
-            direction = direction / max(np.abs(direction.flat()).max() / longest, 1)
+        if steer := vars(self).get("steer"):
+            direction = x.like(steer(x.flat(), gradient.flat(), hessian))
+        else:
+            direction = -x.like(solve(hessian, gradient.flat()))
         slope, length = gradient.dot(direction), np.abs(direction.flat()).max()
         if direction.square() <= rounding**1.5 * (x.square() + rounding**2 * first_square):
             return state, observed | {"converged": True}

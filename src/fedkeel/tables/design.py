@@ -19,6 +19,7 @@ from fedkeel.tables.files.formats import Data, table_name
 from fedkeel.tables.flow import Flow
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.formula.random import Grouping
 from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
@@ -48,6 +49,7 @@ class NewRows(NamedTuple):
     complete: np.ndarray  # which of them have every input; the arrays hold only those
     X: Any
     offset: np.ndarray | None
+    rows: Rows
     strata: np.ndarray | None = None
     sites: np.ndarray | None = None  # for a survival model, the name of each row's site
 
@@ -81,6 +83,7 @@ class Design(Record):
     sums_times: bool = False  # a request also sums against the times of the events
     held: tuple[tuple[str, str], ...] = ()  # columns that have one value in every row of the matrix
     weighting: "Weighting | None" = None
+    random: Grouping | None = None
 
     @property
     def family(self) -> Family:
@@ -269,7 +272,9 @@ class Design(Record):
         rows = Rows(table, np.flatnonzero(complete), dict(self.pooled))
         frame = data if isinstance(data, pd.DataFrame) else sheet.frame.reset_index(drop=True)
         sites = np.array([*table.sites, ""])[table.site_codes[rows.positions]] if self.time_code else None
-        return NewRows(frame, complete, self._matrix(rows), self._offset(rows), self._strata(rows), sites)
+        return NewRows(
+            frame, complete, self._matrix(rows), self._offset(rows), rows, self._strata(rows), sites
+        )
 
 
 @dataclass(frozen=True)

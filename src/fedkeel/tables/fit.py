@@ -32,6 +32,8 @@ from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.imputation.pooling import imputed_fit
 from fedkeel.tables.plan import Plan, planned
+from fedkeel.tables.mixed import estimates as mixed
+from fedkeel.tables.mixed.own_effects import own_effects
 from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
@@ -50,6 +52,7 @@ class Analysis:
     l2: float = 0.0
     errors: str | None = None
     firth: bool = False
+    quadrature: int | None = None
     shared_baseline: bool = False
     effect: Effect | None = None
     propensity: str | None = None
@@ -81,6 +84,7 @@ def fit(
     *,
     errors: str | None = None,
     firth: bool = False,
+    quadrature: int | None = None,
     shared_baseline: bool = False,
     effect: Effect | None = None,
     propensity: str | None = None,
@@ -100,7 +104,7 @@ def fit(
     """Fit a model to all the sites' rows without pooling them.
 
     Args:
-        formula: such as "disease ~ age + C(cp)" or "Surv(time, event) ~ age + strata(sex)".
+        formula: such as "disease ~ age + C(cp) + (1 | site)" or "Surv(time, event) ~ age + strata(sex)".
         data: a path or DataFrame per site, as a list or a dict; one table, with `site`; or a federation.
         family: "gaussian", "binomial", "poisson", "negative_binomial", "multinomial", "ordinal" or "cox";
             by default the outcome decides.
@@ -114,6 +118,7 @@ def fit(
         errors: "classical", "robust", or "cluster" for errors clustered by site. They apply to every test and
             curve. The default is classical, but robust for survival with fractional weights, as in R.
         firth: Firth's correction, which keeps a binomial or Poisson fit finite under separation.
+        quadrature: the points over a single random effect, by default 15. One is Laplace's approximation.
         shared_baseline: one Cox baseline hazard for all sites, which reveals their event times.
         effect: a column, such as "arm", or one with values, such as {"age": [55, 75]}: add the standardised
             mean at each, with their differences and ratios.
@@ -140,6 +145,7 @@ def fit(
         l2=l2,
         errors=errors,
         firth=firth,
+        quadrature=quadrature,
         shared_baseline=shared_baseline,
         effect=effect,
         propensity=propensity,
@@ -174,7 +180,8 @@ def fit_study(
 ) -> Fit:
     """`fit` for sites that are open already. With `against`, the study's `common_with` must hold it."""
     before = federation.ledger
-    study = dataclasses.replace(study, firth=analysis.firth).excluding(federation.silent)
+    study = dataclasses.replace(study, firth=analysis.firth, quadrature=analysis.quadrature)
+    study = study.excluding(federation.silent)
     check_number("l2", analysis.l2, zero=True)
     check_combinations(federation, study, {**vars(analysis), **running, "method": method})
     plan = planned(federation, study, analysis.effect, analysis.propensity, bool(analysis.impute))
@@ -220,6 +227,7 @@ def _fit_plan(
     excluded = list(dict.fromkeys([*study.exclude_sites, *federation.excluded]))
     description = wording.description(model, errors, collinear, excluded)
     if found:
+        description += mixed.sentences(model, solution.end, found["random"]) if model.design.random else []
         description += _about_analyses(model, analysis, errors, found) + refused.sentences
         description += propensity.sentences if propensity else []
         description += assumptions.cautions(model, solution.end.terms, errors)
@@ -251,6 +259,8 @@ def _fit_plan(
 
 def _check(model: Model, analysis: Analysis) -> None:
     assumptions.check_small_sites(model)
+    if analysis.quadrature is not None and not model.design.random:
+        raise InputError("--quadrature needs a random effect in the formula, such as (1 | site)")
     check_choice("time_scale", analysis.time_scale, TIME_SCALES)
     timed = analysis.test_hazards or analysis.curves is not None or analysis.risk_at is not None
     if timed and not model.design.family.has_baseline:
@@ -280,14 +290,22 @@ def _estimates(
         "df": inference.degrees_of_freedom(model, errors),
         "statistics": inference.all_statistics(model, solution),
     }
+    nested = False
+    if model.design.random:
+        found["random"] = mixed.variances(model, solution)
+        found["statistics"]["ICC"] = mixed.intraclass_correlation(model, solution.end)
+        nested = found["random"].groups != model.totals.sites
     if analysis.against:
         with refused.catching("against"):
             found["comparison"] = compare(model, solution, analysis.against, errors)
     possible = covariance is not None and model.totals.sites > 1 and not model.likelihood.federation.engine
-    if analysis.by_site or (analysis.by_site is None and possible):
+    if analysis.by_site or (analysis.by_site is None and possible and not nested):
         with refused.catching("by_site"):
-            found["by_site"] = own_estimates(model, errors)
-            found["heterogeneity"] = heterogeneity(found["by_site"])
+            if model.design.random:
+                found["random_effects"] = own_effects(solution)
+            if not nested:  # or a site's own fit would ignore its groups
+                found["by_site"] = own_estimates(model, errors)
+                found["heterogeneity"] = heterogeneity(found["by_site"])
     if analysis.test_hazards:
         with refused.catching("test_hazards"):
             found["hazards_test"] = hazards_test(model, solution.params, analysis.time_scale)

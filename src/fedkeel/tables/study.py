@@ -63,6 +63,7 @@ class Study(Record):
     firth: bool = False
     missing_as_level: tuple[str, ...] = ()
     imputed: tuple[Gap, ...] = ()
+    quadrature: int | None = None
     own_intercepts: bool = False
     """Each site solves for its intercept and keeps it, and under a stated family sets itself aside."""
     kept_levels: tuple[tuple[str, tuple[str, ...]], ...] = ()

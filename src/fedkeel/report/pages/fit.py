@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from fedkeel.report.pages.mixed import add_random_effects
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import add_run, bill
 from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_validation
@@ -41,6 +42,7 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     page.notes([sentence for sentence in fit.description if sentence not in fit.cautions])
     if fit.reached:
         _coefficients(page, fit)
+        add_random_effects(page, fit)
         _sites(page, fit)
         _survival(page, fit)
         _validation(page, fit)
@@ -70,7 +72,9 @@ def _coefficients(page: Page, fit: Fit) -> None:
         shown["95% interval"] = [f"{written(lower)} to {written(upper)}" for lower, upper in ends]
     _table(
         page,
-        shown.rename(columns={"statistic": "z" if fit.df is None else "t", "ratio": ratio}).reset_index(),
+        shown.rename(
+            columns={"statistic": "t" if fit.df or fit.random else "z", "ratio": ratio}
+        ).reset_index(),
     )
     if count := len(effects(fit)):
         which = "Estimates" if count <= MOST_TERMS else f"The first {MOST_TERMS} of {count:,} estimates"

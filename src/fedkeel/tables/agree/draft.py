@@ -99,6 +99,7 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
         trials_code=formula.trials,
         entry_code=formula.entry,
         cluster_code=formula.cluster,
+        random=formula.random,
         offset_codes=formula.offsets,
         factors=tuple(factors),
         strata_factors=strata,
@@ -110,7 +111,9 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
         site_column=site_column,
         unplaced=unplaced,
         notes=tuple(f"{note}." for note in notes),
-        sparse=not study.own_intercepts and len(columns) > 100 and len(columns) > 5 * nonzero_in_a_row,
+        sparse=not (study.own_intercepts or formula.random)
+        and len(columns) > 100
+        and len(columns) > 5 * nonzero_in_a_row,
     )
 
 

@@ -99,7 +99,7 @@ def own_estimates(model: Model, errors: str) -> pd.DataFrame:
     design, dropped = model.design, set(model.recipe.dropped)
     if design.intercept or design.family.has_baseline:
         dropped |= set(np.flatnonzero(site_columns(design)).tolist())
-    likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)))
+    likelihood = model.likelihood.with_recipe(dropped=tuple(sorted(dropped)), variances=0)
     replies = likelihood.federation.ask(FitAlone(likelihood.recipe, errors != "classical").client).own
     columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
 

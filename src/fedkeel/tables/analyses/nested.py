@@ -19,6 +19,7 @@ from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.mixed.comparison import check_nested, comparable
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import Study
@@ -83,14 +84,18 @@ def compare(model: Model, solution: Solution, against: str, errors: str) -> Comp
     # A Cox model with no terms is this one at zero.
     other = specify_agreed(federation, design, 0, model.shared_baseline) if design.columns else None
     smaller, larger = (model, other) if other and other.recipe.size > model.recipe.size else (other, model)
+    if smaller:
+        check_nested(smaller, larger)
     wald = errors != "classical" or model.design.study.firth
     df = larger.recipe.size - (smaller.recipe.size if smaller else 0)
     within = _within(smaller, larger, wald) if smaller else np.zeros((larger.recipe.size, 0))
+    if other and larger.design.random:
+        model, other, first = comparable(model, other), comparable(other, model), model
+        larger = model if larger is first else other
+        solution = solution if model is first else _solved(model, errors)
     rival = solution
     if other and (other is larger or not wald):
-        rival = solve(other, errors=inference.chosen_errors(other, errors), progress=False)
-        if rival.status != "converged":
-            raise InputError(f"there is nothing to test against: {against} has no fit ({rival.status})")
+        rival = _solved(other, errors)
     formulas = (against, model.design.study.formula)[:: 1 if larger is model else -1]
     if wald:
         statistic, under = _wald(larger, rival, within, errors), inference.degrees_of_freedom(larger, errors)
@@ -102,6 +107,14 @@ def compare(model: Model, solution: Solution, against: str, errors: str) -> Comp
     return Comparison(
         formulas[0], formulas[1], design.rows, statistic, df, float(special.chdtrc(df, statistic))
     )
+
+
+def _solved(model: Model, errors: str) -> Solution:
+    solution = solve(model, errors=inference.chosen_errors(model, errors), progress=False)
+    if solution.status != "converged":
+        formula = model.design.study.formula
+        raise InputError(f"there is nothing to test against: {formula} has no fit ({solution.status})")
+    return solution
 
 
 def _wald(model: Model, solution: Solution, within: np.ndarray, errors: str) -> float:

@@ -87,8 +87,6 @@ class Family:
     separation = "predict the outcome perfectly"
     unbounded_ancillary = ""
     """What it means that only the family's own parameters have no finite estimate."""
-    latent_variance: float | None = None
-    """That of a row's error on the predictor's scale, where the link implies one."""
 
     least_squares = False
     """The loss is quadratic, so no estimate is infinite, and the residuals give the variance."""
@@ -103,6 +101,8 @@ class Family:
     longest_step: float | None = None
     """Of Newton, where the loss levels off beyond its minimum."""
     takes_offset = True
+    takes_random_effects = False
+    """It is least squares, or it has a `latent_variance` and a loss with a third derivative."""
     weights_are_sampling = False
     """Fractional weights make the errors robust by default."""
     biased_in_small_groups = False
@@ -133,6 +133,10 @@ class Family:
     def measures(self, ancillary: np.ndarray) -> dict[str, float]:
         """What the fit's statistics say of their estimates."""
         return {}
+
+    def latent_variance(self, totals: Totals) -> float:
+        """That of a row about its group on the predictor's scale, for the intraclass correlation."""
+        raise NotImplementedError
 
     def given(self, ancillary: np.ndarray) -> Self:
         """The family whose `row_loss` has these ancillary parameters, measured from their origin."""

@@ -18,8 +18,10 @@ class Binomial(Family):
         "is not between 0 and 1. A binomial outcome must have two values, or be a proportion with its "
         "number of trials as --weights. A condition such as I(COLUMN == VALUE) says which rows are events"
     )
-    biased_in_small_groups = canonical = True
-    latent_variance = np.pi**2 / 3
+    biased_in_small_groups = canonical = takes_random_effects = True
+
+    def latent_variance(self, totals: Totals) -> float:
+        return np.pi**2 / 3
 
     def unbounded_at(self, outcome: float) -> bool:
         return not 0 < outcome < 1

@@ -9,7 +9,7 @@ from fedkeel.tables.families.base import Arrays, Family, Totals
 
 class Gaussian(Family):
     name, title, kinds, row_loss = "gaussian", "Linear regression", ("number",), SQUARED
-    least_squares = True
+    least_squares = takes_random_effects = True
 
     def rows(self, arrays: Arrays, centre: float, scale: float) -> LinearRows:
         outcome = arrays.y if arrays.offset is None else arrays.y - arrays.offset

@@ -99,6 +99,9 @@ class NegativeBinomial(Poisson):
     def ancillary(self, levels: Sequence[str]) -> list[str]:
         return ["log(theta)"]
 
+    def latent_variance(self, totals: Totals) -> float:
+        return np.log1p(totals.weight / totals.outcome_sum + 1 / self.row_loss.theta)
+
     def objective(self, ridge: float | np.ndarray, sparse: bool) -> Shaped:
         return Shaped(self.row_loss, ridge, sparse)
 

@@ -93,8 +93,10 @@ class Ordinal(Family):
         "The levels of {outcome.name} are in the order {order}. An odds ratio above 1 favours the later ones."
     )
     separation = "order the outcome perfectly"
-    has_thresholds = biased_in_small_groups = True
-    latent_variance = np.pi**2 / 3
+    has_thresholds = biased_in_small_groups = takes_random_effects = True
+
+    def latent_variance(self, totals: Totals) -> float:
+        return np.pi**2 / 3
 
     def ancillary(self, levels: Sequence[str]) -> list[str]:
         return [f"{low}|{high}" for low, high in itertools.pairwise(levels)]

@@ -12,7 +12,11 @@ class Poisson(Family):
     name, title, ratio, row_loss = "poisson", "Poisson regression", "rate ratio", LOG_LINEAR
     kinds = ("number",)
     out_of_range = "is negative, which a count cannot be"
-    weighs_by_outcome = canonical = True
+    weighs_by_outcome = canonical = takes_random_effects = True
+
+    def latent_variance(self, totals: Totals) -> float:
+        """That of a lognormal count with the mean and variance of a mean row (Nakagawa et al., 2017)."""
+        return np.log1p(totals.weight / totals.outcome_sum)
 
     def unbounded_at(self, outcome: float) -> bool:
         return outcome == 0

@@ -83,7 +83,28 @@ def cautions(model: Model, terms: LikelihoodTerms, errors: str) -> list[str]:
             + " Or use --family negative_binomial."
             * (dispersion > 1 and model.design.outcome.kind == "number")
         )
+    if errors != "cluster" and (spread := terms.sites.plain_sd(model.design.family.least_squares)):
+        found.append(_sites_differ(model, *spread))
     return [CAUTION + sentence for sentence in found]
+
+
+def _sites_differ(model: Model, sd: float, p_value: float) -> str:
+    design, site = model.design, model.design.site_column or "site"
+    if model.recipe.l2 or design.study.firth:
+        cure = "the term site"
+    else:
+        cure = f"(1 | {site if site.isidentifier() else f'`{site}`'})"
+    scale = f" in the log {design.family.ratio.removesuffix(' ratio')}" if design.family.ratio else ""
+    return (
+        f"the sites differ in {design.outcome.name} by more than the terms and chance explain (a standard "
+        f"deviation of about {sd * model.recipe.outcome_scale:.2g}{scale}, p {_p(p_value)}), and this model "
+        f"ignores it. So its estimates may be confounded, and its errors too small. "
+        f"Add {cure} to the formula."
+    )
+
+
+def _p(value: float) -> str:
+    return "< 0.0001" if value < 1e-4 else f"= {value:.4f}"
 
 
 def _refuted(model: Model, terms: LikelihoodTerms, dispersion: float) -> bool:

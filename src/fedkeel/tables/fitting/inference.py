@@ -23,6 +23,8 @@ def chosen_errors(model: Model, errors: str | None) -> str:
         sampled = model.design.family.weights_are_sampling and model.totals.fractional
         return "robust" if (sampled or model.design.cluster_code) and has_errors(model) else "classical"
     check_choice("errors", errors, ERRORS)
+    if errors != "classical" and model.design.random:
+        raise InputError(f"a mixed model's errors already allow for its groups; leave out --errors {errors}")
     size, sites = model.parameters - own_levels(model), model.totals.sites
     if errors != "classical":
         require_errors(model, f"{errors} standard errors")
@@ -58,7 +60,7 @@ def residual_df(model: Model) -> int:
 
 def error_variance(model: Model, terms: LikelihoodTerms) -> float:
     """The factor from the inverse of the evaluated Hessian to the classical covariance."""
-    if not model.design.family.least_squares:
+    if not model.design.family.least_squares or model.recipe.variances:
         return 1 / model.recipe.mean_weight
     return 2 * terms.loss / residual_df(model) if residual_df(model) > 0 else np.nan
 
@@ -98,11 +100,15 @@ def degrees_of_freedom(model: Model, errors: str) -> int | None:
     """The degrees of freedom of t, or None where the normal distribution serves."""
     if errors == "cluster":
         return model.totals.sites - 1
-    return residual_df(model) if model.design.family.least_squares else None
+    return residual_df(model) if model.design.family.least_squares and not model.design.random else None
 
 
 def statistics(model: Model, terms: LikelihoodTerms) -> dict[str, float]:
     totals, recipe = model.totals, model.recipe
+    if recipe.variances:  # whose loss is its likelihood's, but for the constant of counts
+        residual = model.design.family.least_squares
+        likelihood = float((0 if residual else totals.constant) - terms.loss * recipe.mean_weight)
+        return {"log-likelihood": likelihood, "AIC": 2 * (model.parameters + residual - likelihood)}
     loss = (terms.loss - terms.correction) * recipe.outcome_scale**2
     measures = model.design.family.statistics(loss, totals)
     if not recipe.l2:

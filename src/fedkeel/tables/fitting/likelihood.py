@@ -10,10 +10,12 @@ import numpy as np
 
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.exchange.reduce import TOTAL
+from fedkeel.methods import newton
 from fedkeel.problems.cox import Partial, RiskMoments
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.families.base import NO_SPREAD, Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.fitting.site_spread import LEAST_ROWS, SiteSpread
 from fedkeel.tables.fitting.totals import AskTotals
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
@@ -40,6 +42,7 @@ class LikelihoodTerms(NamedTuple):
     """What the standard errors are taken from, where that is not the Hessian."""
     correction: Annotated[float, TOTAL] = 0.0
     """The part of the loss that is no likelihood of the rows."""
+    sites: Annotated[SiteSpread, TOTAL] = SiteSpread()
 
     def penalised(self, params: np.ndarray, rows: int, penalty: np.ndarray) -> tuple[float, np.ndarray, Any]:
         """The loss, gradient and Hessian of what a fit minimises."""
@@ -105,7 +108,18 @@ class AskLikelihood(SourceTask):
                 weight = np.ones(count) if rows.weight is None else rows.weight * self.recipe.mean_weight
                 spread = self.recipe.design.family.spread(rows, self.recipe.completed(params, rows), weight)
                 reply = reply._replace(spread=np.clip(np.nan_to_num(spread), -OVERFLOW, OVERFLOW))
+            if count >= max(LEAST_ROWS, source.node.min_cell):
+                reply = reply._replace(sites=self._site_spread(rows, params))
         return reply if is_finite(reply) else nothing._replace(overflows=1)
+
+    def _site_spread(self, rows: Any, params: np.ndarray) -> SiteSpread:
+        recipe, family = self.recipe, self.recipe.design.family
+        if not family.takes_random_effects or recipe.design.site_term:
+            return SiteSpread()
+        weight = np.ones(len(rows.outcome)) if rows.weight is None else rows.weight
+        weight = weight if family.least_squares or rows.weight is None else weight * recipe.mean_weight
+        found = SiteSpread.of(family.row_loss.given(params[recipe.of_family]), rows, params, weight)
+        return found if is_finite(found) else SiteSpread()
 
     def client_product(self, source: Source, params: np.ndarray, direction: np.ndarray) -> Total:
         rows = self.recipe.rows(source)
@@ -154,6 +168,10 @@ class AskLosses(SourceTask):
         return Total(np.fmin(losses, OVERFLOW))
 
 
+def shortened(step: np.ndarray, longest: float | None) -> np.ndarray:
+    return step if longest is None else step / max(np.abs(step).max() / longest, 1)
+
+
 @dataclass(frozen=True)
 class Likelihood:
     """Each method costs one exchange."""
@@ -164,9 +182,9 @@ class Likelihood:
     coordinated: ClassVar[str] = ""
     """What leaves a site with no loss of its own, if anything. The federation then carries every exchange."""
 
-    def started(self, start: np.ndarray) -> np.ndarray:
-        """A better start for Newton than this one, if that is worth some exchanges."""
-        return start
+    def steer(self, params: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+        """The step that Newton tries. It costs no exchange."""
+        return shortened(-newton.solve(hessian, gradient), self.recipe.design.family.longest_step)
 
     def with_recipe(self, **changes: Any) -> Likelihood:
         """The same likelihood with other fields in its recipe."""

@@ -20,6 +20,7 @@ from fedkeel.tables.fitting.likelihood import Likelihood
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
 from fedkeel.tables.fitting.totals import AskTotals, first_guess
+from fedkeel.tables.mixed.setup import mixed_likelihood
 from fedkeel.tables.study import Study
 from fedkeel.values import check_number
 
@@ -132,10 +133,13 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
     recipe = TableRecipe(design.for_sites.json, float(l2))
     if design.study.firth:
         check_firth(recipe)
-    model = build_model(
-        SharedLikelihood.agreed(federation, recipe) if shared_baseline else likelihood_of(federation, recipe)
-    )
-    return replace(model, agreed=design, start=model.likelihood.started(model.start))
+    if design.random:
+        likelihood: Likelihood = mixed_likelihood(federation, recipe)
+    elif shared_baseline:
+        likelihood = SharedLikelihood.agreed(federation, recipe)
+    else:
+        likelihood = likelihood_of(federation, recipe)
+    return replace(build_model(likelihood), agreed=design)
 
 
 def likelihood_of(federation: Federation, recipe: TableRecipe) -> Likelihood:

@@ -60,12 +60,12 @@ def solve(
     separation = SeparationTest(model, stop_if_separated)
     if isinstance(method, Newton):
         method = replace(method, tolerance=method.tolerance or REACHED, no_minimum=separation.after_step)
-        method = replace(method, longest_step=model.design.family.longest_step)
+        method = replace(method, steer=model.likelihood.steer)
     with gram.threads_for(model.totals.rows, model.recipe.size) if newton else contextlib.nullcontext():
         result = _run(model, method, options)
         end = Iterate.at(model, result.params, errors)
     if isinstance(method, Newton):  # a result must not hold on to the sites' tables through the test
-        result = replace(result, method=replace(method, no_minimum=None))
+        result = replace(result, method=replace(method, no_minimum=None, steer=None))
     if not end.finite:
         return Solution(result, end, "steep" if end.steep else "diverged", separation.unbounded)
     if newton or model.recipe.wide:

@@ -11,6 +11,7 @@ from fedkeel.problems.gram import gram
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.profile import elimination
 from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
@@ -58,6 +59,8 @@ def first_guess(recipe: TableRecipe, totals: Totals) -> tuple[np.ndarray, np.nda
     curvature = totals.gram / (totals.weight * slope) + np.diag(recipe.penalty[: len(totals.gram)])
     start = np.zeros(recipe.size)
     start[recipe.of_family] = family.ancillary_start(totals, recipe.ancillary)
+    if recipe.variances:
+        start[-recipe.variances :] = Layout.of(recipe.design).start
     if totals.cross is not None:
         responses, (ones, offset) = totals.cross[:-2], totals.cross[-2:]
         responses = (responses - recipe.outcome_centre * ones) / recipe.outcome_scale

@@ -12,8 +12,9 @@ from formulaic.parser.algos.tokenize import tokenize
 
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.files.cells import matching, tidy
-from fedkeel.tables.formula import syntax
+from fedkeel.tables.formula import random, syntax
 from fedkeel.tables.formula.bases import BASES, Basis
+from fedkeel.tables.formula.random import Grouping
 
 MAX_TERMS = 20_000
 MAX_ORDER = 6
@@ -47,6 +48,7 @@ class Formula:
     trials: str | None = None  # of cbind(successes, failures), whose outcome is then their share
     entry: str | None = None  # the time after which a row is at risk
     cluster: str | None = None
+    random: Grouping | None = None
 
     @functools.cached_property
     def factors(self) -> tuple[Factor, ...]:
@@ -64,7 +66,8 @@ class Formula:
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for code in self.codes for name in syntax.columns_in(code)))
+        names = (name for code in self.codes for name in syntax.columns_in(code))
+        return tuple(dict.fromkeys([*names, *(self.random.columns if self.random else ())]))
 
     def pooled_orders(self) -> dict[str, int]:
         """The expressions whose pooled moments the design needs, each with the highest order needed."""
@@ -106,6 +109,28 @@ def mentioned(text: str) -> list[str]:
 
 
 def _parse(text: str, dot: tuple[str, ...]) -> Formula:
+    fixed, parts = random.split(text)
+    formula = _parse_fixed(fixed, dot)
+    names = {frozenset(term): ":".join(factor.name for factor in term) for term in formula.terms}
+
+    def terms_of(effects: str) -> list[str]:
+        own = _parse_fixed(f"y ~ {effects or 0}", ())
+        if own.offsets:
+            raise RequestError(
+                f"an offset has no coefficient that could vary; take it out of ({effects} | …)"
+            )
+        for term in own.terms:
+            if frozenset(term) not in names and (dot or not has_dot(fixed)):
+                name = ":".join(factor.name for factor in term)
+                raise RequestError(
+                    f"a random slope varies about a mean slope: add {name} as a term of its own too"
+                )
+        return [random.INTERCEPT] * own.intercept + [names.get(frozenset(t), str(t)) for t in own.terms]
+
+    return replace(formula, random=random.grouping(parts, terms_of))
+
+
+def _parse_fixed(text: str, dot: tuple[str, ...]) -> Formula:
     try:
         _check_size(text, len(dot))
         available = {"__formulaic_variables_available__": [_ONE if name == "1" else name for name in dot]}
@@ -123,9 +148,7 @@ def _parse(text: str, dot: tuple[str, ...]) -> Formula:
             f'the formula "{text}" needs one outcome, then ~, then its terms, as in "y ~ age + sex"'
         )
     if not isinstance(right, formulaic.SimpleFormula):
-        raise RequestError(
-            f'the formula "{text}" has a |. There are no random effects; see --site-intercepts'
-        )
+        raise RequestError(f'the formula "{text}" has a |. A random effect stands in brackets, {random.FORM}')
     terms, offsets, strata, intercept = [], [], [], False
     clusters: list[str] = []
     entry: list[str] = []

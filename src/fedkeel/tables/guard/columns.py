@@ -6,6 +6,7 @@ import numpy as np
 
 from fedkeel.tables.design import Design
 from fedkeel.tables.guard.gaps import patterns
+from fedkeel.tables.guard.groups import within_groups
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries
 
@@ -53,6 +54,9 @@ def columns_of(design: Design, rows: Rows) -> Columns:
         for hospital in np.unique(hospitals[weights > 0]):
             own = hospitals == hospital
             within[own] -= np.average(within[own], axis=0, weights=weights[own])
+        terms, values = [*terms, *terms[1:]], np.hstack([values, within])
+    if design.random:
+        within = within_groups(design, rows, predictors, weights, values[:, 1:])
         terms, values = [*terms, *terms[1:]], np.hstack([values, within])
     if arrays.weights is not None:  # the rows are also counted without their weights
         terms[0] = "the propensity weights" if design.weighting else f"--weights {design.study.weights}"

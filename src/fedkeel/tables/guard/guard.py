@@ -23,10 +23,12 @@ from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.gaps import check_draws, with_gaps
+from fedkeel.tables.guard.groups import check_groups
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
 from fedkeel.tables.guard.steepness import steepness
 from fedkeel.tables.site.disclosure import Disclosure
-from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.groups import names_sites
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study
@@ -92,7 +94,7 @@ class TableGuard(Guard):
             raise Declined("the request's design is of another study")
         table = self.node.table(study)
         self._check_exclusions(study)
-        if any(_names_sites(table, name) for name in _variables(table, design)):
+        if any(names_sites(table, name) for name in _variables(table, design)):
             self.require_own_figures("a term or a filter that names sites shows their own figures")
         shown = disclosure.apart or ("all" if apart and not disclosure.shows_rows else None)
         if shown:
@@ -198,6 +200,10 @@ class TableGuard(Guard):
                     + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
                 )
             withheld, trial = found
+        columns = admission.columns
+        yield from check_groups(
+            self.pool, design, admission.rows, columns.predictors, columns.counted & ~withheld
+        )
         self._remember(Release(trial.new, self._excluded(study), selection, admission.patients[withheld]))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True
@@ -293,12 +299,6 @@ def _variables(table: Table, design: Design | None) -> list[str]:
             codes += [design.weighting.model.outcome_code, *(f.code for f in design.weighting.model.factors)]
         codes += [syntax.quoted(design.study.weights)] if design.study.weights else []
     return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
-
-
-def _names_sites(table: Table, name: str) -> bool:
-    if name == SITE or (name == "site" and not table.has(name)):
-        return True
-    return table.site_column is not None and table.spelling(name) == table.site_column
 
 
 def _aliases(study: Study, names: Iterable[str]) -> dict[str, str]:

@@ -26,6 +26,8 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
         "balance": labelled(fit.balance),
         "treatment_model": fit.propensity and labelled(fit.propensity.coefficients),
         "wald": labelled(term_tests(fit)) if fit.reached and fit.covariance is not None else None,
+        "random": fit.random and labelled(fit.random.table()),
+        "random_effects": fit.random_effects,
         "by_site": fit.by_site,
         "heterogeneity": labelled(fit.heterogeneity),
         "hazards_test": labelled(fit.hazards_test),
@@ -80,6 +82,8 @@ def record(fit: Estimates) -> dict[str, Any]:
         **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
         **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},
     }
+    if fit.random is not None:
+        content |= {"random_sd": fit.random_sd.to_dict(), "groups": fit.random.groups, "df": column("df")}
     if not fit.reached:
         content["last_iterate"] = fit.last_params.to_dict()
     if fit.validation is not None:

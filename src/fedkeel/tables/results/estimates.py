@@ -18,6 +18,7 @@ from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.assumptions import CAUTION
 from fedkeel.tables.fitting.recipe import site_terms
 from fedkeel.tables.fitting.uncertainty import Uncertainty
+from fedkeel.tables.mixed.variances import Variances
 
 
 class NoFit(InputError):
@@ -62,6 +63,9 @@ class Estimates:
     """Each extra that real sites refused, such as "curves", with their reason."""
     baseline_hazard: pd.DataFrame | None = None
     """Cumulative, by site, stratum and time, for a patient whose relative hazard is 1."""
+    random: Variances | None = None
+    random_effects: pd.DataFrame | None = None
+    """Each group's own, if they were asked for with `by_site`."""
     run: Result | None = None
     """The method's run, on standardised columns. A loaded model has none, nor any of what follows."""
     by_site: pd.DataFrame | None = None
@@ -88,7 +92,8 @@ class Estimates:
     def uncertainty(self) -> Uncertainty:
         assert self.covariance is not None
         between = None if self.between is None else self.between.to_numpy()
-        return Uncertainty(self.covariance.to_numpy(), self.df, self.imputations, between)
+        changes = None if self.random is None else np.array(self.random.changes)
+        return Uncertainty(self.covariance.to_numpy(), self.df, self.imputations, between, changes)
 
     @property
     def reached(self) -> bool:
@@ -178,11 +183,27 @@ class Estimates:
 
     def _tests(self, alpha: float) -> pd.DataFrame:
         error = self.bse
-        if self.between is None:
+        if self.between is None and self.random is None:
             return inference.wald(self.params[error.index], error, self.df, alpha)
         each, df = np.eye(len(error)), self.uncertainty.degrees(np.eye(len(error)))
-        table = inference.wald(self.params, error, df, alpha)
-        return table.assign(df=df, missing_share=self.uncertainty.lost(each))
+        table = inference.wald(self.params, error, df, alpha).assign(df=df)
+        return table if self.between is None else table.assign(missing_share=self.uncertainty.lost(each))
+
+    @property
+    def random_sd(self) -> pd.Series:
+        """Of each random effect between the groups, and for a gaussian model `Residual` within them."""
+        self._require_answer()
+        return pd.Series(dtype=float) if self.random is None else self.random.sd
+
+    @property
+    def random_correlation(self) -> pd.DataFrame:
+        self._require_answer()
+        return pd.DataFrame() if self.random is None else self.random.correlation
+
+    @property
+    def icc(self) -> float:
+        """The intraclass correlation of a mixed model, on the predictor's scale."""
+        return self._statistic("ICC")
 
     def _statistic(self, name: str) -> float:
         self._require_answer()

@@ -15,7 +15,7 @@ from fedkeel.tables.results.estimates import Estimates
 
 FORMAT, VERSION, FILE = "fedkeel model", 2, "model.json"
 TABLES = (
-    *("coefficients", "history", "flow", "by_site", "heterogeneity"),
+    *("coefficients", "history", "flow", "random", "random_effects", "by_site", "heterogeneity"),
     *("effect", "balance", "treatment_model", "wald"),
     *("hazards_test", "curves", "validation_by_site", "validation_overall", "calibration", "comparison"),
     *("medians", "log_rank", "baseline_hazard"),
@@ -46,6 +46,8 @@ def save(fit: Estimates, folder: str | PathLike[str]) -> None:
         "imputations": fit.imputations,
         "imputed": fit.imputed,
         "statistics": fit.statistics,
+        "random": fit.random and fit.random.to_dict(),
+        "random_effects": None if fit.random_effects is None else fit.random_effects.to_dict("list"),
         "ledger": fit.ledger._asdict(),
         "tables": [name for name, table in tables.items() if table is not None],
         "design": fit.design.to_dict(),

@@ -1,9 +1,12 @@
 """A model's predictions for rows, from its coefficients on the user's scale."""
 
+import functools
+
 import numpy as np
 
 from fedkeel.tables.design import Design, NewRows
 from fedkeel.tables.families.base import Arrays
+from fedkeel.tables.mixed.prediction import Mixture
 
 
 def predict(design: Design, params: np.ndarray, rows: Arrays | NewRows) -> np.ndarray:
@@ -18,3 +21,10 @@ def predict(design: Design, params: np.ndarray, rows: Arrays | NewRows) -> np.nd
     if not family.has_baseline:
         scores = scores + blocks @ design.centres
     return family.predict(scores.T if rows.offset is None else scores.T + rows.offset, ancillary)
+
+
+def mixed(design: Design, params: np.ndarray, rows: NewRows, mixture: Mixture) -> np.ndarray:
+    """The weighted mean of predictions whose predictors are shifted by random effects."""
+    offset = 0 if rows.offset is None else rows.offset
+    shifted = (weight * predict(design, params, rows._replace(offset=offset + by)) for weight, by in mixture)
+    return functools.reduce(np.add, shifted)

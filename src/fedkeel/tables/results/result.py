@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.tables.analyses.absolute_risk import absolute_risks
+from fedkeel.tables.mixed.prediction import over_groups
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
 from fedkeel.tables.results.contrasts import Patient, contrast, term_tests
@@ -47,15 +48,18 @@ class Fit(Estimates):
         return term_tests(self, together)
 
     def predict(
-        self, rows: Any, *, interval: bool = False, alpha: float = 0.05, **reading: Any
+        self, rows: Any, *, interval: bool = False, alpha: float = 0.05, group: str = "typical", **reading: Any
     ) -> pd.Series | pd.DataFrame:
         """For a DataFrame or a file: the mean outcome, the relative hazard, or each class's probability.
 
         A row that lacks an input gets NaN. A level that no site had is an error. Keywords, such as
         `sheet`, replace those with which the model's own files were read. With `interval` the columns are
         `prediction`, `lower` and `upper`: a confidence interval for that mean, and for classes one for each.
+
+        A mixed model predicts for a new `group`: a "typical" one, whose effects are zero, or the "average"
+        over all. With "own" a known group gets its own effects, which the fit must have had `by_site` for.
         """
-        _, predicted, *ends = self._predict(rows, reading, alpha if interval else None)
+        _, predicted, *ends = self._predict(rows, group, reading, alpha if interval else None)
         return (
             pd.concat([predicted, *ends], axis=1, keys=["prediction", "lower", "upper"])
             if ends
@@ -74,9 +78,9 @@ class Fit(Estimates):
         every = risks.set_axis(np.flatnonzero(new.complete)).reindex(range(len(new.complete)))
         return every.set_axis(new.frame.index)
 
-    def with_predictions(self, rows: Any, *, interval: bool = False, **reading: Any) -> pd.DataFrame:
+    def with_predictions(self, rows: Any, *, interval: bool = False, group: str = "typical", **reading: Any) -> pd.DataFrame:
         """The rows with a column `prediction`; for classes the likeliest, and then their probabilities."""
-        frame, predicted, *ends = self._predict(rows, reading, 0.05 if interval else None)
+        frame, predicted, *ends = self._predict(rows, group, reading, 0.05 if interval else None)
         if isinstance(predicted, pd.DataFrame):
             likeliest = predicted.fillna(0).idxmax(axis=1).where(predicted.notna().all(axis=1))
             added = {"prediction": likeliest} | {
@@ -92,12 +96,15 @@ class Fit(Estimates):
             raise InputError(f"the rows already have a column {taken[0]}; rename or remove it")
         return frame.assign(**added)
 
-    def _predict(self, rows: Any, reading: dict[str, Any], alpha: float | None) -> tuple[Any, ...]:
+    def _predict(self, rows: Any, group: str, reading: dict[str, Any], alpha: float | None) -> tuple[Any, ...]:
         """The rows and their predictions, and given `alpha` the two ends of the intervals."""
         names = self.design.parameter_names(self.design.columns)
         coefficients = self.params.reindex(names, fill_value=0.0).to_numpy()
         new = self.design.new_rows(rows, **reading)
-        known = [prediction.predict(self.design, coefficients, new)]
+        mixture = over_groups(self.design, self.random, self.random_effects, new, group)
+        if alpha is not None and group != "typical":
+            raise InputError("intervals are for a typical group; leave out --group or --interval")
+        known = [prediction.mixed(self.design, coefficients, new, mixture)]
         known += [] if alpha is None else list(intervals(self, new, alpha))
         values = np.full((len(known), len(new.complete), *known[0].shape[1:]), np.nan)
         values[:, new.complete] = known

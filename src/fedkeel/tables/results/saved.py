@@ -9,6 +9,7 @@ import pandas as pd
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.tables.design import Design
+from fedkeel.tables.mixed.variances import Variances
 from fedkeel.tables.results.folder import AS_THEY_ARE, FILE, VERSION, read_model
 from fedkeel.tables.results.result import Fit
 
@@ -55,5 +56,7 @@ def _fit(content: dict) -> Fit:
         statistics={
             name: np.nan if value is None else value for name, value in content["statistics"].items()
         },
+        random=design.random and content["random"] and Variances.from_dict(content["random"]),
+        random_effects=pd.DataFrame(own) if (own := content.get("random_effects")) else None,
         ledger=Ledger(**content["ledger"]),
     )

@@ -34,6 +34,7 @@ def summary(fit: Estimates, with_cause: bool) -> Text:
         measures = ", ".join(f"{name} {value:.5f}" for name, value in fit.statistics.items())
         parts += [
             _coefficients(fit),
+            _random(fit),
             _filled(fit.cautions),
             measures and f"{measures[0].upper()}{measures[1:]}.",
             *_effects(fit),
@@ -97,9 +98,9 @@ def _coefficients(fit: Estimates) -> str:
     columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
     if "std_error" in table:
         columns["std. error"] = [_number(value) for value in table["std_error"]]
-        columns["z" if fit.df is None and not fit.imputations else "t"] = [
-            _number(value, 2) for value in table["statistic"]
-        ]
+        columns["t" if fit.df or "df" in table else "z"] = [_number(value, 2) for value in table["statistic"]]
+        if fit.random:
+            columns["df"] = [f"{value:.1f}" if value < 1000 else ">1000" for value in table["df"]]
         columns["p"] = [p_value(value) for value in table["p_value"]]
     if fit.ratio_name:
         columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
@@ -110,6 +111,13 @@ def _coefficients(fit: Estimates) -> str:
             for lower, upper in ends
         ]
     return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
+
+
+def _random(fit: Estimates) -> str:
+    if fit.random is None:
+        return ""
+    table = fit.random.table().rename(columns={"sd": "standard deviation"})
+    return f"Random effects of {fit.random.grouping}\n{frame_text(table)}"
 
 
 def frame_text(frame: pd.DataFrame, index: bool = True) -> str:
@@ -165,6 +173,8 @@ def _options(fit: Estimates) -> list[str]:
                 f"Each site's own estimates (- where it has none)\n{_aligned(['term', *fit.sites], lines)}"
             )
         parts.append(f"Heterogeneity of the sites' own estimates\n{frame_text(table)}")
+    if fit.random_effects is not None and 0 < fit.random_effects["group"].nunique() <= MOST_SITES:
+        parts.append(f"Each group's own effects\n{frame_text(fit.random_effects, index=False)}")
     if fit.hazards_test is not None:
         title = "Proportional hazards: score tests for a coefficient that changes with time"
         parts.append(f"{title}\n{frame_text(fit.hazards_test)}")

@@ -18,12 +18,16 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
         return f"{method} reached the pooled answer"
     if solution.status == "separated":
         family = model.design.family
-        if family.unbounded_ancillary and set(unbounded) <= set(
-            family.ancillary(model.design.outcome.levels)
+        if (
+            family.unbounded_ancillary
+            and unbounded
+            and set(unbounded) <= set(family.ancillary(model.design.outcome.levels))
         ):
             return family.unbounded_ancillary
         cause = family.separation
         firth = "Firth's correction, with --firth, gives finite estimates and tests. " * family.canonical
+        if model.design.random:
+            return _separated_in_groups(model, unbounded)
         terms = listing(unbounded, MOST_NAMES)
         return (
             f"No finite estimate exists for {terms}: these terms {cause} for some rows "
@@ -50,7 +54,12 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
         )
         return f"{method} did not reach the pooled answer. {cause}"
     away = f"a Newton step would move a standardised coefficient by {solution.end.distance:.2g}"
-    if model.recipe.wide and not model.recipe.l2:
+    if model.design.random:
+        cure = (
+            "The rows may not determine these random effects, as where a slope's column is constant within "
+            "each group, or the outcome is: use fewer random effects."
+        )
+    elif model.recipe.wide and not model.recipe.l2:
         cure = "So many columns may have no finite answer: add a ridge penalty with --l2."
     elif method in ("Newton", "Auto", "LBFGS") and solution.status == "drifted":
         cure = (
@@ -64,6 +73,18 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
     if solution.status == "drifted":
         return f"{method} settled somewhere other than the pooled answer: {away}. {cure}"
     return f"{method} used its {run.rounds} rounds before reaching the pooled answer: {away}. {cure}"
+
+
+def _separated_in_groups(model: Model, unbounded: list[str]) -> str:
+    if not unbounded:
+        return "The outcome hardly varies within the groups, so their variance has no finite estimate."
+    return (
+        f"No finite estimate exists for {listing(unbounded, MOST_NAMES)}: these terms "
+        f"{model.design.family.separation} for some rows (separation). Leave out a term that merely "
+        "records the outcome, or join a rare level to one that means nearly the same."
+        + " Without the random effects, --firth gives finite estimates."
+        * model.design.family.canonical
+    )
 
 
 def description(model: Model, errors: str, collinear: list[str], excluded: list[str]) -> list[str]:

@@ -1,0 +1,134 @@
+"""What a mixed model asks of the sites. A table's last site answers for all of its groups."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from fedkeel.engines.federation import SourceTask
+from fedkeel.exchange.reduce import TOTAL, gather
+from fedkeel.problems.gram import gram
+from fedkeel.tables.agree.names import table_of
+from fedkeel.tables.agree.survey_task import SURE_IDENTIFIER
+from fedkeel.tables.counts import Counts
+from fedkeel.tables.files import RequestError
+from fedkeel.tables.fitting.recipe import TableRecipe
+from fedkeel.tables.mixed import linear
+from fedkeel.tables.mixed.groups import Groups, batches
+from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.mixed.quadrature import Integral, Terms
+from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.groups import group_codes, group_labels, names_sites
+from fedkeel.tables.site.keys import key_of
+from fedkeel.tables.site.source import Source
+from fedkeel.vector import is_finite
+
+MOST_POINTS = 100
+
+
+class MixedSums(NamedTuple):
+    likelihood: Annotated[Terms | linear.Products, TOTAL]
+    change: Annotated[np.ndarray, TOTAL]
+    """The derivative of the other parameters' information, in each entry of Λ."""
+    precision: Annotated[float, TOTAL]
+    """The expected information on the first effect's variance."""
+    moments: Annotated[np.ndarray, TOTAL]
+    """ZᵀWZ."""
+    groups: Annotated[int, TOTAL] = 0
+    rows: Annotated[int, TOTAL] = 0
+    overflows: Annotated[int, TOTAL] = 0
+    """The tables whose sums were not finite and were sent as zeros."""
+
+
+@dataclass(frozen=True)
+class AskMixed(SourceTask):
+    recipe: TableRecipe
+    points: int
+
+    def disclosure(self, params: np.ndarray) -> Disclosure:
+        return replace(self.recipe.disclosure(), models=(params,))
+
+    def client(self, source: Source, params: np.ndarray) -> MixedSums:
+        if table_of(source, self.recipe.design.study) is None:
+            return self._nothing
+        try:
+            with np.errstate(all="ignore"):  # a trial step may go anywhere
+                parts = [self._sums(groups, params) for groups in batches(self.recipe, source)]
+                total = gather((part, 1) for part in [self._nothing, *parts])
+        except np.linalg.LinAlgError:
+            return self._nothing._replace(overflows=1)
+        return total if is_finite(total) else self._nothing._replace(overflows=1)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.recipe.design)
+
+    @property
+    def _nothing(self) -> MixedSums:
+        size, count = self.recipe.size, self.recipe.variances
+        if self.recipe.design.family.least_squares:
+            likelihood: Terms | linear.Products = linear.Products.zeros(size - count, count)
+        else:
+            likelihood = Terms(0.0, np.zeros(size), np.zeros((size, size)))
+        effects = len(self.layout.names)
+        return MixedSums(
+            likelihood, np.zeros((count, size - count, size - count)), 0.0, np.zeros((effects,) * 2)
+        )
+
+    def integral(self, groups: Groups, params: np.ndarray) -> Integral:
+        """A weight stands for that many rows, so here it is not scaled."""
+        if not 1 <= self.points <= (MOST_POINTS if self.recipe.variances == 1 else 1):
+            raise RequestError(f"{self.points} is no number of quadrature points for this model")
+        groups = replace(groups, weight=groups.weight * self.recipe.mean_weight)
+        return Integral(groups, self.recipe.design.family.row_loss, self.layout, params, self.points)
+
+    def _sums(self, groups: Groups, params: np.ndarray) -> MixedSums:
+        layout, width = self.layout, self.recipe.size - self.recipe.variances
+        likelihood: Terms | linear.Products
+        if self.recipe.design.family.least_squares:
+            likelihood, white = linear.products(groups, layout, params)
+        else:  # linearised at the modes
+            integral = self.integral(groups, params)
+            likelihood = integral.terms()
+            white = linear.Whitened.of(integral.squares, integral.cross, integral.factor)
+        change = white.change(layout.derivatives(params)[0])[:, :width, :width]
+        precision, moments = (white.own[:, 0, 0] ** 2).sum() / 2, gram(groups.Z.T, groups.weight)
+        return MixedSums(likelihood, change, float(precision), moments, len(groups), len(groups.y))
+
+
+class Shared(NamedTuple):
+    names: Annotated[Counts, TOTAL]
+    """The sites at which each name of a group occurs. These stay with the sites."""
+    count: Annotated[int, TOTAL] = 0
+    """The names that several sites use."""
+
+
+@dataclass(frozen=True)
+class AskShared(SourceTask):
+    """Whether the groups lie within sites."""
+
+    recipe: TableRecipe
+
+    def disclosure(self) -> Disclosure:
+        return self.recipe.disclosure()
+
+    def client(self, source: Source) -> Shared:
+        design, node = self.recipe.design, source.node
+        table, grouping = table_of(source, design.study), design.random
+        if table is None or grouping is None or any(names_sites(table, name) for name in grouping.columns):
+            return Shared(Counter())
+        rows = design.used_rows(node)
+        _, firsts, sizes = np.unique(group_codes(grouping, rows), return_index=True, return_counts=True)
+        names = [key_of(label) for label in group_labels(grouping, Rows(table, rows.positions[firsts]))]
+        # As with the levels of a category, a real site pools no name that may be a patient's.
+        pooled = (sizes >= node.min_cell) & (not node.guarded or len(names) <= SURE_IDENTIFIER)
+        common = {name for name, safe in zip(names, pooled, strict=True) if safe}
+        here = sum(count > 1 for name, count in Counter(names).items() if name not in common)
+        return Shared(Counter(name for name in names if name in common), here)
+
+    def released(self, total: Shared, min_cell: int) -> Shared:
+        return Shared(Counter(), int(total.count or any(sites > 1 for sites in total.names.values())))
