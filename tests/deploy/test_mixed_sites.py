@@ -72,7 +72,12 @@ def test_the_effects_of_groups_within_a_hospital_never_leave_it(tmp_path):
 def test_a_group_of_one_patient_among_few_groups_is_refused(tmp_path):
     table = wards().assign(unit=lambda rows: np.where(rows.index == 0, "lone", rows["hospital"]))
     reasons = refusal(network_of(tmp_path, hospitals(table)), "gaussian ~ x + arm + w + (1 | unit)")
-    assert "single patient" in reasons
+    assert "one patient apart" in reasons
+
+
+def test_a_column_that_joins_only_two_patients_is_refused(tmp_path):
+    table = wards().assign(visit=lambda rows: np.maximum(rows.index, 1))
+    assert "so few rows" in refusal(network_of(tmp_path, hospitals(table)), "gaussian ~ x + (1 | visit)")
 
 
 def test_two_groupings_that_differ_in_one_patient_are_not_both_answered(tmp_path):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fedkeel.privacy.leverage import EXPOSED
 from fedkeel.privacy.limits import Refusal
 from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.tables.design import Design
@@ -11,18 +10,6 @@ from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_codes
 
 ROUNDING = 1e-9
-
-
-def _bases(design: Design, rows: Rows, predictors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each row's group, its z, and (ZᵀWZ)⁺ z times its weight, with Z that of its group."""
-    assert design.random is not None
-    codes, layout = group_codes(design.random, rows), Layout.of(design)
-    z = np.where(layout.columns < 0, 1.0, predictors[:, layout.columns])
-    squares = _by_group(codes, z[:, :, None] * z[:, None] * weights[:, None, None])
-    lengths = np.sqrt(np.maximum(np.einsum("gii->gi", squares), 1e-300))
-    outer = lengths[:, :, None] * lengths[:, None]
-    inverses = np.linalg.pinv(squares / outer, 1e-13, hermitian=True) / outer
-    return codes, z, np.einsum("nij,nj->ni", inverses[codes], z) * weights[:, None]
 
 
 def _by_group(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -34,32 +21,31 @@ def _by_group(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
 def within_groups(
     design: Design, rows: Rows, predictors: np.ndarray, weights: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
-    """What is left of some columns once each group has fitted its own effects to them."""
-    codes, z, duals = _bases(design, rows, predictors, weights)
+    """What is left of some columns once each group has fitted its own effects to them.
+
+    With the columns themselves, these span the groups' own sums as far as the products can tell those apart.
+    """
+    assert design.random is not None
+    codes, layout = group_codes(design.random, rows), Layout.of(design)
+    z = np.where(layout.columns < 0, 1.0, predictors[:, layout.columns])
+    squares = _by_group(codes, z[:, :, None] * z[:, None] * weights[:, None, None])
+    lengths = np.sqrt(np.maximum(np.einsum("gii->gi", squares), 1e-300))
+    outer = lengths[:, :, None] * lengths[:, None]
+    inverses = np.linalg.pinv(squares / outer, 1e-13, hermitian=True) / outer
+    duals = np.einsum("nij,nj->ni", inverses[codes], z) * weights[:, None]
     left = values.copy()
     for column, dual in zip(z.T, duals.T, strict=True):
         left -= column[:, None] * _by_group(codes, dual[:, None] * values)[codes]
     return np.where(np.abs(left) > ROUNDING * np.abs(values).max(axis=0, initial=0), left, 0)
 
 
-def check_groups(
-    pool: Pool, design: Design, rows: Rows, predictors: np.ndarray, counted: np.ndarray
-) -> Pooling[None]:
-    """The products of fewer groups' sums than there are columns can be taken apart again."""
+def check_groups(pool: Pool, design: Design, rows: Rows, counted: np.ndarray) -> Pooling[None]:
+    """Where all other groups are single rows, a pair's sum and its difference would give both its rows."""
     if design.random is None or pool.limits.min_cell <= 1:
         return
-    codes, z, duals = _bases(design, rows, predictors, counted * 1.0)
-    sizes, alone = np.bincount(codes[counted]), (z * duals).sum(axis=1) > EXPOSED
-    groups, exposed, together = yield from pool.total(
-        (int((sizes > 0).sum()), int(alone.sum()), int(sizes[sizes > 1].sum()))
-    )
-    name, few = design.random.name, len(design.parameter_names(design.columns)) + 1
-    if exposed and groups <= few:
+    sizes = np.bincount(group_codes(design.random, rows)[counted])
+    if 0 < (yield from pool.total(int(sizes[sizes > 1].sum()))) < pool.limits.min_cell:
         raise Refusal(
-            f"with so few groups of {name} their own sums would show, and one of those rests on a single "
-            "patient; use fewer terms or random slopes, or leave that group out"
-        )
-    if 0 < together < pool.limits.min_cell:
-        raise Refusal(
-            f"{name} joins so few rows into groups that they would show; leave out its random effects"
+            f"{design.random.name} joins so few rows into groups that they would show; "
+            "leave out its random effects"
         )

@@ -200,10 +200,7 @@ class TableGuard(Guard):
                     + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
                 )
             withheld, trial = found
-        columns = admission.columns
-        yield from check_groups(
-            self.pool, design, admission.rows, columns.predictors, columns.counted & ~withheld
-        )
+        yield from check_groups(self.pool, design, admission.rows, admission.columns.counted & ~withheld)
         self._remember(Release(trial.new, self._excluded(study), selection, admission.patients[withheld]))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True

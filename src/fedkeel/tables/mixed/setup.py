@@ -21,7 +21,7 @@ def mixed_likelihood(federation: Federation, recipe: TableRecipe) -> MixedLikeli
     recipe = replace(recipe, variances=Layout.of(design).size)
     _check(recipe)
     assert design.random is not None
-    if design.site_column not in design.random.columns and federation.ask(AskShared(recipe).client).count:
+    if design.site_column not in design.random.columns and federation.ask(AskShared(recipe).client).found:
         name = design.random.name
         raise InputError(
             f"some value of {name} occurs at several sites, and a group must lie within one. If each site "

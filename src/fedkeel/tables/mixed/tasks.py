@@ -103,8 +103,8 @@ class AskMixed(SourceTask):
 class Shared(NamedTuple):
     names: Annotated[Counts, TOTAL]
     """The sites at which each name of a group occurs. These stay with the sites."""
-    count: Annotated[int, TOTAL] = 0
-    """The names that several sites use."""
+    found: Annotated[int, TOTAL] = 0
+    """Above zero if several sites use one name."""
 
 
 @dataclass(frozen=True)
@@ -131,4 +131,4 @@ class AskShared(SourceTask):
         return Shared(Counter(name for name in names if name in common), here)
 
     def released(self, total: Shared, min_cell: int) -> Shared:
-        return Shared(Counter(), int(total.count or any(sites > 1 for sites in total.names.values())))
+        return Shared(Counter(), int(total.found or any(sites > 1 for sites in total.names.values())))

@@ -56,7 +56,7 @@ def _fit(content: dict) -> Fit:
         statistics={
             name: np.nan if value is None else value for name, value in content["statistics"].items()
         },
-        random=design.random and content["random"] and Variances.from_dict(content["random"]),
+        random=Variances.from_dict(content["random"]) if design.random and content["random"] else None,
         random_effects=pd.DataFrame(own) if (own := content.get("random_effects")) else None,
         ledger=Ledger(**content["ledger"]),
     )

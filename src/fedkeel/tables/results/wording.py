@@ -25,7 +25,7 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
         ):
             return family.unbounded_ancillary
         cause = family.separation
-        firth = "Firth's correction, with --firth, gives finite estimates and tests. " * family.canonical
+        firth = "Otherwise add --firth. " * family.canonical
         if model.design.random:
             return _separated_in_groups(model, unbounded)
         terms = listing(unbounded, MOST_NAMES)
