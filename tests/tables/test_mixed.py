@@ -279,6 +279,27 @@ def test_a_site_that_is_left_out_is_predicted_as_a_new_one():
     assert scores.loc["h1", "predicted"] == pytest.approx(expected)
 
 
+def test_standardised_risks_are_averaged_over_the_groups_too():
+    table = wards()
+    fit = fk.fit("binomial ~ x + arm + (1 | ward)", table, site="hospital", effect="arm")
+    risks = [fit.predict(table.assign(arm=arm), group="average").mean() for arm in ("control", "drug")]
+    np.testing.assert_allclose(fit.effect["estimate"].iloc[:3], [*risks, risks[1] - risks[0]])
+    table["arm"] = np.where(table["ward"] % 2, "drug", "control")
+    linear = fk.fit("gaussian ~ x + arm + (1 | ward)", table, site="hospital", effect="arm")
+    names, line = ["estimate", "std_error", "p_value"], linear.table().loc["arm[T.drug]"]
+    np.testing.assert_allclose(linear.effect.loc["difference", names], line[names], 1e-6)
+    assert linear.wald().loc["arm", "p_value"] == pytest.approx(line["p_value"])
+
+
+def test_imputed_fits_keep_the_spread_between_sites():
+    table, formula = wards(most=60), "gaussian ~ x + arm + (1 | site)"
+    whole = fk.fit(formula, table, site="ward")
+    fit = fk.fit(formula, table.assign(x=table["x"].mask(table.index % 5 == 0)), site="ward", impute=5)
+    np.testing.assert_allclose(fit.random_sd, whole.random_sd, 0.05)
+    assert (abs(fit.params - whole.params) < whole.bse).all()
+    assert fit.table().loc["Intercept", "df"] < whole.table().loc["Intercept", "df"] < 30
+
+
 def test_the_command_line_and_the_report_show_the_spread(tmp_path, capsys):
     wards().to_csv(path := tmp_path / "wards.csv", index=False)
     formula, out = "gaussian ~ x + (1 + x | ward)", tmp_path / "out"

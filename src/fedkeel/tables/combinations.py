@@ -46,6 +46,11 @@ def check_combinations(federation: Federation, study: Study, asked: Mapping[str,
     if "propensity" in given:
         if not isinstance(asked["propensity"], str):
             raise InputError('propensity is a formula for the treatment, such as "arm ~ age + sex"')
+        if formula.random:
+            raise InputError(
+                "--propensity cannot go with random effects, whose likelihood takes a weight for a number of "
+                "rows; use --errors cluster or --site-intercepts for the sites"
+            )
         check_choice("estimand", asked["estimand"] or "ate", tuple(ESTIMANDS))
         if asked["errors"] == "classical":
             raise InputError("classical errors are wrong under propensity weights; leave out --errors")

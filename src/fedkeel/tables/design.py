@@ -109,7 +109,7 @@ class Design(Record):
 
     @property
     def compares_within_sites(self) -> bool:
-        return bool(self.site_term) or self.family.has_baseline
+        return bool(self.site_term or self.random) or self.family.has_baseline
 
     @property
     def site_term(self) -> str | None:

@@ -31,9 +31,9 @@ from fedkeel.tables.fitting import assumptions, inference, rank
 from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.imputation.pooling import imputed_fit
-from fedkeel.tables.plan import Plan, planned
 from fedkeel.tables.mixed import estimates as mixed
 from fedkeel.tables.mixed.own_effects import own_effects
+from fedkeel.tables.plan import Plan, planned
 from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit

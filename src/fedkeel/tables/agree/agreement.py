@@ -13,6 +13,7 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree import levels
 from fedkeel.tables.agree.draft import draft, variables
 from fedkeel.tables.agree.names import agree_dot, table_of
+from fedkeel.tables.agree.nesting import check_nesting
 from fedkeel.tables.agree.survey_task import AskTypes
 from fedkeel.tables.design import Design
 from fedkeel.tables.flow import Flow, check_losses, read_flows, some_of
@@ -71,7 +72,9 @@ def agree(federation: Federation, study: Study) -> Design:
 
     It takes two exchanges. A `.` adds one, as do `scale` or `poly`, and a column that sites read differently.
     """
-    return _measured(federation, *_drafted(federation, study))
+    design = _measured(federation, *_drafted(federation, study))
+    check_nesting(federation, design)
+    return design
 
 
 def measured(federation: Federation, design: Design) -> Design:

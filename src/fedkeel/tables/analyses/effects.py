@@ -27,6 +27,8 @@ from fedkeel.tables.fitting.solve import Solution
 from fedkeel.tables.fitting.uncertainty import Uncertainty
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import Basis
+from fedkeel.tables.mixed.estimates import changes
+from fedkeel.tables.mixed.prediction import over_new_groups
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector
@@ -198,7 +200,9 @@ def _sums(recipe: TableRecipe, source: Source, params: np.ndarray) -> tuple[np.n
     def weighted(scores: np.ndarray, ancillary: np.ndarray) -> np.ndarray:
         predictors = recipe.outcome_centre + recipe.outcome_scale * scores
         predictors += 0 if arrays.offset is None else arrays.offset
-        predicted = family.predict(predictors, ancillary + family.ancillary_origin(len(ancillary)))
+        own = ancillary[: recipe.ancillary] + family.ancillary_origin(recipe.ancillary)
+        mixture = over_new_groups(recipe.design, arrays.X, ancillary)
+        predicted = np.sum([share * family.predict(predictors + by, own) for share, by in mixture], axis=0)
         return predicted.reshape(len(weight), -1).T * weight
 
     def slope(of_scores: np.ndarray | float, of_ancillary: np.ndarray | float) -> np.ndarray:
@@ -234,7 +238,8 @@ def standardise(model: Model, solution: Solution, errors: str, compared: Compare
         covariance += sums.own_variance + shared + shared.T
     covariance /= np.outer(sums.rows, sums.rows)
     classes = design.outcome.levels if design.outcome.kind == "levels" else ()
-    uncertainty = Uncertainty(covariance, inference.degrees_of_freedom(model, errors))
+    moves = slopes @ changes(end) @ slopes.T / np.outer(sums.rows, sums.rows) if design.random else None
+    uncertainty = Uncertainty(covariance, inference.degrees_of_freedom(model, errors), changes=moves)
     return Standardised(compared, classes, sums.predictions / sums.rows, uncertainty)
 
 

@@ -104,7 +104,7 @@ def agree_treatment(federation: Federation, design: Design, formula: str) -> Des
     if has_dot(formula):
         raise InputError("a . in the model of treatment would include the outcome; name its terms")
     parsed, study = parse_formula(formula), design.study
-    if parsed.time or parsed.offsets or parsed.trials:
+    if parsed.time or parsed.offsets or parsed.trials or parsed.random:
         raise InputError('the model of treatment is a plain logistic one, such as "arm ~ age + sex"')
     treatment = syntax.columns_in(parsed.outcome.code)
     if not any(reads(factor, column) for factor in design.factors for column in treatment):

@@ -21,6 +21,7 @@ from fedkeel.tables.imputation.gaps import Gaps
 from fedkeel.tables.imputation.scales import is_linear, scale_of
 from fedkeel.tables.imputation.tasks import Impute
 from fedkeel.tables.imputation.together import together
+from fedkeel.tables.mixed.variances import Variances
 from fedkeel.tables.plan import Plan
 from fedkeel.tables.results.result import Fit
 
@@ -79,6 +80,14 @@ def _pooled(fits: list[Fit], gaps: Gaps, designs: Sequence[Design]) -> Fit:
             f"{len(fits)} imputations could change its standard error notably; --impute "
             f"{min(round(100 * lost), 100)} would steady it."
         )
+    random = first.random and Variances.averaged([fit.random for fit in fits if fit.random])
+    if first.random and random:
+        description = [line for line in description if line not in first.random.notes] + random.notes
+        if random.groups > len(first.sites):
+            description.append(
+                f"{CAUTION}the values were imputed without regard to the groups of {random.grouping}, which "
+                "draws the groups together. Compare with the fit of the complete rows."
+            )
     shared = [name for name in first.statistics if name not in OF_ONE_TABLE]
     return replace(
         first,
@@ -91,6 +100,7 @@ def _pooled(fits: list[Fit], gaps: Gaps, designs: Sequence[Design]) -> Fit:
         description=description,
         standardised=standardised,
         propensity=propensity,
+        random=random,
         message=f"{first.message} in each of {len(fits)} imputations",
         run=None,
     )

@@ -8,9 +8,8 @@ from fedkeel.tables.fitting import rank
 from fedkeel.tables.fitting.iterate import Iterate
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.solve import Solution
-from fedkeel.tables.flow import listing
 from fedkeel.tables.mixed.likelihood import MixedLikelihood
-from fedkeel.tables.mixed.variances import Variances
+from fedkeel.tables.mixed.variances import Variances, nested
 
 ZERO = 1e-5
 """An entry of Λ that is within ten times the fit's tolerance of zero."""
@@ -37,37 +36,33 @@ def variances(model: Model, solution: Solution) -> Variances:
     layout = likelihood.task.layout
     factor = layout.factor(np.where(np.abs(end.params) > ZERO, end.params, 0))
     root = unit(end) * layout.mixing @ factor
-    changes = (end.model.recipe.unmixed(end.model.recipe.unmixed(each).T) for each in _changes(end))
     return Variances(
         grouping=grouping.name,
         groups=int(likelihood.sums(end.params).groups),
         names=tuple(layout.names),
-        covariance=_nested(root @ root.T),
+        covariance=nested(root @ root.T),
         residual=unit(end) * model.recipe.mean_weight**0.5 if model.design.family.least_squares else None,
         singular=not factor.diagonal().all(),
-        changes=tuple(_nested(model.rescale(model.rescale(each).T)) for each in changes),
+        changes=tuple(nested(model.rescale(model.rescale(each).T)) for each in changes(end)),
     )
 
 
-def _nested(matrix: np.ndarray) -> tuple[tuple[float, ...], ...]:
-    return tuple(map(tuple, matrix.tolist()))
-
-
-def _changes(end: Iterate) -> np.ndarray:
-    """Of the covariance, which is I⁻¹ and so changes by −I⁻¹ ∂I I⁻¹."""
+def changes(end: Iterate) -> np.ndarray:
+    """Of the covariance on the standardised columns, which is I⁻¹ and so changes by −I⁻¹ ∂I I⁻¹."""
     likelihood, recipe = likelihood_at(end), end.model.recipe
     sums, width = likelihood.sums(end.params), recipe.size - recipe.variances
     assert end.terms.information is not None
     assert end.terms.hessian is not None
     covariance = rank.inverse(end.terms.information[:width, :width]) / recipe.mean_weight
-    changes, own = -covariance @ sums.change @ covariance, []
+    slopes, own = -covariance @ sums.change @ covariance, []
     if recipe.design.family.least_squares:  # where σ² moves with Λ, and has an error of its own
         criterion = likelihood.criterion(end.params)
-        changes = changes / criterion.variance + criterion.variance_slopes[:, None, None] * covariance
+        slopes = slopes / criterion.variance + criterion.variance_slopes[:, None, None] * covariance
         own = [covariance * np.sqrt(2 / likelihood.degrees(sums))]
     errors = np.linalg.cholesky(rank.inverse(end.terms.hessian)[width:, width:] / recipe.mean_weight)
     padding = (0, 0), (0, recipe.variances), (0, recipe.variances)
-    return np.pad([*np.tensordot(errors.T, changes, 1), *own], padding)
+    padded = np.pad([*np.tensordot(errors.T, slopes, 1), *own], padding)
+    return np.array([recipe.unmixed(recipe.unmixed(each).T) for each in padded])
 
 
 def intraclass_correlation(model: Model, end: Iterate) -> float:
@@ -87,20 +82,11 @@ def sentences(model: Model, end: Iterate, found: Variances) -> list[str]:
     family, name = model.design.family, found.grouping
     if family.least_squares:
         how = "REML, so the log-likelihood and AIC compare only models with the same fixed terms"
-    nested = " Each lies within one site." if found.groups != model.totals.sites else ""
-    told = [f"The {found.groups:,} groups of {name} have random effects, fitted by {how}.{nested}"]
+    within = " Each lies within one site." if found.groups != model.totals.sites else ""
+    told = [f"The {found.groups:,} groups of {name} have random effects, fitted by {how}.{within}"]
     if family.ratio:
         told.append(f"Each {family.ratio} compares rows of one group, or of groups with the same effects.")
-    if zero := [term for term in found.names if not found.sd[term]]:
-        told.append(
-            f"The variance of {listing(zero)} between the groups is estimated as zero: they differ no more "
-            "than chance explains, and the fit is that without this random effect."
-        )
-    elif found.singular:
-        told.append(
-            "The random effects are perfectly correlated (a singular fit): some mix of them has a variance "
-            "of zero, so the data support fewer random effects than the formula has."
-        )
+    told += found.notes
     if found.groups < FEW_GROUPS:
         told.append(f"With only {found.groups} groups, their standard deviation is a rough estimate.")
     return told

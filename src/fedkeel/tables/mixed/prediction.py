@@ -28,6 +28,14 @@ def normal(spread: np.ndarray) -> Mixture:
     return [(weight, node * spread) for node, weight in zip(*hermite(POINTS), strict=True)]
 
 
+def over_new_groups(design: Design, X: np.ndarray, params: np.ndarray) -> Mixture:
+    """From a fit's own parameters, which end with those of Λ. A linear mean needs no shifts."""
+    if design.random is None or design.family.least_squares:
+        return [(1.0, np.zeros(X.shape[0]))]
+    layout = Layout.of(design)
+    return normal(np.linalg.norm(layout.plain(X) @ layout.mixing @ layout.factor(params), axis=1))
+
+
 def over_groups(
     design: Design, variances: Variances | None, effects: pd.DataFrame | None, rows: NewRows, group: str
 ) -> Mixture:

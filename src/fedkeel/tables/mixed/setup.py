@@ -9,25 +9,16 @@ from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN, TableRecipe, site_te
 from fedkeel.tables.formula.random import INTERCEPT, Grouping
 from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.mixed.likelihood import POINTS, MixedLikelihood
-from fedkeel.tables.mixed.tasks import MOST_POINTS, AskShared
+from fedkeel.tables.mixed.tasks import MOST_POINTS
 
 
 def mixed_likelihood(federation: Federation, recipe: TableRecipe) -> MixedLikelihood:
-    """It takes one exchange, unless the groups are the values of the site column."""
     design = recipe.design
     if not design.family.takes_random_effects:
         cure = "; each site already has its own baseline hazard" * design.family.has_baseline
         raise InputError(f"a {design.family.name} model takes no random effects{cure}")
     recipe = replace(recipe, variances=Layout.of(design).size)
     _check(recipe)
-    assert design.random is not None
-    if design.site_column not in design.random.columns and federation.ask(AskShared(recipe).client).found:
-        name = design.random.name
-        raise InputError(
-            f"some value of {name} occurs at several sites, and a group must lie within one. If each site "
-            f"numbers its own groups, write site:{name} after the bar. If they really span sites, make "
-            f"{name} an ordinary term, or on one table the --site"
-        )
     return MixedLikelihood(federation, recipe, int(design.study.quadrature or POINTS))
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -12,8 +12,6 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import TOTAL, gather
 from fedkeel.problems.gram import gram
 from fedkeel.tables.agree.names import table_of
-from fedkeel.tables.agree.survey_task import SURE_IDENTIFIER
-from fedkeel.tables.counts import Counts
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.mixed import linear
@@ -21,9 +19,6 @@ from fedkeel.tables.mixed.groups import Groups, batches
 from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.mixed.quadrature import Integral, Terms
 from fedkeel.tables.site.disclosure import Disclosure
-from fedkeel.tables.site.evaluate import Rows
-from fedkeel.tables.site.groups import group_codes, group_labels, names_sites
-from fedkeel.tables.site.keys import key_of
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import is_finite
 
@@ -63,11 +58,11 @@ class AskMixed(SourceTask):
             return self._nothing._replace(overflows=1)
         return total if is_finite(total) else self._nothing._replace(overflows=1)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout.of(self.recipe.design)
 
-    @property
+    @cached_property
     def _nothing(self) -> MixedSums:
         size, count = self.recipe.size, self.recipe.variances
         if self.recipe.design.family.least_squares:
@@ -98,37 +93,3 @@ class AskMixed(SourceTask):
         change = white.change(layout.derivatives(params)[0])[:, :width, :width]
         precision, moments = (white.own[:, 0, 0] ** 2).sum() / 2, gram(groups.Z.T, groups.weight)
         return MixedSums(likelihood, change, float(precision), moments, len(groups), len(groups.y))
-
-
-class Shared(NamedTuple):
-    names: Annotated[Counts, TOTAL]
-    """The sites at which each name of a group occurs. These stay with the sites."""
-    found: Annotated[int, TOTAL] = 0
-    """Above zero if several sites use one name."""
-
-
-@dataclass(frozen=True)
-class AskShared(SourceTask):
-    """Whether the groups lie within sites."""
-
-    recipe: TableRecipe
-
-    def disclosure(self) -> Disclosure:
-        return self.recipe.disclosure()
-
-    def client(self, source: Source) -> Shared:
-        design, node = self.recipe.design, source.node
-        table, grouping = table_of(source, design.study), design.random
-        if table is None or grouping is None or any(names_sites(table, name) for name in grouping.columns):
-            return Shared(Counter())
-        rows = design.used_rows(node)
-        _, firsts, sizes = np.unique(group_codes(grouping, rows), return_index=True, return_counts=True)
-        names = [key_of(label) for label in group_labels(grouping, Rows(table, rows.positions[firsts]))]
-        # As with the levels of a category, a real site pools no name that may be a patient's.
-        pooled = (sizes >= node.min_cell) & (not node.guarded or len(names) <= SURE_IDENTIFIER)
-        common = {name for name, safe in zip(names, pooled, strict=True) if safe}
-        here = sum(count > 1 for name, count in Counter(names).items() if name not in common)
-        return Shared(Counter(name for name in names if name in common), here)
-
-    def released(self, total: Shared, min_cell: int) -> Shared:
-        return Shared(Counter(), int(total.found or any(sites > 1 for sites in total.names.values())))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from fedkeel.tables.flow import listing
 from fedkeel.tables.record import Record
 
 RESIDUAL = "Residual"
-MOST_DEGREES = 1e9
-"""Those of t for an estimate whose error the variances do not touch."""
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -48,9 +48,30 @@ class Variances(Record):
         parts = self.sd.to_frame("sd"), earlier.add_prefix("correlation with ")
         return pd.concat(parts, axis=1).rename_axis("term")
 
-    def degrees(self, covariance: np.ndarray, mixes: np.ndarray) -> np.ndarray:
-        """Satterthwaite's degrees of freedom for each line of `mixes` times the coefficients."""
-        variance, *changes = (np.einsum("ij,ij->i", mixes @ m, mixes) for m in (covariance, *self.changes))
-        with np.errstate(all="ignore"):
-            degrees = 2 * variance**2 / np.square(changes).sum(axis=0)
-        return np.clip(np.nan_to_num(degrees, nan=MOST_DEGREES), 1, MOST_DEGREES)
+    @property
+    def notes(self) -> list[str]:
+        """Of variances that are zero."""
+        if zero := [term for term in self.names if not self.sd[term]]:
+            return [
+                f"The variance of {listing(zero)} between the groups is estimated as zero: they differ no "
+                "more than chance explains, and the fit is that without this random effect."
+            ]
+        return [
+            "The random effects are perfectly correlated (a singular fit): some mix of them has a variance "
+            "of zero, so the data support fewer random effects than the formula has."
+        ] * self.singular
+
+    @classmethod
+    def averaged(cls, each: Sequence[Variances]) -> Variances:
+        """Over imputations."""
+        squares = [one.residual**2 for one in each if one.residual is not None]
+        return replace(
+            each[0],
+            covariance=nested(np.mean([one.covariance for one in each], axis=0)),
+            residual=float(np.mean(squares) ** 0.5) if squares else None,
+            singular=all(one.singular for one in each),
+        )
+
+
+def nested(matrix: np.ndarray) -> Matrix:
+    return tuple(map(tuple, matrix.tolist()))

@@ -48,7 +48,13 @@ class Fit(Estimates):
         return term_tests(self, together)
 
     def predict(
-        self, rows: Any, *, interval: bool = False, alpha: float = 0.05, group: str = "typical", **reading: Any
+        self,
+        rows: Any,
+        *,
+        interval: bool = False,
+        alpha: float = 0.05,
+        group: str = "typical",
+        **reading: Any,
     ) -> pd.Series | pd.DataFrame:
         """For a DataFrame or a file: the mean outcome, the relative hazard, or each class's probability.
 
@@ -78,7 +84,9 @@ class Fit(Estimates):
         every = risks.set_axis(np.flatnonzero(new.complete)).reindex(range(len(new.complete)))
         return every.set_axis(new.frame.index)
 
-    def with_predictions(self, rows: Any, *, interval: bool = False, group: str = "typical", **reading: Any) -> pd.DataFrame:
+    def with_predictions(
+        self, rows: Any, *, interval: bool = False, group: str = "typical", **reading: Any
+    ) -> pd.DataFrame:
         """The rows with a column `prediction`; for classes the likeliest, and then their probabilities."""
         frame, predicted, *ends = self._predict(rows, group, reading, 0.05 if interval else None)
         if isinstance(predicted, pd.DataFrame):
@@ -96,7 +104,9 @@ class Fit(Estimates):
             raise InputError(f"the rows already have a column {taken[0]}; rename or remove it")
         return frame.assign(**added)
 
-    def _predict(self, rows: Any, group: str, reading: dict[str, Any], alpha: float | None) -> tuple[Any, ...]:
+    def _predict(
+        self, rows: Any, group: str, reading: dict[str, Any], alpha: float | None
+    ) -> tuple[Any, ...]:
         """The rows and their predictions, and given `alpha` the two ends of the intervals."""
         names = self.design.parameter_names(self.design.columns)
         coefficients = self.params.reindex(names, fill_value=0.0).to_numpy()
