@@ -95,7 +95,10 @@ def test_each_page_has_its_sections(seen):
     def headings(name):
         return " | ".join(seen[name, 1100]["headings"])
 
-    assert headings("fit") == "Coefficients | Each site's own estimate | Validation | Convergence | Rows"
+    assert (
+        headings("fit")
+        == "Coefficients | Each site's own estimate | Validation | Rows | Method | Convergence"
+    )
     assert "Survival | Proportional hazards" in headings("cox")
     assert headings("run") == "Held-out scores | Convergence | Diagnostics | Sites"
     assert (

@@ -4,8 +4,10 @@ from .pages.run import run_report as run_report
 from .pages.stability import stability_report as stability_report
 from .plots.comparison import plot_comparison as plot_comparison
 from .plots.comparison import plot_grid as plot_grid
+from .plots.estimates import plot_balance as plot_balance
+from .plots.estimates import plot_coefficients as plot_coefficients
+from .plots.estimates import plot_curves as plot_curves
 from .plots.example import plot_two_clients as plot_two_clients
-from .plots.fit import plot_coefficients as plot_coefficients
 from .plots.fit import plot_validation as plot_validation
 from .plots.forest import plot_forest as plot_forest
 from .plots.partition import plot_partition as plot_partition

@@ -30,6 +30,7 @@ from fedkeel.tables.combinations import check_combinations
 from fedkeel.tables.fitting import assumptions, inference, rank
 from fedkeel.tables.fitting.model import Model, specify_agreed
 from fedkeel.tables.fitting.solve import Solution, solve
+from fedkeel.tables.fitting.tallies import tallies
 from fedkeel.tables.imputation.pooling import imputed_fit
 from fedkeel.tables.mixed import estimates as mixed
 from fedkeel.tables.mixed.own_effects import own_effects
@@ -287,6 +288,7 @@ def _estimates(
     covariance = inference.covariance(model, solution, errors) if inference.has_errors(model) else None
     found: dict[str, Any] = {
         "covariance": None if covariance is None else pd.DataFrame(covariance, model.names, model.names),
+        "tallies": tallies(model.design, model.totals.tallies),
         "df": inference.degrees_of_freedom(model, errors),
         "statistics": inference.all_statistics(model, solution),
     }

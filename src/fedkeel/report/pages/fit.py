@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from fedkeel.report.pages.estimates import add_effect, add_terms, what_was_fitted
 from fedkeel.report.pages.mixed import add_random_effects
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import add_run, bill
-from fedkeel.report.plots.fit import MOST_TERMS, effects, plot_coefficients, plot_validation
-from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites
+from fedkeel.report.plots.fit import plot_validation
+from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites, shown_terms
 from fedkeel.report.plots.style import MOST_NAMED
 from fedkeel.report.plots.survival import plot_survival
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
@@ -31,25 +31,31 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     """Write the page of a fit. One that did not reach the pooled answer shows the cause, and no estimate."""
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
     reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
+    if fit.imputations:
+        reached = f"The fits of {fit.imputations} imputations of the {fit.rows:,} rows of {sites} are pooled."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
-    verdict += " But see the caution above its coefficients." * bool(fit.cautions)
+    verdict += " But see the caution below." * bool(fit.cautions)
     page = Page(
         fit.design.family.title, fit.formula, verdict, "good" if fit.reached and not fit.cautions else "bad"
     )
-    measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
-    counts = {"Sites": len(fit.sites), "Rows used": fit.rows, "Rows left out": fit.rows_dropped}
-    page.facts({**counts, **(measures if fit.reached else {}), "Method": fit.method, **bill(fit.ledger)})
-    page.notes([sentence for sentence in fit.description if sentence not in fit.cautions])
+    page.statements(what_was_fitted(fit), sentences=False)
+    page.notes(fit.cautions, "cautions")
     if fit.reached:
-        _coefficients(page, fit)
+        add_effect(page, fit)
+        add_terms(page, fit)
         add_random_effects(page, fit)
         _sites(page, fit)
         _survival(page, fit)
         _validation(page, fit)
+    _flow(page, fit)
+    page.heading("Method", "What a reader must know of the fit, and what it cost.")
+    page.notes([sentence for sentence in fit.description if sentence not in fit.cautions])
+    measures = {name[0].upper() + name[1:]: cell(value, 7) for name, value in fit.statistics.items()}
+    costs = {name: value for name, value in bill(fit.ledger).items() if value}
+    page.facts({**(measures if fit.reached else {}), "Optimiser": fit.method, **costs})
     # Least squares takes one round, and has no path to show.
     if fit.run is not None and not (fit.reached and fit.run.rounds == 1):
         add_run(page, fit.run, diagnostics=not (fit.reached and fit.run.method.adaptive))
-    _flow(page, fit)
     return page.write(path)
 
 
@@ -57,37 +63,6 @@ def _table(page: Page, frame: pd.DataFrame, caption: str = "", folded: bool = Fa
     frame = frame.assign(p_value=frame["p_value"].map(p_value)) if "p_value" in frame else frame
     frame = frame.drop(columns="note") if "note" in frame and not frame["note"].any() else frame
     page.table(worded(frame).rename(columns=HEADER), caption, folded)
-
-
-def _coefficients(page: Page, fit: Fit) -> None:
-    table, ratio = fit.table(), fit.ratio_name
-    page.heading("Coefficients", "On the scale of the columns as they were given.")
-    page.notes(fit.cautions)
-    shown = table.filter(["estimate", "std_error", "statistic", "p_value", "ratio"])
-    written = _ratio if ratio else cell
-    if ratio:
-        shown["ratio"] = table["ratio"].map(_ratio)
-    if "lower" in table:
-        ends = table[["ratio_lower", "ratio_upper"] if ratio else ["lower", "upper"]].to_numpy()
-        shown["95% interval"] = [f"{written(lower)} to {written(upper)}" for lower, upper in ends]
-    _table(
-        page,
-        shown.rename(
-            columns={"statistic": "t" if fit.df or fit.random else "z", "ratio": ratio}
-        ).reset_index(),
-    )
-    if count := len(effects(fit)):
-        which = "Estimates" if count <= MOST_TERMS else f"The first {MOST_TERMS} of {count:,} estimates"
-        page.figure(
-            plot_coefficients(fit), f"{which}{' with 95% intervals' * ('lower' in table)}, intercepts aside."
-        )
-    page.notes([] if fit.comparison is None else [str(fit.comparison)])
-
-
-def _ratio(value: float) -> str:
-    """With enough digits to show its distance from 1, which is tiny for a column in small units."""
-    gap = abs(value - 1)
-    return cell(value, 2 - math.floor(math.log10(gap)) if 1e-10 < gap < 1e-2 else 4)
 
 
 def _sites(page: Page, fit: Fit) -> None:
@@ -100,8 +75,8 @@ def _sites(page: Page, fit: Fit) -> None:
             caption += (
                 "The sites that can estimate a term are ranked by their estimate; the table below names all. "
             )
-        if len(fit.heterogeneity) > MOST_PANELS:
-            caption += f"These are the first {MOST_PANELS} of {len(fit.heterogeneity):,} terms. "
+        if (count := len(shown_terms(fit))) > MOST_PANELS:
+            caption += f"These are the first {MOST_PANELS} of {count:,} terms. "
         compared = fit.heterogeneity["i_squared"].notna().any()
         caption += "I² is the share of the sites' spread that is beyond chance." if compared else ""
         page.figure(plot_forest(fit), caption)

@@ -7,7 +7,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from numbers import Real
 from os import PathLike
@@ -28,7 +28,9 @@ Tone = Literal["good", "bad", "neutral"]
 
 MOST_ROWS = 1000
 SCROLLS_FROM = 25
-NUMBERS = re.compile(r"(?:[-−–+<±%.,\d\se]|to|inf)+")  # a column of such cells is set to the right
+NUMBERS = re.compile(
+    r"(?:[-−–+<±%.,/()\d\se]|to|inf|reference|see the curve)*"
+)  # a column of such cells is set to the right
 
 
 class Page:
@@ -41,9 +43,9 @@ class Page:
     def heading(self, text: str, lead: str = "") -> None:
         self.blocks.append({"kind": "heading", "text": text, "lead": lead})
 
-    def notes(self, sentences: Iterable[str]) -> None:
+    def notes(self, sentences: Iterable[str], look: Literal["notes", "cautions"] = "notes") -> None:
         if listed := list(sentences):
-            self.blocks.append({"kind": "notes", "sentences": listed})
+            self.blocks.append({"kind": "notes", "sentences": listed, "look": look})
 
     def facts(self, values: Mapping[str, Any]) -> None:
         """Short values, side by side."""
@@ -51,11 +53,17 @@ class Page:
             {"kind": "facts", "pairs": [(label, cell(value)) for label, value in values.items()]}
         )
 
-    def statements(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self.blocks.append({"kind": "statements", "pairs": list(pairs)})
+    def statements(self, pairs: Iterable[tuple[str, str]], sentences: bool = True) -> None:
+        """Sentences begin with a capital, which would change a name."""
+        self.blocks.append({"kind": "statements", "pairs": list(pairs), "sentences": sentences})
 
-    def table(self, frame: pd.DataFrame, caption: str = "", folded: bool = False) -> None:
-        """The frame without its index. A folded table opens on a click on its caption."""
+    def table(
+        self, frame: pd.DataFrame, caption: str = "", folded: bool = False, indented: Sequence[bool] = ()
+    ) -> None:
+        """The frame without its index. A folded table opens on a click on its caption.
+
+        With `indented`, the lines that it marks lie under the others, and the table is shown whole.
+        """
         shown = frame.head(MOST_ROWS)
         rows = [list(map(cell, row)) for row in shown.itertuples(index=False)]
         numeric = [all(NUMBERS.fullmatch(row[place]) for row in rows) for place in range(1, shown.shape[1])]
@@ -64,7 +72,8 @@ class Page:
             "numeric": [False, *numeric],
             "rows": rows,
             "left_out": len(frame) - len(shown),
-            "scrolls": len(shown) > SCROLLS_FROM,
+            "scrolls": len(shown) > SCROLLS_FROM * (3 if indented else 1),
+            "indented": list(indented),
         }
         self.blocks.append({"kind": "table", "caption": caption, "folded": folded, **block})
 

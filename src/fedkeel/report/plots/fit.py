@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from fedkeel.errors import InputError
-from fedkeel.report.plots import style
 from fedkeel.report.plots.style import BLUE, GREY, INK, MOST_NAMED, finite, labels, panels, styled
 from fedkeel.tables.analyses.validation import FEWEST_ROWS
-from fedkeel.tables.fitting.recipe import intercepts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fedkeel.tables.results.result import Fit
 
-MOST_TERMS = 40
-LARGEST_LOG = 30
 SCORE_TITLES = {
     "auc": "AUC",
     "c_index": "C-index",
@@ -27,37 +22,6 @@ SCORE_TITLES = {
     "rmse": "RMSE",
     "accuracy": "Accuracy",
 }
-
-
-def effects(fit: Fit) -> pd.DataFrame:
-    """The fit's table without intercepts, whose scale is another."""
-    columns = [name for name, own in zip(fit.design.columns, intercepts(fit.design), strict=True) if own]
-    return fit.table().drop(fit.design.parameter_names(columns), errors="ignore")
-
-
-def as_drawn(fit: Fit, coefficients: Any) -> np.ndarray:
-    """Coefficients on the scale of the plots: as ratios, where the family has them."""
-    values = finite(coefficients)
-    return np.exp(np.clip(values, -LARGEST_LOG, LARGEST_LOG)) if fit.ratio_name else values
-
-
-@styled
-def plot_coefficients(fit: Fit) -> Figure:
-    """The first 40 estimates with their 95% intervals, intercepts aside."""
-    table = effects(fit).head(MOST_TERMS)
-    if table.empty:
-        raise InputError("the model has only intercepts, so there is nothing to plot")
-    figure, [axes] = panels(1, height=0.75 + 0.25 * len(table))
-    places = np.arange(len(table))
-    axes.axvline(as_drawn(fit, 0), color=GREY, linewidth=0.9, linestyle="--")
-    if "lower" in table:
-        axes.hlines(places, as_drawn(fit, table["lower"]), as_drawn(fit, table["upper"]), color=BLUE)
-    axes.plot(as_drawn(fit, table["estimate"]), places, "s", color=BLUE, ms=5)
-    axes.set_yticks(places, labels(table.index, 48))
-    axes.set(ylim=(len(table) - 0.4, -0.6), xlabel=fit.ratio_name or "coefficient")
-    if fit.ratio_name:
-        style.log_scale(axes, "x")
-    return figure
 
 
 @styled

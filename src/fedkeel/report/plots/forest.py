@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.report.plots import style
-from fedkeel.report.plots.fit import as_drawn
+from fedkeel.report.plots.estimates import as_drawn, counted, text_columns, written
 from fedkeel.report.plots.style import BLUE, GREY, MOST_NAMED, RED, labels, panels, styled
+from fedkeel.tables.results.contrasts import blocks_of
+from fedkeel.tables.results.terms import curves
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,24 +30,41 @@ def shown_sites(by_site: pd.DataFrame) -> pd.Index:
     return estimates.index if len(estimates) <= ALWAYS_SHOWN else estimates.index[estimates > 0]
 
 
+def shown_terms(fit: Fit) -> list[str]:
+    """An effect's come first. A spline's columns mean nothing singly, and come only if no other does."""
+    assert fit.heterogeneity is not None
+    design, known = fit.design, list(fit.heterogeneity.index)
+
+    def names(terms: Collection[str]) -> list[str]:
+        pairs = zip(design.columns, design.terms_of_columns, strict=True)
+        return design.coefficient_names([column for column, term in pairs if term in terms])
+
+    first = names(
+        [b.term for b in blocks_of(design, [fit.standardised.compared.column] if fit.standardised else [])]
+    )
+    bent = names([term for curve in curves(fit) for term in curve.terms])
+    return sorted([name for name in known if name not in bent] or known, key=lambda name: name not in first)
+
+
 @styled
 def plot_forest(fit: Fit, terms: Sequence[str] | None = None) -> Figure:
     """A panel for each of `terms`, by default the first 12. Past 40 sites they are ranked, and not named."""
     if fit.by_site is None or fit.heterogeneity is None or fit.by_site.empty:
         raise InputError("this fit has no estimates by site; give fk.fit by_site=True and a term to estimate")
     known = list(fit.heterogeneity.index)
-    terms = [terms] if isinstance(terms, str) else list(terms or known[:MOST_PANELS])
+    terms = [terms] if isinstance(terms, str) else list(terms or shown_terms(fit)[:MOST_PANELS])
     if unknown := [term for term in terms if term not in known]:
         raise InputError(f"there is no term {unknown[0]!r}; choose from {', '.join(known[:MOST_NAMED])}")
     pooled, sites = fit.table(), shown_sites(fit.by_site)
     shown, named = fit.by_site[fit.by_site["site"].isin(sites)], len(sites) <= MOST_NAMED
-    columns, room = (3, 22) if max(map(len, terms)) <= 22 else (2, 36)  # panels in a row, letters in a title
-    figure, axes = panels(len(terms), columns, 0.9 + 0.175 * (len(sites) + 1) if named else 2.3)
+    # Panels in a row, and letters in a title.
+    columns, room = (1, 60) if named and len(terms) == 1 else (2, 26) if named else (3, 22)
+    figure, axes = panels(len(terms), columns, 0.95 + 0.185 * (len(sites) + 2) if named else 2.3)
     for panel, term, title in zip(axes, terms, labels(terms, room), strict=True):
         own, whole = shown[shown["term"] == term], pooled.loc[term]
         estimating = own.dropna(subset="estimate")
         if named:
-            _by_name(panel, fit, own, whole)
+            _by_name(panel, fit, own, whole, columns == 1 or not panel.get_subplotspec().is_first_col())
         else:
             _by_rank(panel, fit, estimating, whole)
         panel.axvline(as_drawn(fit, 0), color=GREY, linewidth=0.8, linestyle="--", zorder=1)
@@ -82,7 +101,7 @@ def _limits(own: pd.DataFrame, whole: pd.Series) -> np.ndarray:
     return np.array([low, high]) + np.array([-0.05, 0.05]) * (high - low or 1)
 
 
-def _by_name(panel: Any, fit: Fit, own: pd.DataFrame, whole: pd.Series) -> None:
+def _by_name(panel: Any, fit: Fit, own: pd.DataFrame, whole: pd.Series, with_counts: bool) -> None:
     places, last = np.arange(len(own)), len(own) + 0.2
     panel.hlines(places, as_drawn(fit, own["lower"]), as_drawn(fit, own["upper"]), color=BLUE, linewidth=1.1)
     areas = 8 + 30 * own["rows"] / own["rows"].max()
@@ -99,7 +118,15 @@ def _by_name(panel: Any, fit: Fit, own: pd.DataFrame, whole: pd.Series) -> None:
         fit, whole.reindex(["lower", "estimate", "upper"]).fillna(whole["estimate"])
     )
     panel.fill([lower, centre, upper, centre], last + np.array([0, 0.36, 0, -0.36]), color=RED, zorder=3)
-    panel.set_ylim(last + 0.7, -0.7)
+    panel.set_ylim(last + 0.7, -1.6)
+    texts = {"Estimate (95% CI)": [written(fit, line) for line in [*own.itertuples(), whole]]}
+    if with_counts:  # which are the same for every term
+        events, total = own.get("events", own["rows"] * np.nan), np.nan
+        if events.notna().any() and fit.tallies is not None:
+            total = fit.tallies["events"].iloc[0]
+        counts = [*map(counted, events, own["rows"]), counted(total, fit.rows)]
+        texts["Events/rows" if events.notna().any() else "Rows"] = counts
+    text_columns(panel, [*places, last], texts)
     panel.set_yticks([])
     if panel.get_subplotspec().is_first_col():
         panel.set_yticks([*places, last], [*labels(own["site"], 26), "Pooled"])

@@ -17,6 +17,7 @@ from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.model import Model, build_model, likelihood_of
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.fitting.solve import solve
+from fedkeel.tables.fitting.tallies import has_events
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
@@ -36,6 +37,7 @@ class Own(NamedTuple):
     """None at a hospital that may not be shown apart."""
     estimates: dict[str, tuple[float, float] | str] | str
     """By parameter, the estimate and its standard error or the reason for none; or one reason for all."""
+    events: float | None = None
 
 
 class OwnEstimates(NamedTuple):
@@ -54,7 +56,9 @@ class FitAlone(SourceTask):
         if not self.recipe.shows(source):
             return OwnEstimates(Own(source.name, None, TOO_SMALL))
         rows = self.recipe.rows(source).design.shape[0]
-        return OwnEstimates(Own(source.name, rows, self._alone(source, rows)))
+        design, arrays = self.recipe.design, self.recipe.design.arrays(source)
+        events = float(arrays.y.sum()) if has_events(design) and arrays.weights is None else None
+        return OwnEstimates(Own(source.name, rows, self._alone(source, rows), events))
 
     def _alone(self, source: Source, rows: int) -> dict[str, tuple[float, float] | str] | str:
         if rows < ROWS_PER_PARAMETER * self.recipe.size:
@@ -103,9 +107,9 @@ def own_estimates(model: Model, errors: str) -> pd.DataFrame:
     replies = likelihood.federation.ask(FitAlone(likelihood.recipe, errors != "classical").client).own
     columns = [design.columns[j] for j in model.recipe.kept[~intercepts(design)[model.recipe.kept]]]
 
-    def line(term: str, site: str, rows: int | None, reply: Any) -> tuple[Any, ...]:
+    def line(term: str, site: str, rows: int | None, reply: Any, events: float | None) -> tuple[Any, ...]:
         own = reply if isinstance(reply, str) else reply[term]
-        return site, term, rows, *((np.nan, np.nan, own) if isinstance(own, str) else (*own, ""))
+        return site, term, rows, *((np.nan, np.nan, own) if isinstance(own, str) else (*own, "")), events
 
     taking_part = set(design.site_names)
     lines = [
@@ -114,10 +118,11 @@ def own_estimates(model: Model, errors: str) -> pd.DataFrame:
         for own in replies
         if own.site in taking_part and own.rows != 0
     ]
-    table = pd.DataFrame(lines, columns=["site", "term", "rows", "estimate", "std_error", "note"])
-    table = table.astype({"estimate": float, "std_error": float})
+    table = pd.DataFrame(lines, columns=["site", "term", "rows", "estimate", "std_error", "note", "events"])
+    table = table.astype({"estimate": float, "std_error": float, "events": float})
     ends = inference.wald(table["estimate"], table["std_error"], None, 0.05)[["lower", "upper"]]
-    return pd.concat([table.drop(columns="note"), ends, table["note"]], axis=1)
+    last = ["events"] * has_events(design) + ["note"]
+    return pd.concat([table.drop(columns=["note", "events"]), ends, table[last]], axis=1)
 
 
 def heterogeneity(own: pd.DataFrame) -> pd.DataFrame:

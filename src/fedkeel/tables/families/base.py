@@ -55,6 +55,8 @@ class Totals(NamedTuple):
     """XᵀWX under the working weights; for Cox, the information at zero. None for a wide model."""
     cross: Annotated[np.ndarray | None, TOTAL] = None
     """XᵀW times the working responses, then ones, then the offset: a line for each."""
+    tallies: Annotated[np.ndarray | None, TOTAL] = None
+    """From which come the rows and events at each level of a term."""
 
     @property
     def mean_weight(self) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from fedkeel.engines.federation import SourceTask
 from fedkeel.problems.gram import gram
 from fedkeel.tables.families.base import Totals
+from fedkeel.tables.fitting import tallies
 from fedkeel.tables.fitting.profile import elimination
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.mixed.layout import Layout
@@ -30,6 +31,9 @@ class AskTotals(SourceTask):
         weight = np.ones(count) if rows.weight is None else rows.weight
         totals = Totals(int(count > 0), count, int((weight > 0).sum()), weight.sum(), int((weight % 1).any()))
         totals = family.totals(totals, rows, weight, max(len(self.recipe.design.outcome.levels) - 1, 1))
+        totals = totals._replace(
+            tallies=tallies.summed(self.recipe.design, self.recipe.design.arrays(source))
+        )
         return self._shared(family.with_gram(totals, rows, weight, blocks)) if self.with_gram else totals
 
     def client_plain(self, source: Source) -> Totals:

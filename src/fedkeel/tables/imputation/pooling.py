@@ -102,6 +102,7 @@ def _pooled(fits: list[Fit], gaps: Gaps, designs: Sequence[Design]) -> Fit:
         propensity=propensity,
         random=random,
         message=f"{first.message} in each of {len(fits)} imputations",
+        tallies=pd.concat([fit.tallies for fit in fits]).groupby(level=0, sort=False).mean(),
         run=None,
     )
 

@@ -74,6 +74,8 @@ class Estimates:
     hazards_test: pd.DataFrame | None = None
     survival_curves: Curves | None = None
     comparison: Comparison | None = None
+    tallies: pd.DataFrame | None = None
+    """The rows and events in all, and where each column of 0 and 1 is 1."""
     standardised: Standardised | None = None
     propensity: Propensity | None = None
 
