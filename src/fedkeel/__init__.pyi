@@ -24,6 +24,10 @@ from .methods.base import Clients as Clients
 from .methods.base import Method as Method
 from .methods.base import State as State
 from .methods.base import grid as grid
+from .methods.compression.compressors import Compressor as Compressor
+from .methods.compression.compressors import LowRank as LowRank
+from .methods.compression.compressors import Quantize as Quantize
+from .methods.ditto import Ditto as Ditto
 from .methods.fedavg import FedAvg as FedAvg
 from .methods.fedavg import FedProx as FedProx
 from .methods.fednova import FedNova as FedNova
@@ -37,6 +41,8 @@ from .methods.lbfgs import LBFGS as LBFGS
 from .methods.local import LocalMethod as LocalMethod
 from .methods.local_work import LocalWork as LocalWork
 from .methods.newton import Newton as Newton
+from .methods.robust import FedMedian as FedMedian
+from .methods.robust import FedTrimmedMean as FedTrimmedMean
 from .methods.scaffold import Scaffold as Scaffold
 from .methods.selection import ClientSelection as ClientSelection
 from .methods.site import Site as Site

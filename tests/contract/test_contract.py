@@ -76,6 +76,9 @@ METHODS = [
     fk.FedYogi(step=STEP, local_steps=2, server_step=0.1),
     fk.FedAdagrad(step=STEP, local_steps=2, server_step=0.1),
     fk.Auto(batch_size=4, local_steps=5),
+    fk.Ditto(step=STEP, local_steps=2, batch_size=4, mu=F(1, 2)),
+    fk.FedMedian(step=STEP, local_steps=2),
+    fk.FedTrimmedMean(step=STEP, local_steps=2, trim=0.25),
     UsersMethod(STEP),
 ]
 RNG = np.random.default_rng(3)

@@ -9,6 +9,13 @@ def coverage(verdict: Figures) -> tuple[str, ...]:
         return ("The loss curves downwards and has no one minimiser, so the verdict rests on short runs.",)
     (curvature, place), local, work = verdict.point, verdict.local, verdict.plan.work
     notes = []
+    if verdict.plan.problem.personal:
+        notes.append(
+            "The verdict does not cover personal arrays. Its figures are for one model that all share."
+        )
+    if verdict.plan.settings.compression is not None:
+        trial = "A trial run had it." if verdict.can_pilot else "The verdict does not cover it."
+        notes.append(f"The radius is that of rounds without compression. {trial}")
     if place == "the best model found":
         notes.append(
             "No minimiser was found. The outcome may be separated, or the loss may have no lowest point; a "

@@ -82,6 +82,8 @@ class Finding:
 
     @cached_property
     def _guarantee(self) -> tuple[bool | None, str]:
+        if self.plan.staged is not self.plan.method:
+            return None, "unknown. No theorem here covers compression or personal arrays."
         return guarantee(self.bounds, self.plan.method, self.plan.sampled, self.point)
 
     @cached_property
@@ -107,6 +109,7 @@ class Finding:
     def can_pilot(self) -> bool:
         """Whether trial runs are to be had, with a minimum to measure them from."""
         free = self.plan.problem.simulated and not self.plan.method.adaptive and not self.subject.is_network
+        free = free and not self.plan.personal  # whose loss is not the pooled one
         return free and self.point.place == "the minimiser" and self.curvature.convex
 
     @property
@@ -121,6 +124,8 @@ class Finding:
     def hover(self) -> Hover | None:
         """Where a run stays that has come close, if that can be known."""
         if self.subject.is_network or self.point.place != "the minimiser" or self.plan.work.scheduled:
+            return None
+        if self.plan.problem.personal:
             return None
         if self.rests:
             return NO_HOVER
@@ -171,6 +176,9 @@ class Finding:
         if self.training is not None and not self.subject.is_stationary:
             return None, None
         local, stable = self.local, self.locally_stable
+        compressed = self.plan.settings.compression is not None
+        if self.plan.problem.personal or (compressed and stable and not self.can_pilot):
+            return None, None
         # Clipping, Adam or a falling step can keep a run close by where the radius is above 1.
         if stable is False and not (self.can_pilot and (not local.linear or self._step_falls)):
             return False, (local.spectrum and local.spectrum.cause) or "method"
@@ -178,7 +186,7 @@ class Finding:
             return None if self.training else stable, None
         if self.swamped:
             return False, "noise"
-        if self.everywhere or self._guarantee[0]:
+        if (self.everywhere or self._guarantee[0]) and not compressed:
             return stable, None
         if self.approach is not None and self.approach.failure is not None:
             return False, "start" if stable and not self.plan.work.scheduled else "method"

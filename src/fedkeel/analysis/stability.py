@@ -9,6 +9,7 @@ from fedkeel.analysis.verdict import Verdict
 from fedkeel.driver.result import Result
 from fedkeel.driver.run import planned
 from fedkeel.methods.base import Method
+from fedkeel.methods.compression.compressors import Compressor
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_number
 
@@ -20,6 +21,7 @@ def stability(
     *,
     clients_per_round: int | None = None,
     dropout: float = 0,
+    compression: Compressor | None = None,
     start: Any = None,
     rounds: int = 100,
     seed: int = 0,
@@ -32,7 +34,7 @@ def stability(
     Args:
         at: judge only near this model: parameters, or the result of a run. By default the verdict is taken
             at the minimiser, and checked from the start.
-        clients_per_round, dropout, start, seed: as in `fk.run`.
+        clients_per_round, dropout, compression, start, seed: as in `fk.run`.
         rounds: the length of the run. A schedule is tried for that long, and a network's pilots for a tenth.
         by_site: ask real sites for their own Hessians, which they may refuse. Otherwise they give totals.
         tolerance: for the radius. By default 0.005 of it for random rounds, and 1e-3 if the Hessians are
@@ -40,9 +42,12 @@ def stability(
         rows: the most rows of each client behind a Hessian-vector product. By default all, except on a
             large network.
     """
-    plan = planned(problem, method, clients_per_round, dropout, start, rounds, seed)
+    plan = planned(problem, method, clients_per_round, dropout, start, rounds, seed, compression)
     if tolerance is not None:
         check_number("tolerance", tolerance, below=1)
     return Verdict(
-        Subject(problem, at, rows, by_site), plan, tolerance, at if isinstance(at, Result) else None
+        Subject(problem.replaced(personal=()) if problem.personal else problem, at, rows, by_site),
+        plan,
+        tolerance,
+        at if isinstance(at, Result) else None,
     )

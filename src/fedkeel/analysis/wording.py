@@ -59,6 +59,9 @@ def _finding(verdict: Figures) -> str:
             f"No fault of the method was found{where}: the radius is {factor(rate)} because the loss "
             "curves downwards there, and the modes that grow lead down it."
         )
+    if verdict.stable is None and verdict.plan.staged is not verdict.plan.method:
+        stage = "personal arrays" if verdict.plan.problem.personal else "compression"
+        return f"No verdict: it does not cover {stage}."
     if verdict.stable is None:
         return f"No verdict{where}: a typical run's error neither grows nor shrinks by enough to tell."
     if not verdict.stable:

@@ -12,6 +12,7 @@ from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
     from fedkeel.methods.base import Method
+    from fedkeel.methods.compression.compressors import Compressor
 
 METHODS = {
     "auto": "Auto",
@@ -29,6 +30,9 @@ METHODS = {
     "fedyogi": "FedYogi",
     "fedadagrad": "FedAdagrad",
     "fednova": "FedNova",
+    "fedmedian": "FedMedian",
+    "fedtrimmedmean": "FedTrimmedMean",
+    "ditto": "Ditto",
 }
 
 
@@ -49,7 +53,9 @@ class MethodOptions:
     control_batch_size: int | None = None
     """Rows behind a lagged or fresh control; all by default."""
     mu: float | None = None
-    """The weight of the proximal term."""
+    """The weight of the proximal term; in ditto, of the pull on each site's own model."""
+    trim: float | None = None
+    """The share of the sites that fedtrimmedmean cuts at each end; 0.1 by default."""
     server_step: float | None = None
     """The factor on the sites' mean change."""
     server_momentum: float | None = None
@@ -107,6 +113,26 @@ class RunOptions:
     def keywords(self) -> dict[str, Any]:
         """The flags that were given, as keywords of `fk.run`."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@Parameter(name="*", group="Compression")
+@dataclass(frozen=True, kw_only=True)
+class CompressionOptions:
+    compression: Literal["lowrank", "quantize"] | None = None
+    """Send each update as factors of low rank, or rounded to a few bits."""
+    rank: int | None = None
+    """For lowrank; 4 by default."""
+    bits: int | None = None
+    """For each value that is sent, from 2 to 16; 8 by default."""
+
+    def build(self) -> "Compressor | None":
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        name = given.pop("compression", None)
+        if name != "lowrank" and "rank" in given:
+            raise InputError("--rank needs --compression lowrank")
+        if name is None and given:
+            raise InputError("--bits needs --compression lowrank or --compression quantize")
+        return name and {"lowrank": fedkeel.LowRank, "quantize": fedkeel.Quantize}[name](**given)
 
 
 def method_class(name: str) -> Any:

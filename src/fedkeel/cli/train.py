@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json as json_text
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +13,7 @@ from cyclopts import Parameter
 
 import fedkeel
 from fedkeel.cli.deploy_options import DeployOptions
-from fedkeel.cli.method_options import MethodOptions, RunOptions
+from fedkeel.cli.method_options import CompressionOptions, MethodOptions, RunOptions
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,10 +28,14 @@ def train(
     *files: Path,
     out: Path | None = None,
     eval_every: int | None = None,
+    dropout: float = 0,
+    personal: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
+    fine_tune: int | None = None,
     exclude_site: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     method: MethodOptions = MethodOptions(),  # noqa: B008
     run: RunOptions = RunOptions(),  # noqa: B008
+    compression: CompressionOptions = CompressionOptions(),  # noqa: B008
     deploy: DeployOptions = DeployOptions(),  # noqa: B008
 ) -> int:
     """Train the problem that your function returns. Without --method it is auto, on batches of 32 rows.
@@ -40,6 +46,9 @@ def train(
         files: Passed to the function as one list of paths. Across sites, each site passes its own.
         out: A folder for weights.safetensors, history.csv and report.html.
         eval_every: Rounds between looks at the loss and held-out scores; 1 by default, and 0 across sites.
+        dropout: The chance that a site which is drawn does not reply in that round.
+        personal: A pattern of names, such as "head.*", for arrays that stay at each site. May be repeated.
+        fine_tune: Local steps that each site takes alone at the end, to make a model of its own.
         exclude_site: A real or rehearsed site to leave out.
         json: Print one JSON object in place of the summary.
     """
@@ -48,6 +57,11 @@ def train(
     if method.method is None and method.batch_size is None:
         method = dataclasses.replace(method, batch_size=BATCH_SIZE)
     chosen = method.build(default="auto")
+    keywords: dict[str, Any] = run.keywords() | {
+        "dropout": dropout,
+        "fine_tune": fine_tune,
+        "compression": compression.build(),
+    }
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)  # now, so that a bad folder does not cost the training
     with contextlib.ExitStack() as stack:
@@ -62,8 +76,9 @@ def train(
             if exclude_site:
                 raise InputError("--exclude-site is for real sites; in a simulation, leave that file out")
             problem, held_out = load_problem(target, files)
+        problem.keep_personal(personal or None)
         every = int(not deploy.remote) if eval_every is None else eval_every
-        result = fedkeel.run(problem, chosen, eval_every=every, **run.keywords(), **held_out)
+        result = fedkeel.run(problem, chosen, eval_every=every, **keywords, **held_out)
         absences = list(problem.sites.absences) if deploy.remote else []
 
     diverged = result.status == "diverged"
@@ -80,14 +95,22 @@ def train(
 
 def _save(result: "Result", folder: Path) -> Path:
     from fedkeel import report
-    from fedkeel.driver.weights import save_weights
+    from fedkeel.deploy.credentials import file_name
     from fedkeel.tables.export import write_csv
 
     folder.mkdir(exist_ok=True)
-    save_weights(result, folder / "weights.safetensors")
+    result.save(folder / "weights.safetensors")
+    for client in result.problem.names if result.own_models else ():
+        (folder / "clients").mkdir(exist_ok=True)
+        result.save(folder / "clients" / f"{file_name(client)}.safetensors", client)
     write_csv(result.history, folder / "history.csv")
     report.run_report(result, folder / "report.html")
     return folder
+
+
+def _personal(result: "Result") -> list[str]:
+    problem = result.problem
+    return list(itertools.compress(problem.array_names, problem.personal))
 
 
 def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: bool) -> None:
@@ -105,6 +128,8 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
             "status": result.status,
             "message": result.message,
             "method": result.method.label,
+            "compression": result.compression and result.compression.label,
+            "personal": _personal(result),
             "engine": result.engine,
             "sites": problem.names,
             "rows": int(problem.rows.sum()),
@@ -117,13 +142,17 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
         print(json_text.dumps(plain(record), indent=1))
         return
     print(f"{problem.start.size:,} parameters, {problem.rows.sum():,} rows at {len(problem):,} sites.")
-    print(f"{result.method.label}, on the {result.engine} engine. {result.message}")
+    print(f"{result.label}, on the {result.engine} engine. {result.message}")
     print(
         f"{ledger.exchanges:,} exchanges, {ledger.gradient_evaluations:,} gradient evaluations, "
         f"{size(ledger.bytes_up)} up and {size(ledger.bytes_down)} down."
     )
     for name, value in scores.items():
         print(f"  {name:<{max(map(len, scores))}}  {value:.4g}")
+    if kept := _personal(result):
+        print(f"Kept by each site, and not in weights.safetensors: {textwrap.shorten(', '.join(kept), 200)}.")
+    if result.own_models is None:
+        print("Each site has saved its own model in its folder `models`.")
     for round_, site, cause in absences:
         print(f"Round {round_} went on without {site}: {cause}")
     if excluded:

@@ -30,6 +30,7 @@ class AskSize(SourceTask):
 class Form(NamedTuple):
     shapes: Annotated[list[tuple[tuple[int, ...], str]], EACH]
     about: Annotated[Any, EACH]
+    scores: Annotated[list[str], EACH]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class AskForm(SourceTask):
         part = self.recipe.build(source)
         assert part is not None
         shapes = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves((part.start, part.buffers))]
-        return Form(shapes, self.recipe.about(part))
+        return Form(shapes, self.recipe.about(part), self.recipe.scores(part))
 
 
 class Start(NamedTuple):

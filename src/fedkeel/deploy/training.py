@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fedkeel.driver.own_models import site_held_out
 from fedkeel.engines.federation import Recipe
 from fedkeel.privacy.limits import Declined
-from fedkeel.problems.loading import leaf_names
 from fedkeel.problems.problem import Problem
 
 
@@ -21,4 +21,8 @@ class OwnModel(Recipe):
 
     def about(self, problem: Problem) -> dict[str, Any]:
         """Sites that differ in any of this train different models."""
-        return {"arrays": leaf_names(problem), "frozen": problem.frozen()}
+        return {"arrays": problem.array_names, "frozen": problem.frozen(), "personal": problem.personal}
+
+    def scores(self, problem: Problem) -> list[str]:
+        held_out = site_held_out(problem)
+        return held_out.columns if held_out else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from fedkeel.driver.metrics import Metric, accuracy, correct, named_metrics
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.errors import InputError
-from fedkeel.methods.base import Method
+from fedkeel.methods.base import Method, OwnModel
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.keywords import call
 from fedkeel.problems.objective import Objective
@@ -37,9 +37,15 @@ class HeldOut:
         method: Method | None = None,
     ) -> None:
         if not problem.simulated:
-            raise InputError("held-out scores are for simulations; across real sites, leave them out")
+            raise InputError(
+                "real sites hold their own held-out rows: leave out validation, test and metrics here, and "
+                "have the function that each site joins with return them"
+            )
         problem.count_every_row()
-        self.metrics = named_metrics(metrics)
+        self.clients, self.metrics = problem.names, named_metrics(metrics)
+        self._lone = {
+            name for name, rows in [("validation", validation), ("test", test)] if _is_one_client(rows)
+        }
         work = (method and method.local_work) or LocalWork()
         objective = problem.objective.for_scoring().after_batches_of(work.batch_size)
         given = {
@@ -61,19 +67,55 @@ class HeldOut:
                 'as in metrics={"accuracy": lambda params, batch: ...}'
             )
 
-    def scores(self, model: Vector, buffers: Tree) -> dict[str, float]:
-        columns: dict[str, float] = {}
+    @property
+    def columns(self) -> list[str]:
+        """The scores of whole sets."""
+        return [f"{name}_{label}" for name in self.sets for label in ("loss", *self.metrics)]
+
+    def match_clients(self) -> dict[str, tuple[Problem, list[int]]]:
+        """Each set, with the client whose own model each part scores. A lone set scores every client's."""
+        count, matched = len(self.clients), {}
+        places = {client: place for place, client in enumerate(self.clients)}
         for name, held in self.sets.items():
-            losses = [float(EagerSite(held, slot, KEY, buffers).loss(model)) for slot in range(len(held))]
+            if name in self._lone:
+                matched[name] = held.subset([0] * count).replaced(names=self.clients), list(range(count))
+            elif places.keys() >= set(held.names):
+                matched[name] = held, [places[client] for client in held.names]
+            elif held.names == list(map(str, range(count))):
+                matched[name] = held.replaced(names=self.clients), list(range(count))
+            else:
+                raise InputError(
+                    f"{name}: each client's own model is scored on its own rows, but no training client is "
+                    f"called {min(set(held.names) - places.keys())}; use their names, or give one set for all"
+                )
+        return matched
+
+    def scores(self, model: Vector, buffers: Tree, own: Sequence[OwnModel] = ()) -> dict[str, float]:
+        columns: dict[str, float] = {}
+        for name, (held, owners) in (self.match_clients() if own else self._unmatched()).items():
+            models = [own[owner] for owner in owners] if own else [OwnModel(model, buffers)] * len(held)
+            losses = [float(EagerSite(held, i, KEY, m.buffers).loss(m.params)) for i, m in enumerate(models)]
             columns |= _columns(f"{name}_loss", held, float(held.weights @ losses), losses, True)
             if not self.metrics:
                 continue
-            parts, whole, score = _scorer(held, model, buffers)
+            score = _scorer(held, models)
             for label, metric in self.metrics.items():
-                overall = _number(label, score(metric, whole))
-                each = [_or_nan(label, score, metric, part) for part in parts] if len(held) > 1 else []
+                each = [_or_nan(label, score, metric, slot) for slot in range(len(held)) if len(held) > 1]
+                if len(held) > 1 and own and not held.objective.has_outputs:  # no one model gives them all
+                    defined = held.rows * np.isfinite(each)
+                    overall = float(np.nan_to_num(each) @ defined / defined.sum())
+                else:
+                    overall = _number(label, score(metric, None))
                 columns |= _columns(f"{name}_{label}", held, overall, each, metric.lower_is_better)
         return columns
+
+    def _unmatched(self) -> dict[str, tuple[Problem, list[int]]]:
+        return {name: (held, []) for name, held in self.sets.items()}
+
+
+def as_fine_tuned(scores: dict[str, float]) -> dict[str, float]:
+    """`test_loss` becomes `test_fine_tuned_loss`."""
+    return {name.replace("_", "_fine_tuned_", 1): value for name, value in scores.items()}
 
 
 @contextlib.contextmanager
@@ -112,30 +154,33 @@ def _try(name: str, held: Problem) -> tuple[Any, Any] | None:
     return objective.outputs(held.start, batch) if objective.has_outputs else None
 
 
-def _scorer(
-    held: Problem, model: Vector, buffers: Tree
-) -> tuple[list[Any], Any, Callable[[Metric, Any], Any]]:
-    """What a metric sees of each client, the same for all rows, and the function that applies a metric."""
-    objective = held.objective.given(buffers, KEY)
-    if not objective.has_outputs:
-        if "all rows" not in held.cache:
+def _scorer(held: Problem, models: list[OwnModel]) -> Callable[[Metric, int | None], Any]:
+    """A function that applies a metric to one client's rows, or for None to all rows."""
+    objective = held.objective
+
+    def of_model(metric: Metric, slot: int | None) -> Any:
+        if slot is None and "all rows" not in held.cache:
             held.cache["all rows"] = objective.join(held.clients) if len(held) > 1 else held.clients[0]
-        return (
-            held.clients,
-            held.cache["all rows"],
-            lambda metric, batch: call(metric.function, model.tree, batch, buffers, KEY, training=False),
+        rows, model = held.cache["all rows"] if slot is None else held.clients[slot], models[slot or 0]
+        return call(metric.function, model.params.tree, rows, model.buffers, KEY, training=False)
+
+    if not objective.has_outputs:
+        return of_model
+
+    def outputs(data: Any, rows: int, model: OwnModel) -> Any:
+        own, chunks = objective.given(model.buffers, KEY), split(rows, objective.piece(data))
+        return own.join([own.outputs(model.params, own.take(data, chunk)) for chunk in chunks])
+
+    parts = list(map(outputs, held.clients, held.rows, models))
+    whole = objective.join(parts)
+
+    def of_outputs(metric: Metric, slot: int | None) -> Any:
+        own = functools.partial(accuracy, threshold=objective.threshold)
+        return (own if metric.function is accuracy else metric.function)(
+            *(whole if slot is None else parts[slot])
         )
 
-    def outputs(data: Any, rows: int) -> Any:
-        chunks = split(rows, objective.piece(data))
-        return objective.join([objective.outputs(model, objective.take(data, chunk)) for chunk in chunks])
-
-    def score(metric: Metric, pair: tuple[Any, Any]) -> Any:
-        own = functools.partial(accuracy, threshold=objective.threshold)
-        return (own if metric.function is accuracy else metric.function)(*pair)
-
-    parts = list(map(outputs, held.clients, held.rows))
-    return parts, objective.join(parts), score
+    return of_outputs
 
 
 def _number(label: str, value: Any) -> float:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,13 @@ class BlockRows:
 
 def first_row() -> Row:
     return {"round": 0, **Ledger()._asdict()}
+
+
+def wants_result(callback: Callable[..., Any]) -> bool:
+    try:
+        return "result" in list(inspect.signature(callback).parameters)[2:]
+    except ValueError:  # a built-in function has no signature
+        return False
 
 
 def from_callback(returned: Any, row: Row) -> Row:

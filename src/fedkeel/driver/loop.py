@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from fedkeel.driver.checkpoint import Checkpoints
-from fedkeel.driver.history import BlockRows, Row, RunningSums, first_row, from_callback
+from fedkeel.driver.history import BlockRows, Row, RunningSums, first_row, from_callback, wants_result
 from fedkeel.driver.identity import identity
 from fedkeel.driver.minimum import check_minimum
+from fedkeel.driver.own_models import finished, own_models, scores_at_sites
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.result import Result, Status
 from fedkeel.driver.settings import Settings
@@ -22,6 +24,8 @@ from fedkeel.engines.evaluation import Evaluation
 from fedkeel.engines.rounds import RoundBlock, Rounds
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
+from fedkeel.methods.base import OwnModel
+from fedkeel.methods.wrapper import innermost_state
 from fedkeel.vector import Vector, as_float, on_host
 
 Ending = tuple[Status, str]
@@ -128,7 +132,9 @@ class Loop:
 
     def finish(self) -> Result:
         settings = self.settings
-        with progress_bar(type(self.engine.method).__name__, settings.rounds, settings.progress) as show:
+        with progress_bar(
+            type(self.engine.method.unwrapped).__name__, settings.rounds, settings.progress
+        ) as show:
             while self.running:
                 self.advance()
                 show(self.rows[-1])
@@ -165,7 +171,9 @@ class Loop:
         if self.settings.evaluates(row["round"]):
             self._score(row, model)
         if self.settings.callback is not None:
-            extra = self.settings.callback(dict(row), self.start.like(model.copy()).tree)
+            callback = self.settings.callback
+            more = {"result": self._so_far(model, self.sums.total + model)} if wants_result(callback) else {}
+            extra = callback(dict(row), self.start.like(model.copy()).tree, **more)
             row.update(from_callback(extra, row))
         self.ending = self._verdict(row)
 
@@ -204,8 +212,17 @@ class Loop:
                 row["average_loss"] = loss
 
     def _score(self, row: Row, model: np.ndarray) -> None:
-        if self.settings.scores is not None:
-            row.update(self.settings.scores(self.start.like(model), self.engine.buffers))
+        engine, scores = self.engine, self.settings.scores
+        if scores is not None:
+            common = self._common(model)
+            row.update(scores(*common, *([own_models(engine, common)] if engine.method.personal else [])))
+        row.update(scores_at_sites(engine, self.start.like(model)))
+
+    def _common(self, model: np.ndarray) -> OwnModel:
+        """The server's model. It holds no buffer that stays with the clients, so those are the start's."""
+        pair = self.engine.buffers, self.engine.problem.buffers
+        buffers = jax.tree.map(lambda now, first: now if np.size(now) else first, *pair)
+        return OwnModel(self.start.like(model.copy()), buffers)
 
     def _verified(self, model: Vector, message: str) -> Ending:
         """How a run ends whose method can improve no further."""
@@ -226,20 +243,31 @@ class Loop:
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
         if status == "converged" and self.rows[-1].get("converged") and self.settings.verify:
             status, message = self._verified(start.like(last), message)
+        result = replace(self._so_far(last, self.sums.total), status=status, message=message)
+        return result if status == "diverged" else finished(result, self.engine, self.settings)
+
+    def _so_far(self, last: np.ndarray, total: np.ndarray) -> Result:
+        engine, start, common = self.engine, self.start, self._common(last)
+        average = (total / self.done).astype(last.dtype) if self.done else last.copy()
+        own: Sequence[OwnModel] | None = ()
+        if engine.method.personal:
+            own = own_models(engine, common) if engine.problem.simulated else None
         return Result(
-            params=start.like(last).tree,
+            params=common.params.tree,
             average=start.like(average).tree,
             iterates=[start.like(model).tree for model in self.iterates]
             if self.settings.keep_iterates
             else None,
-            status=status,
-            message=message,
+            status="budget",
+            message=f"Used {self.done} rounds so far.",
             ledger=self.engine.ledger,
             rows=[{name: value for name, value in row.items() if name != "converged"} for row in self.rows],
-            buffers=self.engine.buffers,
-            state=self.rounds.state,
+            buffers=common.buffers,
+            state=innermost_state(self.rounds.state),
             problem=self.engine.problem,
-            method=self.engine.method,
+            method=self.engine.method.unwrapped,
             engine=self.engine.name,
             resumed_from=self.resumed_from,
+            compression=self.settings.compression,
+            own_models=own,
         )

@@ -13,14 +13,15 @@ import numpy as np
 from fedkeel.driver.loop import Loop
 from fedkeel.driver.result import Result
 from fedkeel.driver.settings import Settings
-from fedkeel.driver.stopping import is_built_in
 from fedkeel.engines.choice import connect, default_engine
 from fedkeel.engines.engine import Engine
 from fedkeel.engines.rounds import Rounds
 from fedkeel.engines.scanned import ScannedRounds, can_scan
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.methods.base import Method
+from fedkeel.methods.compression.compressed import Compressed
 from fedkeel.methods.local_work import LocalWork
+from fedkeel.methods.personal import Personalised
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import on_host
 
@@ -58,11 +59,25 @@ class Plan:
         sizes = self.work.batch_sizes
         return bool(sizes) and (not self.problem.simulated or min(sizes) < self.problem.rows.max())
 
+    @property
+    def personal(self) -> bool:
+        """Whether each client has a model of its own."""
+        return bool(self.problem.personal) or self.method.personal
+
+    @property
+    def staged(self) -> Method:
+        """The method inside the stages that a reply passes before it leaves a client."""
+        method, personal, arrays = self.method, self.problem.personal, len(self.problem.start.leaves)
+        if personal:
+            method = Personalised(method, personal[:arrays], personal[arrays:])
+        if self.settings.compression is not None:
+            method = Compressed(method, self.settings.compression, self.sampled)
+        return method
+
     def trying(self, method: Method | None = None, **settings: Any) -> Plan:
         """A run with the same start, seed and sampling, which saves, scores and shows nothing."""
-        kept = {
-            name: getattr(self.settings, name) for name in ("rounds", "seed", "clients_per_round", "dropout")
-        }
+        names = "rounds", "seed", "clients_per_round", "dropout", "compression"
+        kept = {name: getattr(self.settings, name) for name in names}
         chosen = Settings(**{**kept, "verify": False, **settings})
         return replace(self, method=method or self.method.unwrapped, settings=chosen)
 
@@ -91,7 +106,12 @@ class Plan:
 
     def connected(self) -> tuple[Engine, type[Rounds]]:
         """The engine, and how to take its rounds. A method that branches on values cannot be traced."""
-        kind = self.engine or default_engine(self.problem, self.method, self.start)
+        compressed = self.settings.compression is not None
+        kind: str | type[Engine]
+        kind = default_engine(self.problem, self.staged if compressed else self.method, self.start)
+        # Only the eager engine can make room for the errors of vectors that nobody has listed.
+        unlisted = compressed and kind == "compiled" and self.method.unwrapped.updates is None
+        kind = self.engine or ("eager" if unlisted else kind)
         engine = self.engine_of(kind)
         if engine.name != "compiled":
             return engine, Rounds
@@ -101,14 +121,14 @@ class Plan:
 
     def engine_of(self, kind: str | type[Engine]) -> Engine:
         settings = self.settings
-        engine = connect(self.problem, self.method, kind, settings.seed, settings.clients_per_round)
+        engine = connect(self.problem, self.staged, kind, settings.seed, settings.clients_per_round)
         return engine.with_dropout(settings.dropout)
 
     def _traces(self, stepper: type[Rounds]) -> bool:
         """Whether JAX can follow the method. A user's code is tried for one round, before the run begins."""
         optimizer = self.work.server_optimizer
         ours = optimizer is None or type(optimizer).__module__.startswith(("fedkeel.", "optax"))
-        if ours and is_built_in(self.method.unwrapped):
+        if ours and self.staged.built_in:
             return True
         engine = self.engine_of("compiled").with_dropout(0)
         try:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
+from fedkeel import storage
+from fedkeel.driver.weights import weights_file
+from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
-from fedkeel.methods.base import Method
+from fedkeel.methods.base import Method, OwnModel
+from fedkeel.methods.compression.compressors import Compressor
 from fedkeel.problems.problem import Problem
+from fedkeel.vector import Tree
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,6 +46,9 @@ class Result:
     method: Method
     engine: str
     resumed_from: int = 0
+    compression: Compressor | None = None
+    own_models: Sequence[OwnModel] | None = ()
+    """Each client's, where they differ from the server's. None if they have stayed at real sites."""
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -55,8 +66,42 @@ class Result:
 
     @cached_property
     def module(self) -> Any:
-        """A trained copy of the user's PyTorch module."""
+        """A trained copy of the user's PyTorch module. Any `personal` arrays are those of the start."""
         return self.problem.trained(self.params, self.buffers)
 
+    def module_for(self, client: str | int) -> Any:
+        """A copy of the module with that client's whole model. A client is a name or a position."""
+        return self.problem.trained(*self._model_for(client))
+
+    def params_for(self, client: str | int) -> Tree:
+        return self._model_for(client)[0]
+
+    def buffers_for(self, client: str | int) -> Tree:
+        return self._model_for(client)[1]
+
+    def save(self, path: str | PathLike[str], client: str | int | None = None) -> None:
+        """Write a safetensors file of one client's whole model, or of all that the clients share."""
+        params, buffers = (self.params, self.buffers) if client is None else self._model_for(client)
+        about = {"method": self.label, "rounds": str(self.rounds), "status": self.status}
+        storage.write(path, weights_file(self.problem, params, buffers, client is None, **about))
+
+    def _model_for(self, client: str | int) -> tuple[Tree, Tree]:
+        names = self.problem.names
+        if str(client) in names:
+            place = names.index(str(client))
+        elif isinstance(client, Integral) and 0 <= int(client) < len(names):
+            place = int(client)
+        else:
+            raise InputError(f"there is no client {client!r}; the clients are {', '.join(names):.200}")
+        if self.own_models is None:
+            raise InputError(f"the model of {names[place]} has stayed at its site, in the folder `models`")
+        if not self.own_models:
+            return self.params, self.buffers
+        return self.own_models[place].params.tree, self.own_models[place].buffers
+
+    @property
+    def label(self) -> str:
+        return self.method.label + (f" with {self.compression.label}" if self.compression else "")
+
     def __repr__(self) -> str:
-        return f"<Result of {self.method.label}: {self.status}. {self.message}>"
+        return f"<Result of {self.label}: {self.status}. {self.message}>"

@@ -13,6 +13,9 @@ from fedkeel.driver.settings import Settings
 from fedkeel.engines.engine import Engine
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
+from fedkeel.methods.compression.compressors import Compressor
+from fedkeel.methods.fine_tuning import FineTuning
+from fedkeel.methods.local_work import LocalWork
 from fedkeel.methods.secants import WithSecants
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_count, check_number
@@ -32,13 +35,15 @@ def run(
     checkpoint_every: int | None = None,
     *,
     dropout: float = 0,
+    compression: Compressor | None = None,
+    fine_tune: int | LocalWork | None = None,
     tol: float | None = None,
     rest: float | None = None,
     verify: bool = True,
     validation: Any = None,
     test: Any = None,
     metrics: Any = None,
-    callback: Callable[[dict[str, Any], Any], Any] | None = None,
+    callback: Callable[..., Any] | None = None,
     secants: bool = False,
     engine: str | type[Engine] | None = None,
     progress: bool = True,
@@ -50,6 +55,9 @@ def run(
         start: the first server model; by default the problem's own.
         clients_per_round: how many are sampled, uniformly, in each round; all by default.
         dropout: the chance that a client who is drawn does not reply in that round.
+        compression: `fk.LowRank` or `fk.Quantize`, to send fewer bytes.
+        fine_tune: at the end each client takes this many local steps alone, or those of an `fk.LocalWork`.
+            `result.module_for(client)` is then its model.
         seed: fixes the cohorts, the dropouts and the batches.
         eval_every: the rounds between looks at the pooled loss, which only real sites charge; 0 for none.
         keep_iterates: keep the server model of every round.
@@ -60,22 +68,32 @@ def run(
         rest: stop once the server's move is under this share of its first. That is no sign of a right answer.
         verify: look at where the run ends: whether that is a minimum, or a network that learnt nothing.
         validation, test: held-out clients, whose loss and `metrics` join the history.
-        callback: `callback(row, params)` after each round. A dict that it returns joins the row.
+        callback: `callback(row, params)` after each round. A dict that it returns joins the row. With a
+            further argument called `result`, it also gets the run so far, to save or score the whole model.
         secants: estimate L and δ in each round even where that costs an exchange.
         engine: "compiled", "eager" or "exact"; by default the one that suits the problem.
         progress: show a progress bar on a terminal.
     """
-    method = checked_method(problem, method, clients_per_round, dropout)
+    method = checked_method(problem, method, clients_per_round, dropout, compression)
+    tuning = None if fine_tune is None else FineTuning.of(fine_tune, method)
+    personal = bool(problem.personal) or method.personal
+    if tol is not None and personal:
+        raise InputError("tol is for one pooled model, and here each client has its own; give rounds")
     scores = None
     if any(given is not None for given in (validation, test, metrics)):
         from fedkeel.driver.held_out import HeldOut
 
-        scores = HeldOut(problem, validation, test, metrics, method).scores
+        held_out = HeldOut(problem, validation, test, metrics, method)
+        if personal or tuning:
+            held_out.match_clients()
+        scores = held_out.scores
     settings = Settings(
         rounds=rounds,
         seed=seed,
         clients_per_round=clients_per_round,
         dropout=dropout,
+        compression=compression,
+        tuning=tuning,
         eval_every=eval_every,
         keep_iterates=keep_iterates,
         stop_early=stop_early,
@@ -101,21 +119,33 @@ def planned(
     start: Any = None,
     rounds: int = 100,
     seed: int = 0,
+    compression: Compressor | None = None,
 ) -> Plan:
     """The run that these arguments of `run` ask for, checked."""
-    method = checked_method(problem, method, clients_per_round, dropout)
+    method = checked_method(problem, method, clients_per_round, dropout, compression)
     problem.model(start)
-    settings = Settings(rounds=rounds, seed=seed, clients_per_round=clients_per_round, dropout=dropout)
+    settings = Settings(
+        rounds=rounds,
+        seed=seed,
+        clients_per_round=clients_per_round,
+        dropout=dropout,
+        compression=compression,
+    )
     return Plan(problem, method, settings, start)
 
 
 def checked_method(
-    problem: Problem, method: Method | None, clients_per_round: int | None = None, dropout: float = 0
+    problem: Problem,
+    method: Method | None,
+    clients_per_round: int | None = None,
+    dropout: float = 0,
+    compression: Compressor | None = None,
 ) -> Method:
     """The method that will really run on this problem."""
     if not isinstance(problem, Problem):
         raise InputError(
-            f"problem must come from fk.Problem, fk.glm, fk.quadratic or fk.from_torch, not {problem!r:.60}"
+            "problem must come from fk.Problem, fk.glm, fk.quadratic, fk.from_torch or, across real sites, "
+            f"sites.problem(); not {problem!r:.60}"
         )
     if method is None:
         from fedkeel.methods.auto import Auto
@@ -133,7 +163,9 @@ def checked_method(
         raise InputError(
             f"{type(method).__name__} needs every client in each round; leave out dropout, or use Auto"
         )
-    if problem.objective.noisy:
+    if (
+        problem.objective.noisy or problem.personal or compression is not None
+    ):  # no two losses compare exactly
         method = method.for_random_loss()
     sampled = (clients_per_round or len(problem)) < len(problem) or dropout > 0
     return method.resolve(size=problem.start.size, sampled=sampled)

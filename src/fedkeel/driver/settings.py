@@ -6,6 +6,8 @@ from os import PathLike
 from typing import Any
 
 from fedkeel.errors import InputError
+from fedkeel.methods.compression.compressors import Compressor
+from fedkeel.methods.fine_tuning import FineTuning
 from fedkeel.values import check_count, check_number
 
 
@@ -23,8 +25,10 @@ class Settings:
     verify: bool = True
     checkpoint: str | PathLike[str] | None = None
     checkpoint_every: int | None = None
-    scores: Callable[[Any, Any], dict[str, Any]] | None = None
-    """Held-out scores of (model, buffers)."""
+    compression: Compressor | None = None
+    tuning: FineTuning | None = None
+    scores: Callable[..., dict[str, Any]] | None = None
+    """Held-out scores of (model, buffers), or of (model, buffers, each client's own model)."""
     callback: Callable[..., Any] | None = None
     progress: bool = False
 

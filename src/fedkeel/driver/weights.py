@@ -1,40 +1,33 @@
-"""A trained model as a safetensors file, which any framework can read."""
+"""A trained model as the content of a safetensors file, which any framework can read."""
 
-from os import PathLike
+import itertools
 
 import jax
 import numpy as np
 import safetensors.numpy
 
-from fedkeel import storage
-from fedkeel.driver.result import Result
-from fedkeel.problems.loading import leaf_names
+from fedkeel.problems.problem import Problem
+from fedkeel.vector import Tree
 
 FORMAT_VERSION = 1
 
 
-def save_weights(result: Result, path: str | PathLike[str]) -> None:
+def weights_file(
+    problem: Problem, params: Tree, buffers: Tree, shared_only: bool = False, **about: str
+) -> bytes:
     """A PyTorch module's whole `state_dict`; otherwise the parameters and buffers, under dotted names.
 
     Across real sites the coordinator has only what was trained, so frozen weights are not in the file.
     """
-    metadata = {
-        "format": "pt",  # what Hugging Face's loaders look for
-        "fedkeel_format_version": str(FORMAT_VERSION),
-        "method": result.method.label,
-        "rounds": str(result.rounds),
-        "status": result.status,
-    }
-    if (module := getattr(result, "module", None)) is not None:
+    metadata = {"fedkeel_format_version": str(FORMAT_VERSION), **about}
+    left_out = set(itertools.compress(problem.array_names, problem.personal if shared_only else ()))
+    if problem.has_module:
         from safetensors.torch import save
 
+        state = problem.trained(params, buffers).state_dict()
         # Copies, since the format refuses tensors that share memory, as tied weights do.
-        content = save(
-            {name: v.cpu().contiguous().clone() for name, v in module.state_dict().items()}, metadata
-        )
-    else:
-        told = getattr(result.problem, "about", None)  # by real sites, whose trees the analyst lacks
-        names = told["arrays"] if told else leaf_names(result.problem)
-        arrays = [np.asarray(leaf, order="C") for leaf in jax.tree.leaves((result.params, result.buffers))]
-        content = safetensors.numpy.save(dict(zip(names, arrays, strict=True)), metadata | {"format": "np"})
-    storage.write(path, content)
+        tensors = {name: v.cpu().contiguous().clone() for name, v in state.items() if name not in left_out}
+        return save(tensors, metadata | {"format": "pt"})  # what Hugging Face's loaders look for
+    named = zip(problem.array_names, jax.tree.leaves((params, buffers)), strict=True)
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in named if name not in left_out}
+    return safetensors.numpy.save(arrays, metadata | {"format": "np"})

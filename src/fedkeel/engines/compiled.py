@@ -85,7 +85,7 @@ class CompiledEngine(Engine):
 
     def _arguments(self, store: Store, request: Request, group: Group) -> tuple[Any, ...]:
         store = store.holding(self.problem, group.indices) if self.streams else store
-        memory = self.memory.get(group.indices) if request.remember else None
+        memory = self.memory.get(group.indices) if request.recall else None
         return store, group, *task_and_name(request.client), memory, request.message, request.key
 
     def _run(self, call: Any, store: Store, request: Request, group: Group) -> PartialSum:

@@ -85,7 +85,7 @@ class EagerEngine(Engine):
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
         for index in cohort.tolist():
             site = self.site(index, request.key)
-            memory = self.memory.get(index, self.first_memory) if request.remember else None
+            memory = self.memory.get(index, self.first_memory) if request.recall else None
             answer, memory = serve(site, request, memory)
             if request.remember and memory is not None:
                 self.proposed[index] = memory

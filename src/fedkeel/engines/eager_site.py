@@ -40,7 +40,6 @@ class EagerSite(Site):
         self.weight = problem.weights[slot] if weight is None else weight
         self.counts = problem.relative_counts(slot)
         self.buffers = buffers
-        self.new_buffers: Any = None  # after the local steps or, where there are none, the first gradient
         self._exchange_key = key
 
     @functools.cached_property

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from fedkeel import randomness
+from fedkeel.engines.evaluation import Evaluation, OwnLoss
 from fedkeel.errors import NonFiniteReply
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import MAX, SUM, finish, merge
@@ -20,7 +21,7 @@ from fedkeel.exchange.request import Purpose, Request
 from fedkeel.exchange.task import ClientFunction, task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
-from fedkeel.vector import namespace
+from fedkeel.vector import Key, namespace
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -138,7 +139,7 @@ class Engine(ABC):
             Request(client, message, randomness.fold(self.key, self._exchanges)), self.cohort
         )
         self.ledger = self.ledger.plus(sent).plus(partial.cost)
-        if partial.failing_site is not None:
+        if partial.failing_site is not None and not self.method.robust:
             self.discard()
             raise NonFiniteReply(self.problem.names[partial.failing_site])
         if partial.flaw:
@@ -148,18 +149,25 @@ class Engine(ABC):
             self.buffers = partial.buffers.like(self.buffers)
         return finish(partial.total, partial.share)
 
-    def evaluate(self, client: ClientFunction, *message: Any) -> Any:
+    def evaluate(self, client: ClientFunction, *message: Any, key: Key = None) -> Any:
         """An exchange with all clients that leaves no trace on the run. A simulation does not charge it."""
         self.evaluations += 1
-        partial = self.carry(Request(client, message, self.seed_key, Purpose.EVALUATION), self.everyone)
+        partial = self._evaluated(client, message, self.seed_key if key is None else key)
         return finish(partial.total, partial.share)
 
     def failing_site(self, client: ClientFunction, *message: Any) -> str | None:
         """The first site whose reply to an evaluation is not finite."""
-        index = self.carry(
-            Request(client, message, self.seed_key, Purpose.EVALUATION), self.everyone
-        ).failing_site
+        index = self._evaluated(client, message, self.seed_key).failing_site
         return None if index is None else self.problem.names[index]
+
+    def _evaluated(self, client: ClientFunction, message: tuple[Any, ...], key: Key) -> PartialSum:
+        """Where clients have models of their own, the loss is that of those."""
+        if self.method.personal and task_and_name(client)[0] == Evaluation():
+            client = OwnLoss(self.method).client
+        request = Request(client, message, key, Purpose.EVALUATION)
+        if request.recall:
+            self.commit()
+        return self.carry(request, self.everyone)
 
     def discard(self) -> None:
         self.buffers = self._buffers_before

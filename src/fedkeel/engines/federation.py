@@ -54,6 +54,10 @@ class Recipe(SourceTask):
         """What else a real site tells the analyst of that problem, as plain values."""
         return None
 
+    def scores(self, problem: Problem) -> list[str]:
+        """The held-out scores that the site can add to."""
+        return []
+
 
 class Federation(ABC):
     """The only way from the analyst to the sites' data."""

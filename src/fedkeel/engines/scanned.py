@@ -30,6 +30,8 @@ WORK_PER_CALL = 2e8  # multiply-adds: short enough for the progress bar and Ctrl
 def can_scan(engine: Engine) -> bool:
     if not isinstance(engine, CompiledEngine) or engine.sampled or engine.method.adaptive:
         return False
+    if not engine.method.scannable:
+        return False
     # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
     if (work := engine.method.local_work) and work.scheduled:
         return False

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from fedkeel.exchange.integers import Integers, is_integers
+
 SCALAR_BYTES = 8
 
 
@@ -27,10 +29,12 @@ class Ledger(NamedTuple):
 
 def payload_bytes(message: Any) -> int:
     """The size of the values in a message, without framing. A scalar or a fraction counts as 8 bytes."""
-    return sum(map(_leaf_bytes, jax.tree.leaves(message)))
+    return sum(map(_leaf_bytes, jax.tree.leaves(message, is_leaf=is_integers)))
 
 
 def _leaf_bytes(leaf: Any) -> int:
+    if isinstance(leaf, Integers):
+        return leaf.nbytes
     if isinstance(leaf, str):
         return len(leaf.encode())
     if isinstance(leaf, Counter):

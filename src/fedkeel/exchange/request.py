@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-from fedkeel.exchange.task import ClientFunction
+from fedkeel.exchange.task import ClientFunction, task_and_name
 
 
 class Purpose(enum.StrEnum):
@@ -25,3 +25,8 @@ class Request(NamedTuple):
     def remember(self) -> bool:
         """Whether it reads and changes the clients' memory."""
         return self.purpose is Purpose.ROUND
+
+    @property
+    def recall(self) -> bool:
+        """Whether it reads their memory."""
+        return self.remember or task_and_name(self.client)[0].recalls

@@ -17,6 +17,9 @@ class Task(Value):
 
     registry: ClassVar[dict[str, type[Task]]] = {}
 
+    recalls: ClassVar[bool] = False
+    """True if it reads the clients' memory even in an evaluation, which never changes it."""
+
     @property
     def built_in(self) -> bool:
         return type(self).__module__.startswith("fedkeel.")

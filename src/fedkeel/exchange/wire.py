@@ -7,6 +7,7 @@ tuples. It imports nothing but fedkeel's own modules.
 import contextlib
 import importlib
 import json
+import math
 import re
 import sys
 from collections import Counter
@@ -18,6 +19,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedkeel.errors import InputError
+from fedkeel.exchange.integers import Integers, pack, unpack
 from fedkeel.exchange.stable_names import kind_named, stable_name
 from fedkeel.exchange.task import Task
 from fedkeel.values import fields
@@ -47,6 +49,11 @@ def encode(value: Any, model: Vector | None = None) -> bytes:
             return node
         if isinstance(node, Fraction):
             return ["fraction", hex(node.numerator), hex(node.denominator)]
+        if isinstance(node, Integers):
+            whole = np.asarray(node.values)
+            # The sum of a site's hospitals may need more bits than each of them.
+            width = max(node.bits, int(np.maximum(whole, ~whole).max(initial=0)).bit_length() + 1)
+            return ["integers", node.bits, width, whole.shape, outline(pack(whole, width))]
         if isinstance(node, Vector):
             return ["vector", node.structure == _LEAF, [outline(leaf) for leaf in node.leaves]]
         if isinstance(node, Task):
@@ -90,6 +97,8 @@ def decode(data: bytes, model: Vector | None = None) -> Any:
                 return np.array([build(v) for v in values], dtype=object).reshape(shape)
             case ["fraction", numerator, denominator]:
                 return Fraction(int(numerator, 16), int(denominator, 16))
+            case ["integers", int(bits), int(width), shape, packed]:
+                return Integers(unpack(build(packed), width, math.prod(shape)).reshape(shape), bits)
             case ["vector", bare, leaves]:
                 return Vector(map(build, leaves), _LEAF if bare else structure(len(leaves)))
             case ["tree", leaves]:

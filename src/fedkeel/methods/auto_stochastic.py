@@ -72,6 +72,8 @@ class StochasticAuto(Method):
 
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
+    updates: ClassVar = ("change", "control_change")
+    vectors_down: ClassVar[int] = 2
 
     def client(
         self, site: Site, own: ClientMemory, x: Vector, control: Vector, pooled: Scale, pace: Pace
@@ -126,6 +128,9 @@ class StochasticAuto(Method):
     def memory(self, model: Vector) -> ClientMemory:
         zero = np.zeros((), np.promote_types(model.leaves[0].dtype, np.float32))
         return ClientMemory(model.zeros(), Scale(zero, zero))
+
+    def holding_back(self, own: ClientMemory, update: str, unsent: Vector) -> ClientMemory | None:
+        return own._replace(control=own.control - unsent) if update == "control_change" else None
 
     def start(self, clients: Clients, model: Vector) -> State:
         zero, first = model.zeros(), Average(model, jax.tree.leaves(clients.buffers), 0)

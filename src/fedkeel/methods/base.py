@@ -64,6 +64,13 @@ class State(NamedTuple):
     model: Vector
 
 
+class OwnModel(NamedTuple):
+    """A whole model, such as the one that a client would use."""
+
+    params: Vector
+    buffers: Tree
+
+
 class Method(Task):
     """A method: a frozen dataclass with the server function `round` and client functions `client*`.
 
@@ -81,6 +88,24 @@ class Method(Task):
 
     needs_every_client: ClassVar[bool] = False
     """True if no round can do without a client, as when pooled losses are compared."""
+
+    scannable: ClassVar[bool] = True
+    """False if `round` must run in Python, although its rule does not depend on values."""
+
+    robust: ClassVar[bool] = False
+    """True if `round` can take replies that are not finite."""
+
+    personal: ClassVar[bool] = False
+    """True if each client has a model of its own, which `own_model` gives."""
+
+    updates: ClassVar[tuple[str, ...] | None] = None
+    """The fields of its replies that may be compressed: vectors of which a part can follow in a later round.
+
+    None stands for every vector, and keeps a compressed run off the compiled engine.
+    """
+
+    vectors_down: ClassVar[int] = 1
+    """How many of the first vectors of its messages a client may know only roughly."""
 
     local_names: ClassVar[Mapping[str, str | None]] = {}
     """The method's own names for settings of `LocalWork`, as in `{"step": "lr"}`.
@@ -132,6 +157,18 @@ class Method(Task):
 
     def memory(self, model: Vector) -> Tree:
         """What each client remembers at first: a pytree whose shapes then stay the same."""
+        return None
+
+    def own_model(self, memory: Tree, common: OwnModel) -> OwnModel:
+        """The model of a client with this memory, given the server's."""
+        return common
+
+    def shared(self, model: Vector) -> Vector:
+        """The part of the model that travels."""
+        return model
+
+    def holding_back(self, memory: Tree, update: str, unsent: Vector) -> Tree:
+        """A client's memory once compression has left out `unsent`; None adds that to the next update."""
         return None
 
     def start(self, clients: Clients, model: Vector) -> Any:

@@ -4,7 +4,7 @@ K times, y ← y − η∇f_i(y), from y = x; then x ← x + mean(y_i − x). Fe
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
 from fedkeel.exchange.stable_names import saved_as
@@ -29,6 +29,8 @@ class State(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class FedAvg(LocalMethod):
     """Each client descends its own loss from the server's model, and the server takes their mean."""
+
+    updates: ClassVar = ("change",)
 
     def start(self, clients: Clients, model: Vector) -> State:
         return State(model, self.start_server(model))

@@ -8,7 +8,7 @@ a_i is the sum of the factors that client i's K gradients have in y_i − x, and
 """
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MEAN
@@ -35,6 +35,8 @@ class FedNova(LocalMethod):
     """
 
     mu: float | None = None
+
+    updates: ClassVar = ("change_per_step",)
 
     def start(self, clients: Clients, model: Vector) -> State:
         return State(model, self.start_server(model))

@@ -1,7 +1,7 @@
 """The centralised baselines: one step on the clients' mean gradient."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from fedkeel.exchange.reduce import MEAN
 from fedkeel.methods.base import Clients, Method, Observed, State
@@ -20,6 +20,8 @@ class GradientDescent(Method):
 
     step: float
     batch_size: int | None = None
+
+    updates: ClassVar = ("gradient",)
 
     def __post_init__(self) -> None:
         check_number("step", self.step)

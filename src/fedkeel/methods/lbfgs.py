@@ -41,6 +41,7 @@ class LBFGS(Method):
     rational: ClassVar[bool] = False
     brief: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
+    updates: ClassVar = ()
 
     def __post_init__(self) -> None:
         check_count("pairs", self.pairs)

@@ -58,6 +58,7 @@ class Newton(Method):
 
     adaptive: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
+    updates: ClassVar = ()
 
     def __post_init__(
         self, no_minimum: Callable[[np.ndarray, np.ndarray], bool] | None, steer: Steer | None

@@ -3,10 +3,13 @@
 (3) K times, y ← y − η(∇f_i(y) − c_i + c), from y = x.
 (4) c_i⁺ = ∇f_i(x) in Option I, and the mean gradient along the path, c_i − c + (x − y)/(Kη), in Option II.
 (5) x ← x + η_g · mean(y_i − x) and c ← c + Σ p_i (c_i⁺ − c_i), both over the clients present.
+
+With K plain steps at every client, Option II's c_i⁺ − c_i follows from y_i − x, so it is not sent (Huang et
+al., 2024).
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import MEAN, SUM
@@ -24,6 +27,7 @@ class Reply(NamedTuple):
     square: Annotated[Scalar, MEAN] = None
     control_change: Annotated[Vector | None, SUM] = None  # Σ p_i, so c stays the mean over all clients
     squares: Annotated[Squares | None, MEAN] = None  # of the control's change, for the secants
+    share: Annotated[Scalar, SUM] = None  # of the clients present, in place of the control's change
 
 
 @saved_as("scaffold.State")
@@ -48,8 +52,25 @@ class Scaffold(LocalMethod):
     controls: str = "path"
     control_batch_size: int | None = None
 
+    updates: ClassVar = ("change", "control_change")
+
+    @property
+    def vectors_down(self) -> int:  # type: ignore[override]
+        """The server can work out the controls' change only if it knows the very c that clients used."""
+        return 1 if self.sends_one_vector else 2
+
+    @property
+    def sends_one_vector(self) -> bool:
+        others = self.local_epochs, self.momentum, self.weight_decay, self.clip
+        plain = self.local_optimizer in (None, "sgd") and all(setting is None for setting in others)
+        return self.controls == "path" and plain
+
     def memory(self, model: Vector) -> Vector:
         return model.zeros()
+
+    def holding_back(self, own: Vector, update: str, unsent: Vector) -> Vector | None:
+        """A control follows what was sent, so that c stays the mean of the c_i."""
+        return own - unsent if update == "control_change" else None
 
     def start(self, clients: Clients, model: Vector) -> State:
         lagged = self.controls == "lagged"
@@ -64,7 +85,10 @@ class Scaffold(LocalMethod):
         if self.controls == "lagged":  # (4), Option I
             reply, own = self.client_control(site, own, x, unit)
         elif path.mean_gradient is not None:  # (4), Option II
-            reply, own = Reply(control_change=path.mean_gradient - own), path.mean_gradient
+            reply = (
+                Reply(share=1) if self.sends_one_vector else Reply(control_change=path.mean_gradient - own)
+            )
+            own = path.mean_gradient
         change = path.end - x
         return reply._replace(change=change, square=change.square()), own
 
@@ -82,6 +106,9 @@ class Scaffold(LocalMethod):
             reply = clients.exchange(self.client, x, control + refresh.control_change, step)
         else:
             refresh = reply = clients.exchange(self.client, x, control, step, unit)
+        if reply.share is not None:
+            eta: Scalar = self.step if step is None else step
+            refresh = Reply(control_change=-reply.share * (control + reply.change / (self.local_steps * eta)))
         model, optimizer = self.move_server(x, reply.change, state.optimizer)  # (5)
         after = State(model, control + refresh.control_change, x, optimizer)
         return after, self._observe(clients, state, reply, refresh)

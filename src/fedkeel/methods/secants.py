@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 from fedkeel.exchange.reduce import MEAN
 from fedkeel.exchange.task import Task
 from fedkeel.methods.base import Clients, Method, Observed
-from fedkeel.methods.local_work import LocalWork
 from fedkeel.methods.site import Site
+from fedkeel.methods.wrapper import Wrapper
 from fedkeel.vector import Scalar, Tree, Vector, maximum, quotient, ratio, scalar_for, sqrt
 
 POWER = 4
@@ -69,29 +69,12 @@ class Probe(Task):
 
 
 @dataclass(frozen=True)
-class WithSecants(Method):
+class WithSecants(Wrapper):
     """Any method, followed in each round by an exchange that measures the secants along the server's move."""
 
-    method: Method
-
     @property
-    def adaptive(self) -> bool:  # type: ignore[override]
-        return self.method.adaptive
-
-    @property
-    def unwrapped(self) -> Method:
-        return self.method
-
-    @property
-    def local_work(self) -> LocalWork | None:
-        return self.method.local_work
-
-    @property
-    def built_in(self) -> bool:
-        return self.method.built_in
-
-    def memory(self, model: Vector) -> Tree:
-        return self.method.memory(model)
+    def scannable(self) -> bool:  # type: ignore[override]
+        return self.method.scannable
 
     def start(self, clients: Clients, model: Vector) -> Any:
         return self.method.start(clients, model)

@@ -53,6 +53,7 @@ class ClientSelection(LocalMethod):
 
     needs_every_client: ClassVar[bool] = True
     selects_client: ClassVar[bool] = True
+    updates: ClassVar = ("change",)
 
     def memory(self, model: Vector) -> Vector:
         return model.zeros()

@@ -93,6 +93,8 @@ class TriggeredScaffold(Method):
 
     adaptive: ClassVar[bool] = True
     needs_every_client: ClassVar[bool] = True
+    updates: ClassVar = ("change",)
+    vectors_down: ClassVar[int] = 0  # the guard judges the loss at the very trial
 
     def client(
         self, site: Site, own: Control, x: Vector, shared: Vector, step: Scalar, staleness: Scalar

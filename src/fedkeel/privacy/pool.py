@@ -121,8 +121,10 @@ class SecurePool(Pool):
 
     def release(self, reply: Any, flaw: Flaw | None, steps: list[int] | None) -> Pooling[None]:
         """Add `reply` to the sum that the analyst reads, and again for as long as the steps do not suit."""
+        addends = sum(map(len, self.hospitals.values()))
         while True:
-            sent = yield from self._send(Masked(self._masked(to_share(reply, steps=steps, flaw=flaw))))
+            share = to_share(reply, steps=steps, flaw=flaw, addends=addends)
+            sent = yield from self._send(Masked(self._masked(share).narrowed()))
             if steps is None or sent.steps is None:
                 raise Declined("it has answered this request already")
             steps = sent.steps

@@ -1,7 +1,8 @@
 """A site's part of a sum as words, and the total from the sum of all sites' words.
 
 A table's numbers are exact to 2⁻¹²⁸. A model's arrays take one word of their own width for each value, on a
-step that the analyst chooses for each array from the sum of the sites' largest values.
+step that the analyst chooses for each array from the sum of the sites' largest values. Compressed
+values are whole numbers already, and take their own bits and those that the sum can carry over.
 """
 
 import enum
@@ -15,8 +16,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedkeel.exchange.integers import Integers, is_integers, wrapped
 from fedkeel.privacy import counts, words
-from fedkeel.vector import is_finite
+from fedkeel.vector import Array, is_finite
 
 FIRST_CELLS = 256
 LEAST_STEPPED = 32
@@ -41,15 +43,16 @@ class Garbled(Exception):
 class Slot(NamedTuple):
     """How one leaf of a reply is held. It is the same at every site."""
 
-    kind: str  # wide, exact, counts or stepped
+    kind: str  # wide, exact, narrow, counts or stepped
     shape: tuple[int, ...]
     dtype: str = ""  # empty where the total is a whole number or a float64, as the sites' values decide
+    bits: tuple[int, int] = (0, 0)  # of a narrow value, and of its word
 
 
 class Share(NamedTuple):
     template: Any
     """The reply, with a `Slot` for each leaf."""
-    words: list[np.ndarray]
+    words: list[Array]
 
     @property
     def slots(self) -> list[Slot]:
@@ -57,6 +60,13 @@ class Share(NamedTuple):
 
     def plus(self, other: "Share") -> "Share":
         return self._replace(words=list(map(words.add, self.words, other.words)))
+
+    def narrowed(self) -> "Share":
+        """Without the bits that no total reaches. Those that are left stay masked, and still cancel."""
+        sent = list(self.words)
+        for place, slot in enumerate((slot for slot in self.slots if slot.kind == "narrow"), start=3):
+            sent[place] = Integers(wrapped(sent[place], slot.bits[1]), slot.bits[1])
+        return self._replace(words=sent)
 
 
 class Total(NamedTuple):
@@ -68,11 +78,21 @@ class Total(NamedTuple):
 
 
 def to_share(
-    reply: Any, *, steps: Sequence[int] | None = None, cells: int = FIRST_CELLS, flaw: Flaw | None = None
+    reply: Any,
+    *,
+    steps: Sequence[int] | None = None,
+    cells: int = FIRST_CELLS,
+    flaw: Flaw | None = None,
+    addends: int = 1,
 ) -> Share:
-    """Without `steps` all is exact. With too few of them, only the arrays' sizes are added."""
-    template = jax.tree.map(lambda leaf: _slot(leaf, steps is not None, cells), reply)
-    held = list(zip(Share(template, []).slots, jax.tree.leaves(reply), strict=True))
+    """Without `steps` all is exact. With too few of them, only the arrays' sizes are added.
+
+    `addends` counts the hospitals in the whole sum.
+    """
+    template = jax.tree.map(
+        lambda leaf: _slot(leaf, steps is not None, cells, addends), reply, is_leaf=is_integers
+    )
+    held = list(zip(Share(template, []).slots, jax.tree.leaves(reply, is_leaf=is_integers), strict=True))
 
     def of_kind(kind: str) -> list[Any]:
         return [leaf for slot, leaf in held if slot.kind == kind]
@@ -87,6 +107,7 @@ def to_share(
     if flaw:
         wide, exact = np.zeros_like(wide), [0] * len(exact)
     parts = [words.from_floats(wide), words.from_fractions(map(Fraction, exact))]
+    parts += [np.ravel(leaf.values).astype(np.uint32) for leaf in of_kind("narrow")]
     parts += [counts.to_table(leaf, cells).ravel() for leaf in of_kind("counts")]
     if steps is not None and len(steps) == len(arrays):
         parts += map(_on_step, arrays, steps)
@@ -114,10 +135,12 @@ def from_share(total: Share, steps: Sequence[int] = ()) -> Total:
     best = [_best_step(size, slot) for size, slot in zip(sizes, slots["stepped"], strict=True)]
     if len(steps) != len(best) or not all(map(_suits, steps, best, sizes)):
         return Total(None, None, best)
+    narrow, others = others[: len(slots["narrow"])], others[len(slots["narrow"]) :]
     tables, arrays = others[: len(slots["counts"])], others[len(slots["counts"]) :]
     leaves: dict[str, Iterator[Any]] = {
         "wide": map(_number, numbers, inexact, slots["wide"]),
         "exact": _fractions(words.to_fractions(exact), slots["exact"]),
+        "narrow": map(_integers, narrow, slots["narrow"]),
         "counts": (counts.from_table(table.reshape(-1, 1 + counts.WORDS)) for table in tables),
         "stepped": map(_off_step, arrays, steps, slots["stepped"]),
     }
@@ -127,14 +150,16 @@ def from_share(total: Share, steps: Sequence[int] = ()) -> Total:
     )
 
 
-_KINDS = ("wide", "exact", "counts", "stepped")
+_KINDS = ("wide", "exact", "narrow", "counts", "stepped")
 
 
 def _is_slot(node: Any) -> bool:
     return isinstance(node, Slot)
 
 
-def _slot(leaf: Any, stepped: bool, cells: int) -> Slot:
+def _slot(leaf: Any, stepped: bool, cells: int, addends: int) -> Slot:
+    if isinstance(leaf, Integers):
+        return Slot("narrow", leaf.shape, bits=(leaf.bits, leaf.bits + (addends - 1).bit_length()))
     if isinstance(leaf, Counter):
         return Slot("counts", (cells,))
     array = np.asarray(leaf)
@@ -152,6 +177,10 @@ def _fit(values: Any, limbs: int) -> bool:
 
 def _number(values: np.ndarray, inexact: float, slot: Slot) -> Any:
     return values.astype(slot.dtype or (float if inexact else np.int64)).reshape(slot.shape)[()]
+
+
+def _integers(total: Integers, slot: Slot) -> Integers:
+    return Integers(wrapped(total.values, total.bits).reshape(slot.shape), slot.bits[0])
 
 
 def _fractions(values: list[Fraction], slots: Iterable[Slot]) -> Iterator[Any]:

@@ -9,6 +9,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from fedkeel.exchange.integers import Integers
+from fedkeel.vector import Array
+
 LIMB_BITS = 32
 WIDE_LIMBS = 8
 """128 bits on each side of the point, which hold a table's sums at any sensible unit."""
@@ -29,7 +32,9 @@ def carried(limbs: np.ndarray) -> np.ndarray:
     return limbs.astype(np.uint32)
 
 
-def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def add(a: Array, b: Array) -> Array:
+    if isinstance(a, Integers):
+        return Integers(a.values + b.values, a.bits)
     return a + b if a.ndim == 1 else carried(a.astype(np.int64) + b)
 
 

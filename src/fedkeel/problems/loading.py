@@ -8,8 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from fedkeel.errors import InputError
 from fedkeel.problems.problem import Problem
 
@@ -44,26 +42,11 @@ def load_problem(target: str, files: Sequence[str | PathLike[str]] = ()) -> tupl
 
 def site_problem(target: str, path: str | PathLike[str]) -> Problem:
     """The one-client problem of a real site's file."""
-    problem, _ = load_problem(target, [path])
+    problem, held_out = load_problem(target, [path])
     if len(problem) != 1:
         raise InputError(f"{target} must make one client of each file, but made {len(problem)} of {path}")
+    problem.held_out = held_out
     return problem
-
-
-def leaf_names(problem: Problem) -> list[str]:
-    """A dotted name for each array of the parameters, and then for each of the buffers."""
-
-    def names(tree: Any, prefix: str = "") -> list[str]:
-        paths = (path for path, _ in jax.tree.leaves_with_path(tree))
-        return [
-            prefix + (jax.tree_util.keystr(path, simple=True, separator=".") or "values") for path in paths
-        ]
-
-    trained, buffers = names(problem.start.tree), names(problem.buffers)
-    listed = trained + (buffers if set(trained).isdisjoint(buffers) else names(problem.buffers, "buffers."))
-    if len(set(listed)) < len(listed):
-        raise InputError("two of the model's arrays have the same dotted name; rename keys that hold a dot")
-    return listed
 
 
 def _function(target: str) -> Callable[..., Any]:

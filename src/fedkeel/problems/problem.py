@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, cast
 
 import jax
@@ -19,6 +20,7 @@ from fedkeel.problems.jax_divisors import JaxDivisors
 from fedkeel.problems.jax_loss import JaxLoss
 from fedkeel.problems.jax_state import StatefulLoss, checked_buffers
 from fedkeel.problems.keywords import wanted
+from fedkeel.problems.names import leaf_names, matching
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.pinned import Pinned
 from fedkeel.problems.trial import telling_rows
@@ -39,10 +41,21 @@ class Problem:
             then returns `(loss, new_buffers)`.
         couples_rows: True if the loss is not a mean over rows, as a contrastive one is not. Batches are then
             never padded or split.
+        personal: patterns of dotted names, such as "head.*", for the parameters and buffers that stay with
+            each client.
     """
 
     buffers: Any = None
     """What a model holds besides its trainable parameters. No method sees it."""
+
+    personal: tuple[bool, ...] = ()
+    """For each array of the parameters and then of the buffers, whether it stays with each client."""
+
+    held_out: Mapping[str, Any] = MappingProxyType({})
+    """At a real site, the held-out keywords of `fk.run` that its own function gave."""
+
+    site_scores: tuple[str, ...] = ()
+    """At the analyst, the held-out scores that every real site offers."""
 
     constants = ""
     """A digest of the numbers in a JAX loss, since a small penalty may not show in its value."""
@@ -70,6 +83,7 @@ class Problem:
         *,
         buffers: Any = None,
         couples_rows: bool = False,
+        personal: Iterable[str] | None = None,
     ) -> None:
         self.names, self.clients = named(clients)
         self.start = arrays.model(params, "params")
@@ -84,6 +98,7 @@ class Problem:
             else:
                 loss = JaxLoss.checked(loss, self.start, self.clients[0], couples_rows)
         self.objective = loss
+        self.keep_personal(personal)
         self.rows = np.array([loss.count_rows(*pair) for pair in zip(self.names, self.clients, strict=True)])
         if not self.rows.all():
             raise InputError(f"client {self.names[self.rows.argmin()]} has no rows; leave it out")
@@ -111,6 +126,15 @@ class Problem:
     def simulated(self) -> bool:
         """Whether the rows are in this process, so that a trial run costs the sites nothing."""
         return self.connect is None
+
+    @property
+    def array_names(self) -> list[str]:
+        """A dotted name for each array of the parameters, and then for each of the buffers."""
+        return leaf_names(self.start.tree, self.buffers)
+
+    @property
+    def has_module(self) -> bool:
+        return type(self).trained is not Problem.trained
 
     @property
     def exact(self) -> bool:
@@ -172,6 +196,11 @@ class Problem:
         vars(self).pop("weights", None)
         if not weighted and (totals != self.rows).any():
             self.sizes, self._sized_by_loss = totals, True
+
+    def keep_personal(self, patterns: Iterable[str] | None) -> None:
+        """Let the arrays that these patterns name stay with each client, beside any that do already."""
+        if patterns is not None and any(named := matching(patterns, self.array_names)):
+            self.personal = tuple(map(any, zip(named, self.personal or named, strict=True)))
 
     def count_every_row(self) -> None:
         """Called where all rows will be read in any case, so that no client's weight rests on a sample."""

@@ -27,6 +27,7 @@ from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.request import Request
 from fedkeel.exchange.task import task_and_name
 from fedkeel.methods.base import Method
+from fedkeel.methods.wrapper import Relay
 from fedkeel.problems.arrays import digest
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
@@ -62,6 +63,7 @@ class RemoteProblem(Problem):
     ) -> None:
         self.sites, self.recipe = sites, recipe
         self.start, self.buffers, self.about = start, buffers or None, about
+        self.personal = tuple(about["personal"]) if about else ()
         shares: dict[tuple[str, str], tuple[int, float]] = {}
         for group, size in totals:
             homes = [(site, hospital) for site in group for hospital in sites.hospitals[site]]
@@ -81,6 +83,10 @@ class RemoteProblem(Problem):
     @property
     def clients(self) -> NoReturn:  # type: ignore[override]
         raise InputError("this needs the sites' rows in one process, and real sites keep theirs")
+
+    @property
+    def array_names(self) -> list[str]:
+        return self.about["arrays"] if self.about else super().array_names
 
     def fingerprint(self) -> str:
         seals = [self.sites.session.seals[site] for site, _ in self.homes]
@@ -147,12 +153,14 @@ class RemoteEngine(Engine):
     def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         task, name = task_and_name(request.client)
         # Anything but the history's loss that is said of "all clients" must come from all of them.
-        quorum = self.quorum if self.round > 0 and (request.remember or task == Evaluation()) else None
+        quorum = self.quorum if self.round > 0 and (request.recall or task == Evaluation()) else None
         asked: dict[str, dict[str, int]] = {}
         for index in cohort.tolist():
             site, hospital = self.problem.homes[index]
             if quorum is None or site not in self.absent:
                 asked.setdefault(site, {})[hospital] = index
+        while isinstance(task, Relay):
+            name, task = task.name, task.task
         kind = f"{type(task).__name__}.{name}"
         answers = self._answers(request, asked, quorum and min(quorum, len(asked)), kind)
         if answers.steps is not None:
@@ -178,7 +186,7 @@ class RemoteEngine(Engine):
     ) -> Answers:
         """Those that are missing are taken out of `asked`. A secure sum is repeated without their groups."""
         problem, sites = self.problem, self.sites
-        remember = request.remember and self.remembers
+        remember = request.recall and self.remembers
         buffers, method = jax.tree.leaves(self.buffers), self.method if remember else None
         work = Work(*task_and_name(request.client), request.message, request.key, buffers, method)
         encoded = np.frombuffer(wire.encode(work, problem.start), np.uint8)
@@ -228,7 +236,8 @@ class RemoteEngine(Engine):
         for vector in jax.tree.leaves(partial.total, is_leaf=lambda node: isinstance(node, Vector)):
             if isinstance(vector, Vector):  # leading axes stack several
                 for leaf, like in zip(vector.leaves, self.problem.start.leaves, strict=True):
-                    require(np.shape(leaf)[np.ndim(leaf) - like.ndim :] == like.shape)
+                    stays = bool(self.problem.personal) and not np.size(leaf)
+                    require(stays or np.shape(leaf)[np.ndim(leaf) - like.ndim :] == like.shape)
         return reply_form(partial.total, each), tree_form(partial.buffers), tree_form(partial.share)
 
     def _checked(self, partial: PartialSum, indices: dict[str, int], flaw: str) -> PartialSum:

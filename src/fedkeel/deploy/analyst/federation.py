@@ -20,6 +20,7 @@ from fedkeel.deploy.analyst.sites import Answers, Sites, every
 from fedkeel.deploy.building import AskForm, AskSize, AskStart
 from fedkeel.deploy.credentials import Pass
 from fedkeel.deploy.protocol import Call, Farewell, Work
+from fedkeel.deploy.training import OwnModel
 from fedkeel.engines.federation import Federation, Recipe
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange import wire
@@ -142,7 +143,9 @@ class RemoteFederation(Federation):
         self.shown_apart += bool(not_summed(replies[0]))
         return functools.reduce(merge, replies), answers.cost
 
-    def problem(self, recipe: Recipe) -> RemoteProblem:
+    def problem(self, recipe: Recipe | None = None) -> RemoteProblem:
+        """Without a recipe, the model that the sites joined with, to pass to `fk.run`."""
+        recipe = recipe or OwnModel()
         stand_in = recipe.stand_in()
         # Only a table's guard needs the sites that are left out.
         sites = [site for site in self.sites.names if stand_in is not None or site not in self.excluded]
@@ -155,13 +158,16 @@ class RemoteFederation(Federation):
             return RemoteProblem(self.sites, recipe, parts, stand_in.start, [])
         forms = self._charged(AskForm(recipe), sites).clear
         first = sites[0]
-        if odd := [site for site in sites if _first(forms[site]) != _first(forms[first])]:
+        if odd := [site for site in sites if _first(forms[site])[:2] != _first(forms[first])[:2]]:
             cause = f"its model has other parameters, or other frozen weights, than that of {first}"
             raise Absent(dict.fromkeys(odd, cause), "Start every site with the same model.")
         start = self._charged(AskStart(recipe), sites, only=first).clear[first]
-        return RemoteProblem(
+        problem = RemoteProblem(
             self.sites, recipe, parts, start.model[0], start.buffers[0], forms[first].about[0]
         )
+        offers = [offer for site in sites for offer in forms[site].scores]
+        problem.site_scores = tuple(name for name in offers[0] if all(name in offer for offer in offers))
+        return problem
 
     def _charged(self, task: Any, sites: Sequence[str], **terms: Any) -> Answers:
         answers = self._answers(Request(task.client, ()), sites, **terms)

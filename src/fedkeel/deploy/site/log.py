@@ -12,6 +12,7 @@ import numpy as np
 
 from fedkeel.deploy.protocol import Envelope, printable
 from fedkeel.engines.federation import Recipe
+from fedkeel.exchange.integers import Integers
 from fedkeel.exchange.task import Task
 from fedkeel.values import fields
 from fedkeel.vector import Vector
@@ -58,6 +59,8 @@ def shown(value: Any) -> str:
         return _call(value, [(field.name, getattr(value, field.name)) for field in fields(value)])
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _call(value, list(zip(value._fields, value, strict=True)))
+    if isinstance(value, Integers):
+        return shown(value.values)
     if isinstance(value, Vector):
         return ", ".join(map(shown, value.leaves))
     if isinstance(value, np.ndarray | np.generic | jax.Array):

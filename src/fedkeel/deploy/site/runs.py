@@ -1,6 +1,8 @@
 """A site's part in a run: the eager engine's code, on the site's own problem and remembered state."""
 
 import functools
+import logging
+import operator
 import pkgutil
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,22 +10,35 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fedkeel import storage
+from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.protocol import Envelope, Run, Work, version_name
 from fedkeel.deploy.site.data import SiteData
 from fedkeel.deploy.site.memory import MemoryStore
+from fedkeel.driver.weights import weights_file
 from fedkeel.engines.choice import ENGINES, in_floats
 from fedkeel.engines.eager import Answer, collect, serve
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import PartialSum
+from fedkeel.engines.evaluation import OnOwnModel
 from fedkeel.engines.federation import Recipe
 from fedkeel.exchange import wire
 from fedkeel.exchange.reduce import not_summed
 from fedkeel.exchange.request import Request
+from fedkeel.exchange.task import Task
+from fedkeel.methods.base import OwnModel
+from fedkeel.methods.compression.release import Release
+from fedkeel.methods.personal import WithOwn
 from fedkeel.methods.site import Batches, Path
+from fedkeel.methods.wrapper import Relay
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector, on_host
+
+MODELS = "models"
+
+log = logging.getLogger("fedkeel")
 
 
 class Served(NamedTuple):
@@ -63,11 +78,17 @@ class Runs:
             index: np.float64(self._problems[name].sizes[0] if name in self._problems else 0) / run.total_size
             for name, index in asked.items()
         }
+        _check_personal(self._any, work.task)
         sites: dict[str, Any] = {}
         proposed: dict[str, Any] = {}
         with jax.enable_x64(self._any.double), np.errstate(all="ignore"):
             partial = collect(self._answers(run, work, guard, asked, weights, sites, proposed), weights)  # type: ignore[arg-type]
-        if (memory := run.memory) is not None:
+        for name, site in sites.items():
+            if site.kept is not None:
+                self._save(
+                    site.kept, self._problems[name], f"{file_name(name)}-{request.session}-{request.number}"
+                )
+        if (memory := run.memory) is not None and not work.task.recalls:
             version = version_name(request.session, request.number)
             self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), self._any.start))
             self.memory_store.keep_only(memory.run, memory.keep, request.session, request.number)
@@ -105,11 +126,29 @@ class Runs:
             # A hospital without rows has worked on made-up ones, only to learn the form of a reply.
             yield index, answer if name in self._problems else jax.tree.map(np.zeros_like, answer)
 
+    def _save(self, model: OwnModel, problem: Problem, name: str) -> None:
+        path = self.data.folder / MODELS / f"{name}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        storage.write(path, weights_file(problem, model.params.tree, model.buffers), private=True)
+        log.info("this site's own model is saved as %s", path)
+
     def _recall(self, run: Any, version: str) -> dict[str, Any]:
         try:
             return wire.decode(self.memory_store.read(run.memory.run, version), self._any.start)
         except (FileNotFoundError, wire.WireError):
             raise Declined("it has lost its memory of this run, which must start afresh") from None
+
+
+def _check_personal(problem: Problem, task: Task) -> None:
+    """Where the operator keeps some arrays here, only the tasks that are known to leave them out may run."""
+    if not problem.personal or isinstance(task, OnOwnModel):
+        return
+    task = task.task if isinstance(task, Release) else task
+    kept = (
+        task.params + task.buffers if isinstance(task, WithOwn) and not isinstance(task.task, Relay) else ()
+    )
+    if len(kept) != len(problem.personal) or any(map(operator.gt, problem.personal, kept)):
+        raise Declined("the request would send arrays that its model keeps as personal")
 
 
 @functools.cache
@@ -120,6 +159,8 @@ def _watched_site(engine: str) -> Any:
     class WatchedSite(base):  # type: ignore[valid-type, misc]
         told_apart = False
         """Whether the method has looked at which site this is, and so may reply for that one alone."""
+        kept: OwnModel | None = None
+        """The model that it is to save for its own operator."""
 
         @property
         def index(self) -> int:
@@ -140,9 +181,9 @@ def _watched_site(engine: str) -> Any:
                 self.guard.check_batch(batches.size, self.problem.start.size)
             return super().batch_rows(batches)
 
-        def evaluate(self, quantity: str, *vectors: Vector, batch_size: int | None = None) -> Any:
+        def evaluate(self, quantity: str, *vectors: Vector, **rows: Any) -> Any:
             self._note(vectors[0])
-            return super().evaluate(quantity, *vectors, batch_size=batch_size)
+            return super().evaluate(quantity, *vectors, **rows)
 
         def descend(self, x: Vector, *arguments: Any, **terms: Any) -> Path:
             self._note(x)

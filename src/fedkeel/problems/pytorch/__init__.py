@@ -1,7 +1,7 @@
 """PyTorch modules as problems. Only this file can be imported without PyTorch."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedkeel.problems.problem import Problem
@@ -15,6 +15,7 @@ def from_torch(
     *,
     device: Any = None,
     compile: bool = True,
+    personal: Iterable[str] | None = None,
 ) -> Problem:
     """Train a copy of `module` across clients. `result.module` is the trained copy.
 
@@ -27,6 +28,8 @@ def from_torch(
         device: where PyTorch computes; by default, where the module is.
         compile: run a small module of plain layers on the compiled engine, if it is seen to give
             PyTorch's own loss and gradient there. With False, PyTorch computes everything.
+        personal: patterns of names in the `state_dict`, such as "head.*", for the parameters and buffers
+            that stay with each client. `result.module_for(client)` is then that client's whole model.
     """
     if importlib.util.find_spec("torch") is None:
         raise ImportError(
@@ -34,4 +37,6 @@ def from_torch(
         )
     from fedkeel.problems.pytorch.problem import TorchProblem
 
-    return TorchProblem(module, loss, clients, weights, device, compile)
+    problem = TorchProblem(module, loss, clients, weights, device, compile)
+    problem.keep_personal(personal)
+    return problem

@@ -45,7 +45,7 @@ def add_run(page: Page, result: Result, diagnostics: bool = True) -> None:
     """Convergence and diagnostics, if the run took a round."""
     if not result.rounds:
         return
-    page.heading("Convergence", f"{result.method.label}. {result.message}")
+    page.heading("Convergence", f"{result.label}. {result.message}")
     caption = "This run alone, against communication and against computation in single rows' gradients."
     if (result.history["loss"].abs() > LARGEST).any():
         caption += f" Values beyond {LARGEST:g} are not drawn."
@@ -67,9 +67,7 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
     if rows and result.status != "diverged":
         scores = ", ".join(f"{name} {cell(last[f'{rows[-1]}_{name}'])}" for name in names[::-1])
         verdict = f"After {result.ledger.exchanges:,} exchanges: {rows[-1]} {scores}. {verdict}"
-    page = Page(
-        "Training run", result.method.label, verdict, "bad" if result.status == "diverged" else "neutral"
-    )
+    page = Page("Training run", result.label, verdict, "bad" if result.status == "diverged" else "neutral")
     sizes = {"Sites": len(problem), "Rows": int(problem.rows.sum()), "Parameters": problem.start.size}
     page.facts({**sizes, "Rounds": result.rounds, "Pooled loss": last["loss"], **bill(result.ledger)})
 
