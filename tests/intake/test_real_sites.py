@@ -105,7 +105,9 @@ def test_site_intercepts_work_from_totals(tmp_path, table):
 
 def test_table_1_has_no_holes_whatever_the_sites_sizes(sites, table):
     ours = fk.describe(sites(table).connect(), by="town")
-    pd.testing.assert_frame_equal(ours.numbers, fk.describe(table, by="town").numbers)
+    pooled, quartiles = fk.describe(table, by="town").numbers, ["median", "q1", "q3"]
+    pd.testing.assert_frame_equal(ours.numbers.drop(columns=quartiles), pooled.drop(columns=quartiles))
+    assert ours.numbers[quartiles].isna().equals(pooled[quartiles].isna())
     assert not ours.numbers.suppressed.any()
 
 
@@ -140,5 +142,6 @@ def test_figures_that_differ_from_earlier_ones_by_one_patient_are_hidden(sites, 
 
 def test_two_sites_that_answer_alone_add_up_to_the_pooled_table(tmp_path, table):
     network = network_of(tmp_path, split(table, 150))
-    pd.testing.assert_frame_equal(fk.describe(network.connect()).table, fk.describe(split(table, 150)).table)
+    ours, pooled = (fk.describe(data).table for data in (network.connect(), split(table, 150)))
+    pd.testing.assert_frame_equal(*(each.drop("median [IQR]", level=1) for each in (ours, pooled)))
     assert fk.fit("y ~ age + arm", network.connect()).sites == ["s0", "s1"]

@@ -118,8 +118,8 @@ def test_the_calibration_has_no_dot_for_a_few_rows():
     x = np.r_[np.tile([-0.2, 0.2], 60), 4]  # the last row is alone in the highest tenth of risk
     y = np.r_[np.tile([0, 1, 0, 1, 1, 0], 20), 1]
     fit = fk.fit("y ~ x", pd.DataFrame({"x": x, "y": y, "s": np.arange(121) // 61}), site="s", validate=True)
-    assert fit.validation.calibration["rows"].iloc[-1] == 1
-    assert report.plot_validation(fit).axes[-1].collections[0].get_offsets()[:, 0].max() < 0.9
+    assert fit.validation.calibration["rows"].min() >= 10
+    assert report.plot_calibration(fit).axes[0].lines[1].get_xdata().max() < 0.9
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_validation_scores_each_site_by_the_fit_without_it():
         )
         assert tuple(validation.by_site.loc[site, ["auc", "brier", "predicted"]]) == pytest.approx(expected)
     assert validation.overall["brier"] == pytest.approx(brier_score_loss(table["binomial"], table["risk"]))
-    tenths = table.groupby(np.floor(table["risk"] * 10))[["risk", "binomial"]].mean()
+    tenths = table.groupby(table["risk"].rank().sub(1) // 40)[["risk", "binomial"]].mean()
     np.testing.assert_allclose(validation.calibration[["predicted", "observed"]], tenths)
 
 

@@ -45,7 +45,7 @@ def test_own_estimates_come_from_the_hospitals_that_can_be_shown_apart(tmp_path,
     there = fk.fit(FORMULA, network_of(tmp_path, tables, limits=OWN_FIGURES).connect(), by_site=True).by_site
     here, shown = fk.fit(FORMULA, tables, by_site=True).by_site, there["site"] >= f"h{hidden}"
     np.testing.assert_allclose(there[shown][["rows", "estimate"]], here[shown][["rows", "estimate"]])
-    assert set(there[~shown]["note"]) == {"too small to be shown apart"}
+    assert set(there[~shown]["note"]) == {"too few rows in a cell"}
     assert there[~shown]["rows"].isna().all()
 
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "train": ("fedkeel.cli.train:train", "Train a PyTorch or JAX model across clients."),
     "predict": ("fedkeel.cli.predict:predict", "Add a saved model's predictions to the rows of a file."),
     "contrast": ("fedkeel.cli.contrast:contrast", "Compare two kinds of patient under a saved model."),
+    "validate": ("fedkeel.cli.validate:validate", "Score a saved model at other sites."),
     "stability": ("fedkeel.cli.stability:stability", "Say whether a method's settings are stable."),
     "demo": ("fedkeel.cli.demo:demo", "See drift, instability and a fit across synthetic hospitals."),
     "describe": ("fedkeel.cli.describe:describe", "Print a baseline table by site or by any column."),

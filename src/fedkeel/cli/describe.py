@@ -36,13 +36,14 @@ def describe(
         json: Print one JSON object with the table's numbers.
     """
     from fedkeel.tables.describe import describe_study
-    from fedkeel.tables.foresight import foresee_describe
 
     study = table.study()
     if out is not None and out.exists() and any(file.exists() and out.samefile(file) for file in files):
         raise InputError(f"--out {out} is one of the sites' tables; choose another file")
     with deploy.open(files, table, study) as federation:
         if deploy.dry_run:
+            from fedkeel.tables.foresight import foresee_describe
+
             foreseen = foresee_describe(federation, study, by, variables, suppress_below)
             return report_dry_run(federation, study, foreseen, json)
         baseline = describe_study(federation, study, by, variables, suppress_below)

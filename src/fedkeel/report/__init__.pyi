@@ -2,13 +2,13 @@ from .pages.comparison import comparison_report as comparison_report
 from .pages.fit import fit_report as fit_report
 from .pages.run import run_report as run_report
 from .pages.stability import stability_report as stability_report
+from .pages.validation import validation_report as validation_report
 from .plots.comparison import plot_comparison as plot_comparison
 from .plots.comparison import plot_grid as plot_grid
 from .plots.estimates import plot_balance as plot_balance
 from .plots.estimates import plot_coefficients as plot_coefficients
 from .plots.estimates import plot_curves as plot_curves
 from .plots.example import plot_two_clients as plot_two_clients
-from .plots.fit import plot_validation as plot_validation
 from .plots.forest import plot_forest as plot_forest
 from .plots.partition import plot_partition as plot_partition
 from .plots.run import plot_convergence as plot_convergence
@@ -19,3 +19,5 @@ from .plots.stability import plot_floor as plot_floor
 from .plots.stability import plot_modes as plot_modes
 from .plots.stability import plot_stability_map as plot_stability_map
 from .plots.survival import plot_survival as plot_survival
+from .plots.validation import plot_calibration as plot_calibration
+from .plots.validation import plot_validation as plot_validation

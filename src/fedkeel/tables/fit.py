@@ -346,11 +346,7 @@ def _about_analyses(model: Model, analysis: Analysis, errors: str, found: dict[s
         grouped = ", from grouped times" * bool(model.likelihood.federation.engine)
         sentences.append(f"Absolute risks rest on the baseline hazard of {whose}{grouped}.")
     if validation := found.get("validation"):
-        sentences += filter(None, [validation.pairs_compared])
-        if validation.folds < model.totals.sites:
-            sentences.append(
-                f"The sites are many, so validation left them out in {validation.folds} groups, not singly."
-            )
+        sentences += filter(None, [validation.pairs_compared, *validation.notes])
     return sentences
 
 

@@ -15,8 +15,10 @@ from fedkeel.tables.analyses.curve_errors import SquareInfluences
 from fedkeel.tables.analyses.curves import curves_study
 from fedkeel.tables.analyses.nested import rival_study
 from fedkeel.tables.analyses.time_counts import CountTimes
+from fedkeel.tables.analyses.validation import design_elsewhere
 from fedkeel.tables.describe.plan import agree_plan
 from fedkeel.tables.describe.tally import AskTally
+from fedkeel.tables.design import Design
 from fedkeel.tables.fit import Analysis
 from fedkeel.tables.fitting.likelihood import AskTrend, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
@@ -113,6 +115,18 @@ def _extras(
         yield "risk_at", lambda: [CountTimes(recipe.agreed)]
     if analysis.validate:
         yield "validation", lambda: [FitAlone(recipe)]
+
+
+def foresee_validation(federation: Federation, saved: Design, study: Study, by_site: bool) -> Foreseen:
+    name, tasks = WHOLE, list[SourceTask]()
+    try:
+        recipe = TableRecipe(design_elsewhere(federation, saved, study).for_sites.json)
+        for name, task in [(WHOLE, Fitting(recipe)), ("by_site", FitAlone(recipe))][: 1 + by_site]:  # noqa: B007
+            tasks.append(task)
+            federation.foresee(InTurn(tuple(tasks)).client)
+    except Refused as refusal:
+        return {name: refusal}
+    return {}
 
 
 def foresee_describe(

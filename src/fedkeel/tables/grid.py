@@ -8,13 +8,20 @@ neighbouring value shows nothing new.
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+
+from fedkeel.tables.counts import Counts
 
 SIGNIFICANT, WHOLE_BELOW = 3, 1e5
 """Bins have three significant digits, but up to the second number they are no wider than 1, as days need."""
+
+MANTISSA_BITS = 20
+"""A weight is counted in units of a power of two. The counts of 4,096 sites then stay under 2³²."""
 
 
 class Cell(NamedTuple):
@@ -26,18 +33,51 @@ class Cell(NamedTuple):
     """The rows, and then any other sums over them."""
 
 
-def bins_of(values: np.ndarray, exponent: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of each value's bin, by default of significant digits. A value on an edge is its own bin."""
+def bins_of(
+    values: np.ndarray, finest: int = -300, coarsest: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of each value's bin, within limits to its power of ten. A value on an edge is its own bin."""
     digits = np.floor(np.log10(np.where(values == 0, 1, np.abs(values)))) + 1 - SIGNIFICANT
-    exponents = (
-        np.where(values < WHOLE_BELOW, np.minimum(digits, 0), digits) if exponent is None else exponent
-    )
+    widest = np.where(values < WHOLE_BELOW, 0, digits) if coarsest is None else coarsest
+    exponents = np.clip(digits, finest, widest)
     # Whole powers of ten are exact, so a decimal such as 0.3 comes back as it was read.
     times, over = 10.0 ** np.maximum(exponents, 0), 10.0 ** np.maximum(np.negative(exponents), 0)
     steps = values * over / times
     on_edge = np.abs(steps - np.rint(steps)) < 1e-7
     high = np.where(on_edge, np.rint(steps), np.ceil(steps))
     return (high - ~on_edge) * times / over + 0.0, high * times / over + 0.0
+
+
+def count_bins(
+    keys: Sequence[np.ndarray], low: np.ndarray, high: np.ndarray, *others: np.ndarray | None
+) -> Counts:
+    """By keys and bin: the rows, and the sums of their weights and any `others`, as whole counts."""
+    frame = pd.DataFrame(dict(enumerate([*keys, low, high, np.ones(len(low)), *others])))
+    width, counts = len(keys) + 2, Counter[tuple[float, ...]]()
+    for line in (
+        frame.astype(dict.fromkeys(frame.columns[width:], float))
+        .groupby(list(range(width)))
+        .sum()
+        .reset_index()
+        .itertuples(False)
+    ):
+        counts[*line[:width], 0, 0] = int(line[width])
+        for place, amount in enumerate(line[width + 1 :], 1):
+            mantissa, exponent = math.frexp(amount)
+            counts[*line[:width], place, exponent - MANTISSA_BITS] = round(
+                math.ldexp(mantissa, MANTISSA_BITS)
+            )
+    return +counts
+
+
+def bins_from(counts: Counts) -> dict[tuple[int, ...], list[Cell]]:
+    """By keys, from a sum of `count_bins`. Where there were no weights, they are the rows."""
+    bins = defaultdict[tuple[int, ...], dict[tuple[float, float], np.ndarray]](dict)
+    weighted = any(key[-2] == 1 for key in counts)
+    for (*keys, low, high, place, exponent), count in counts.items():
+        amounts = bins[tuple(keys)].setdefault((low, high), np.zeros(3))
+        amounts[place if weighted or place else slice(2)] += math.ldexp(count, exponent)
+    return {keys: [Cell(*ends, amounts) for ends, amounts in own.items()] for keys, own in bins.items()}
 
 
 def rounded_out(low: float, high: float) -> tuple[float, float]:

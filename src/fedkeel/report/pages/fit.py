@@ -12,11 +12,10 @@ from fedkeel.report.pages.estimates import add_effect, add_terms, what_was_fitte
 from fedkeel.report.pages.mixed import add_random_effects
 from fedkeel.report.pages.page import Page, cell, worded
 from fedkeel.report.pages.run import add_run, bill
-from fedkeel.report.plots.fit import plot_validation
+from fedkeel.report.pages.validation import add_validation
 from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites, shown_terms
 from fedkeel.report.plots.style import MOST_NAMED
 from fedkeel.report.plots.survival import plot_survival
-from fedkeel.tables.analyses.validation import FEWEST_ROWS
 from fedkeel.tables.results.as_data import frames
 from fedkeel.tables.results.summary import p_value
 
@@ -123,14 +122,7 @@ def _validation(page: Page, fit: Fit) -> None:
     if (validation := fit.validation) is None:
         return
     page.heading("Validation", "Each site is predicted by a fit without it, and sends back sums.")
-    if validation.overall["rows"]:
-        caption = "A dot is a site that has a score of its own, and the dashed line is all sites together. "
-        caption += validation.pairs_compared
-        if validation.calibration is not None:
-            caption += f" The calibration has a dot for each tenth of risk with {FEWEST_ROWS} rows or more."
-        page.figure(plot_validation(fit), caption)
-    overall = validation.all_sites.rename(str.capitalize)
-    _table(page, pd.concat([overall, validation.by_site]).rename_axis("site").reset_index())
+    add_validation(page, validation)
 
 
 def _flow(page: Page, fit: Fit) -> None:

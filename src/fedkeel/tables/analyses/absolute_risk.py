@@ -22,7 +22,7 @@ ROWS_PER_PARAMETER = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class CountRisks(CountTimes):
+class SumHazards(CountTimes):
     recipe: TableRecipe
     params: tuple[float, ...] = ()
     by_site: bool = False
@@ -68,7 +68,7 @@ def baseline_hazard(model: Model, solution: Solution, times: np.ndarray, by_site
         (by_site or not federation.engine) and not model.shared_baseline and bool(model.totals.sites > 1)
     )
     params, sites = tuple(solution.end.params.tolist()), tuple(federation.names if by_site else ())
-    task = CountRisks(recipe.agreed, recipe=recipe, params=params, by_site=by_site, sites=sites)
+    task = SumHazards(recipe.agreed, recipe=recipe, params=params, by_site=by_site, sites=sites)
     cells, strata = task.suited(federation).ask(federation), design.strata or ("",)
     parts = {
         (ALL_SITES, k): own for k, own in cells._replace(group=cells.group % len(strata)).by_group().items()

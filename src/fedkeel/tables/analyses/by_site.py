@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from fedkeel.engines.federation import LocalFederation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import EACH
+from fedkeel.tables.analyses.meta_analysis import RandomEffects, random_effects
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.model import Model, build_model, likelihood_of
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
@@ -28,7 +28,7 @@ ROUNDS = 25
 """Enough for the other coefficients to settle beside one that runs to infinity."""
 
 
-TOO_SMALL = "too small to be shown apart"
+TOO_SMALL = "too few rows in a cell"
 
 
 class Own(NamedTuple):
@@ -127,14 +127,9 @@ def own_estimates(model: Model, errors: str) -> pd.DataFrame:
 
 def heterogeneity(own: pd.DataFrame) -> pd.DataFrame:
     """For each term, over the sites that estimate it: Cochran's Q, I², and DerSimonian and Laird's τ²."""
-    lines = {}
-    for term, table in own.groupby("term", sort=False):
-        known = table[table["std_error"] > 0]
-        lines[term] = [len(known), np.nan, np.nan, np.nan, np.nan]
-        if (df := len(known) - 1) > 0:
-            weight, estimate = known["std_error"].to_numpy() ** -2, known["estimate"].to_numpy()
-            q = weight @ (estimate - np.average(estimate, weights=weight)) ** 2
-            excess, spread = max(q - df, 0), weight.sum() - weight @ weight / weight.sum()
-            lines[term][1:] = q, special.chdtrc(df, q), excess / max(q, df), excess / spread
-    columns = ["sites", "q", "p_value", "i_squared", "tau_squared"]
-    return pd.DataFrame.from_dict(lines, orient="index", columns=columns).rename_axis("term")
+    lines = {
+        term: random_effects(table["estimate"].to_numpy(), table["std_error"].to_numpy())
+        for term, table in own.groupby("term", sort=False)
+    }
+    table = pd.DataFrame(list(lines.values()), pd.Index(lines, name="term"), RandomEffects._fields)
+    return table[["sites", "q", "p_value", "i_squared", "tau_squared"]]

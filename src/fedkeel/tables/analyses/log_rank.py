@@ -12,6 +12,7 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree.names import Counted
 from fedkeel.tables.analyses.life_table import EVENT, Cells, LifeTable
 from fedkeel.tables.analyses.time_counts import CountTimes, SafeCells
+from fedkeel.tables.grid import bins_from
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
@@ -68,7 +69,7 @@ class AcrossSites(CountTimes):
     groups: tuple[int, ...]
 
     def released(self, total: Counted, min_cell: int) -> Excess:
-        return excess(self.in_units(SafeCells.of(self.bins(total))), list(self.groups))
+        return excess(self.in_units(SafeCells.of(bins_from(total.counts))), list(self.groups))
 
 
 def log_rank(federation: Federation, counting: CountTimes, cells: Cells) -> pd.DataFrame | None:

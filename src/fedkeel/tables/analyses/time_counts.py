@@ -1,13 +1,11 @@
 """What sites send of their survival times: on files each row's, and at real sites cells of a safe grid."""
 
 import ast
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.exchange.reduce import EACH, TOTAL
@@ -17,14 +15,11 @@ from fedkeel.tables.counts import Counts
 from fedkeel.tables.design import Design
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
-from fedkeel.tables.grid import Cell, bins_of, rounded_out, safe_cells
+from fedkeel.tables.grid import Cell, bins_from, bins_of, count_bins, rounded_out, safe_cells
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import EVERY_COLUMN
-
-MANTISSA_BITS = 20
-"""A weight is counted in units of a power of two. The counts of 4,096 sites then stay under 2³²."""
 
 MOVABLE = (
     "the time must be a column or the difference of two, in any unit and with no --recode. Other "
@@ -41,7 +36,7 @@ class SafeCells(NamedTuple):
     """By group, fate, the cell's two ends, and the place among rows, weight and risk."""
 
     @classmethod
-    def of(cls, cells: dict[tuple[int, int], list[Cell]]) -> "SafeCells":
+    def of(cls, cells: dict[tuple[int, ...], list[Cell]]) -> "SafeCells":
         amounts: Counts = Counter()
         for key, own in cells.items():
             for low, high, values in own:
@@ -126,29 +121,16 @@ class CountTimes(SourceTask):
         return EachTime(cells) if self.exact else Counted(Counter() if cells is None else self._binned(cells))
 
     def _binned(self, cells: Cells) -> Counts:
-        low, high = bins_of(cells.high / self.units(cells.fate))
-        frame = pd.DataFrame(cells._replace(low=low, high=high)._asdict())
-        counts: Counts = Counter()
-        for *key, rows, weight, risk in frame.groupby(list(frame)[:4]).sum().reset_index().itertuples(False):
-            counts[*key, 0, 0] = int(rows)
-            for place, amount in enumerate((weight if self.design.study.weights else 0, risk), 1):
-                mantissa, exponent = math.frexp(amount)
-                counts[*key, place, exponent - MANTISSA_BITS] = round(math.ldexp(mantissa, MANTISSA_BITS))
-        return +counts
-
-    def bins(self, total: Counted) -> dict[tuple[int, int], list[Cell]]:
-        """By group and fate, from the sum of the replies."""
-        bins = defaultdict[tuple[int, int], dict[tuple[float, float], np.ndarray]](dict)
-        for (group, fate, low, high, place, exponent), count in total.counts.items():
-            amounts = bins[group, fate].setdefault((low, high), np.zeros(3))
-            amounts[place] += math.ldexp(count, exponent)
-            amounts[1] += count * (place == 0 and not self.design.study.weights)
-        return {key: [Cell(*ends, amounts) for ends, amounts in own.items()] for key, own in bins.items()}
+        ends, weight = (
+            bins_of(cells.high / self.units(cells.fate)),
+            cells.weight if self.design.study.weights else None,
+        )
+        return count_bins([cells.group, cells.fate], *ends, weight, cells.risk)
 
     def released(self, total: Any, min_cell: int) -> Any:
         if self.exact:
             return total
-        bins = self.bins(total)
+        bins = bins_from(total.counts)
         longest = rounded_out(0, max((each.high for own in bins.values() for each in own), default=0))[1]
         return SafeCells.of({key: self._safe(own, min_cell, longest) for key, own in bins.items()})
 

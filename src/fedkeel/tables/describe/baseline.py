@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
 import pandas as pd
 
 from fedkeel.tables.describe.suppression import SMALL
-from fedkeel.tables.export import write_csv
+from fedkeel.tables.export import plain, write_csv
 from fedkeel.tables.flow import Flow
 
 OVERALL = "Overall"
+FIGURES = ("percent", "mean", "sd", "median", "q1", "q3", "weight")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,17 @@ class Line:
     percent: Sequence[float] = ()
     mean: Sequence[float] = ()
     sd: Sequence[float] = ()
+    median: Sequence[float] = ()
+    q1: Sequence[float] = ()
+    q3: Sequence[float] = ()
+    weight: Sequence[float] = ()
+
+    def from_group(self, first: int) -> "Line":
+        return (
+            replace(self, **{name: getattr(self, name)[first:] for name in ("count", *FIGURES)})
+            if first
+            else self
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,21 +50,33 @@ class Baseline:
     notes: tuple[str, ...]
     sites: tuple[Flow, ...]
     secure_sums: bool = False
+    standardised_differences: dict[str, float] = field(default_factory=dict)
+    """By variable, between the groups of `by`. NaN where a cell that it needs is hidden."""
 
     @property
     def table(self) -> pd.DataFrame:
-        """As a paper would print it: mean (SD) for numbers, and count (% of the known) for levels."""
-        index = [(line.variable, "mean (SD)" if line.kind == "mean" else line.level) for line in self.lines]
-        cells = [[self._cell(line, group) for group in range(len(line.count))] for line in self.lines]
+        """As papers print it: mean (SD) and median [IQR] of numbers, and count (% of known) of levels."""
+        index, cells, differences = [], [], dict(self.standardised_differences)
+        for line in self.lines:
+            groups = range(len(line.count))
+            difference = differences.pop(line.variable, math.nan) if line.kind != "rows" else math.nan
+            last = ["" if math.isnan(difference) else f"{difference:.3f}"] * bool(
+                self.standardised_differences
+            )
+            index.append((line.variable, "mean (SD)" if line.kind == "mean" else line.level))
+            cells.append([*(self._cell(line, group) for group in groups), *last])
+            if not all(map(math.isnan, line.median)):
+                index.append((line.variable, "median [IQR]"))
+                cells.append([*(_quartiles(line, group) for group in groups), *[""] * len(last)])
         names = pd.MultiIndex.from_tuples(index, names=["variable", "level"])
-        return pd.DataFrame(cells, index=names, columns=[*self.groups, OVERALL])
+        return pd.DataFrame(
+            cells, names, [*self.groups, OVERALL, *["SMD"] * bool(self.standardised_differences)]
+        )
 
     @property
     def numbers(self) -> pd.DataFrame:
-        """One row per cell: variable, level, kind, group, count, percent, mean and sd; NaN if suppressed."""
-        return pd.DataFrame(self.to_dict()["cells"]).astype(
-            dict.fromkeys(["count", "percent", "mean", "sd"], float)
-        )
+        """One row per cell: its count, percent, mean, sd, median, q1, q3 and weight; NaN if suppressed."""
+        return pd.DataFrame(self.to_dict()["cells"]).astype(dict.fromkeys(["count", *FIGURES], float))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for what is suppressed or does not apply."""
@@ -60,7 +84,7 @@ class Baseline:
             {
                 **{"variable": line.variable, "level": line.level, "kind": line.kind, "group": group},
                 "count": line.count[index] if line.count[index] >= 0 else None,
-                **{name: _item(getattr(line, name), index) for name in ("percent", "mean", "sd")},
+                **{name: _item(getattr(line, name), index) for name in FIGURES},
                 "suppressed": line.count[index] < 0,
             }
             for line in self.lines
@@ -70,6 +94,7 @@ class Baseline:
             "groups": list(self.groups),
             "suppress_below": self.suppress_below,
             "secure_sums": self.secure_sums,
+            "standardised_differences": plain(self.standardised_differences),
             "notes": list(self.notes),
         }
         return {**about, "cells": cells}
@@ -89,13 +114,13 @@ class Baseline:
         if count < 0 and _item(line.mean, group) is None:
             return f"<{self.suppress_below}" if count == SMALL and line.kind != "mean" else "*"
         if line.kind == "mean":
-            # Enough decimals to show three digits of the spread over all rows.
-            spread = next((abs(v) for v in (*line.sd[::-1], *line.mean[::-1]) if abs(v) > 0), 1.0)
-            digits = min(max(2 - math.floor(math.log10(spread)), 1), 8)
+            digits = _decimals(line)
             shown = f"{line.mean[group]:.{digits}f} ({line.sd[group]:.{digits}f})"
             return shown.replace(" (nan)", "") if count else "–"
         percent = _item(line.percent, group)
-        return str(count) if percent is None else f"{count} ({percent:.1f}%)"
+        weight = line.weight[group] if line.weight else count
+        shown = "*" if math.isnan(weight) else f"{weight:.1f}".removesuffix(".0")
+        return shown if percent is None else f"{shown} ({percent:.1f}%)"
 
     def text(self, width: int = 120) -> str:
         """The table in panels of at most `width` characters, then its footnotes."""
@@ -113,7 +138,9 @@ class Baseline:
             if panels[-1] is not stub and len(panels[-1][0]) + size > width:
                 panels.append(stub)
             panels[-1] = [row + cell.rjust(size) for row, cell in zip(panels[-1], cells, strict=True)]
-        return "\n\n".join(filter(None, [*map("\n".join, panels), "\n".join(self.footnotes)]))
+        return "\n\n".join(
+            filter(None, [*("\n".join(map(str.rstrip, rows)) for rows in panels), "\n".join(self.footnotes)])
+        )
 
     def to_csv(self, path: str | PathLike[str]) -> None:
         """Write `table` for a spreadsheet."""
@@ -121,6 +148,22 @@ class Baseline:
 
     def __repr__(self) -> str:
         return self.text()
+
+
+def _decimals(line: Line) -> int:
+    """Enough to show three digits of the spread over all rows."""
+    spread = next((abs(v) for v in (*line.sd[::-1], *line.mean[::-1]) if abs(v) > 0), 1.0)
+    return min(max(2 - math.floor(math.log10(spread)), 1), 8)
+
+
+def _quartiles(line: Line, group: int) -> str:
+    if math.isnan(line.median[group]):
+        return "*" if line.count[group] else "–"
+    digits = _decimals(line)
+    median, q1, q3 = (
+        f"{each[group]:.{digits}f}".rstrip("0").rstrip(".") for each in (line.median, line.q1, line.q3)
+    )
+    return f"{median} [{q1}, {q3}]"
 
 
 def _item(values: Sequence[float], index: int) -> float | None:

@@ -46,11 +46,11 @@ def one_row_carries(moments: Moments) -> bool:
     return n > 2 and second > 0 and fourth / second / second > CARRIED * (n * n - 3 * n + 3) / (n * (n - 1))
 
 
-def blurred(moments: Moments, rows: int) -> Moments:
+def blurred(moments: Moments, rows: int, weight: float) -> Moments:
     """The mean and deviation as if of all `rows`, too coarse to tell how many had a value."""
-    if not 0 < (deviation := moments.deviation()) < math.inf:
-        return Moments(rows, moments.mean, (0.0,))
+    if not 0 < (deviation := moments.deviation(0)) < math.inf:
+        return Moments(weight, moments.mean, (0.0,))
     step = 2.0 ** math.ceil(math.log2(deviation / rows))
     return Moments(
-        rows, round(moments.mean / step) * step, ((round(deviation / step) * step) ** 2 * (rows - 1),)
+        weight, round(moments.mean / step) * step, ((round(deviation / step) * step) ** 2 * weight,)
     )

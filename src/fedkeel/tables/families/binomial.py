@@ -6,7 +6,7 @@ from scipy import special
 from fedkeel.problems.linear import LinearRows
 from fedkeel.problems.row_losses import LOGISTIC
 from fedkeel.tables.families.base import Arrays, Family, Scores, Totals
-from fedkeel.tables.families.concordance import auc_pairs
+from fedkeel.tables.families.concordance import auc_pairs, by_risk
 
 
 class Binomial(Family):
@@ -52,7 +52,7 @@ class Binomial(Family):
 
     def scores(self, predicted: np.ndarray, rows: Arrays, weight: np.ndarray) -> Scores:
         means = super().scores(predicted, rows, weight)
-        pairs = auc_pairs(predicted, weight * rows.y, weight * (1 - rows.y))
+        pairs = auc_pairs(*by_risk(predicted, rows.y, weight))
         # The trials of a proportion also scatter about it.
         brier = means.pop("rmse") + np.array([weight @ (rows.y * (1 - rows.y)), 0])
         return {"auc": pairs, "brier": brier, **means}

@@ -3,11 +3,26 @@
 import numpy as np
 
 
-def auc_pairs(risk: np.ndarray, events: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`concordance` where each row holds some weight of events and some of others, with no times."""
+def by_risk(risk: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weight of the events, and of the others, at each distinct risk in rising order."""
     ranks = np.unique(risk, return_inverse=True)[1]
-    events, others = np.bincount(ranks, events), np.bincount(ranks, others)
+    return np.bincount(ranks, weight * y), np.bincount(ranks, weight * (1 - y))
+
+
+def auc_pairs(events: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`concordance` from the result of `by_risk`."""
     return np.array([events @ (np.cumsum(others) - others / 2), events.sum() * others.sum()])
+
+
+def auc_and_error(events: np.ndarray, others: np.ndarray) -> tuple[float, float]:
+    """With DeLong's standard error, in which a weight counts as that many rows."""
+    if not (right := auc_pairs(events, others))[1]:
+        return np.nan, np.nan
+    auc, variance = float(right[0] / right[1]), 0.0
+    for own, rivals, mean in ((events, others, auc), (others, events, 1 - auc)):
+        beaten, size = (np.cumsum(rivals) - rivals / 2) / rivals.sum(), own.sum()
+        variance += own @ (beaten - mean) ** 2 / (size * (size - 1)) if size > 1 else np.nan
+    return auc, variance**0.5
 
 
 def concordance(risk: np.ndarray, time: np.ndarray, event: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -250,7 +250,7 @@ class TableGuard(Guard):
             return released
         table = self.node.table(study)
         patients, request = self.memory.numbers(table.sheet), self.pool.context.hex()[:16]
-        sets = summaries.summed_over(table, released)
+        sets = summaries.summed_over(self.node, released)
         aliases = _aliases(study, sets)
         offered, label = [], _label(study.formula or "describe", study)
         for name, members in sets.items():

@@ -35,11 +35,9 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
         "medians": labelled(fit.medians),
         "log_rank": labelled(fit.log_rank),
         "baseline_hazard": fit.baseline_hazard,
-        "validation_by_site": fit.validation and labelled(fit.validation.by_site),
-        "validation_overall": fit.validation and fit.validation.overall.to_frame().T,
+        **(fit.validation.frames() if fit.validation else {}),
         "comparison": fit.comparison
         and pd.DataFrame([{"test": fit.comparison.test, **fit.comparison._asdict()}]),
-        "calibration": fit.validation and fit.validation.calibration,
     }
 
 

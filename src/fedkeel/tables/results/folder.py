@@ -18,7 +18,7 @@ TABLES = (
     *("coefficients", "history", "flow", "random", "random_effects", "by_site", "heterogeneity"),
     *("effect", "balance", "treatment_model", "wald"),
     *("hazards_test", "curves", "validation_by_site", "validation_overall", "calibration", "comparison"),
-    *("medians", "log_rank", "baseline_hazard"),
+    *("validation_across_sites", "medians", "log_rank", "baseline_hazard"),
 )
 AS_THEY_ARE = (
     *("family", "l2", "status", "message", "description", "method", "engine"),
@@ -60,8 +60,8 @@ def save(fit: Estimates, folder: str | PathLike[str]) -> None:
         for name, table in tables.items():
             if table is not None:
                 write_csv(table, drafts.enter_context(storage.replacing(folder / f"{name}.csv")))
-    for name, table in tables.items():
-        if table is None and name in earlier:  # it would pass for this fit's
+    for name in TABLES:
+        if tables.get(name) is None and name in earlier:  # it would pass for this fit's
             (folder / f"{name}.csv").unlink(missing_ok=True)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.tables.analyses.absolute_risk import absolute_risks
+from fedkeel.tables.analyses.validation import Validation, at_other_sites, design_elsewhere
 from fedkeel.tables.mixed.prediction import over_groups
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
@@ -16,6 +18,8 @@ from fedkeel.tables.results.estimates import Estimates, NoFit
 from fedkeel.tables.results.folder import save
 from fedkeel.tables.results.intervals import intervals
 from fedkeel.tables.results.summary import Text, summary
+from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.study import Study
 
 __all__ = ["Fit", "NoFit"]
 
@@ -123,6 +127,22 @@ class Fit(Estimates):
                 pd.DataFrame(v, new.frame.index, list(self.design.outcome.levels)) for v in values
             )
         return new.frame, *(pd.Series(each, new.frame.index, name="prediction") for each in values)
+
+    def validate(
+        self, data: Any, site: str | None = None, *, by_site: bool = False, **options: Any
+    ) -> Validation:
+        """Score the model at other sites, given as in `fk.fit`. `by_site` asks real sites for their own.
+
+        The model's own renaming, missing codes and recoding apply, but not its filter. `options` add to them.
+        """
+        study = Study.of(**options)
+        return self.validate_study(open_sites(data, site, study), study, by_site)
+
+    def validate_study(self, federation: Federation, study: Study, by_site: bool) -> Validation:
+        """`validate` for sites that are open already."""
+        params = self.params.reindex(self.design.parameter_names(self.design.columns), fill_value=0.0)
+        design = design_elsewhere(federation, self.design, study)
+        return at_other_sites(federation, design, params.to_numpy(), by_site)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model, which `fk.load` reads, and its tables as CSV."""

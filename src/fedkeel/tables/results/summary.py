@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.fitting.recipe import site_columns
 from fedkeel.tables.results.contrasts import term_tests
@@ -191,12 +192,21 @@ def _options(fit: Estimates) -> list[str]:
         parts.append(
             f"Absolute risk at a relative hazard of 1, over all sites\n{frame_text(table, index=False)}"
         )
-    if (validation := fit.validation) is not None:
-        overall = validation.all_sites
-        table = pd.concat([validation.by_site, overall]) if len(fit.sites) <= MOST_SITES else overall
-        parts.append(f"Each site predicted by a fit without it\n{frame_text(table.rename_axis('site'))}")
-        if validation.calibration is not None:
-            parts.append(
-                f"Calibration of those predictions\n{frame_text(validation.calibration, index=False)}"
-            )
+    if fit.validation is not None:
+        parts += validation_text(fit.validation, "Each site predicted by a fit without it")
+    return parts
+
+
+def validation_text(validation: Validation, title: str) -> list[str]:
+    few = len(validation.by_site) <= MOST_SITES
+    parts = [f"{title}\n{frame_text(validation.in_brief(few), index=False)}"]
+    if (across := validation.across_sites) is not None:
+        table = across.drop(columns=["q", "p_value"]).rename(
+            columns=lambda name: name.replace("prediction", "new site")
+        )
+        parts.append(f"Random-effects summary of the sites' scores\n{frame_text(table)}")
+    if validation.calibration is not None:
+        parts.append(
+            f"Calibration by tenths of predicted risk\n{frame_text(validation.calibration, index=False)}"
+        )
     return parts

@@ -9,15 +9,16 @@ import numpy as np
 from fedkeel.engines.federation import Recipe
 from fedkeel.tables.design import Design
 from fedkeel.tables.site.source import Source, TableStore
-from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study
 
 
 class Summaries(Protocol):
     """Figures of single columns within groups of rows, as in a baseline table or a survival curve."""
 
-    def summed_over(self, table: Table, released: Any) -> Mapping[str, np.ndarray]:
-        """For each column, the sets of rows of which `released` has a figure: table's rows × sets, of bool.
+    def summed_over(self, store: TableStore, released: Any) -> Mapping[str, np.ndarray]:
+        """For each column, the sets of rows of which `released` has a figure: table's rows × sets.
+
+        A row's entry is true, or its weight.
 
         Every site gives the same names and the same number of sets, also one that has no such rows.
         """
