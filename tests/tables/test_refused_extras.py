@@ -1,6 +1,7 @@
 """Extras of a fit at real sites: those that are refused, those that need own figures, and dry runs."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -91,3 +92,39 @@ def test_a_dry_run_foresees_what_only_two_requests_together_expose_and_spends_no
     assert main(["fit", *sites, "--formula", first, *batches]) == 2
     assert "a batch" in capsys.readouterr().out
     assert not list(tmp_path.glob("kept/**/release-*"))
+
+
+@pytest.mark.parametrize(
+    ("formula", "flags", "refused"),
+    [
+        ("gaussian ~ event + poly(z, 2)", ["--effect", "z=30,60"], []),
+        ("gaussian ~ event", ["--propensity", "event ~ scale(x) + group"], []),
+        ("gaussian ~ event", ["--propensity", "event ~ x + I(z > 79.9)"], None),
+        ("gaussian ~ x + gappy", ["--impute", "2"], []),
+        ("gaussian ~ x + (1 | site)", ["--by-site"], ["by_site"]),
+        ("Surv(day, event) ~ x", ["--curves", "5", "--curves-by", "group", "--test-hazards"], []),
+        ("Surv(day + 1, event) ~ x", ["--risk-at", "5", "--validate"], ["risk_at", "validation"]),
+        ("Surv(day, event) ~ x", ["--curves", "5", "--curves-by", "lone"], ["curves"]),
+    ],
+)
+def test_a_dry_run_says_what_the_fit_then_meets(tmp_path, capsys, formula, flags, refused):
+    tables = {
+        name: rows.assign(
+            gappy=rows.z.where(rows.index % 9 > 0), lone=rows.index == 0, z=rows.z.where(rows.index != 7, 80)
+        )
+        for name, rows in hospitals(60, 70, 80).items()
+    }
+    files = list(map(str, written(tmp_path, **tables)))
+    assert main(["fit", *files, "--formula", formula, *flags, "--dry-run", "--json"]) == 2 * (refused != [])
+    foreseen = json.loads(capsys.readouterr().out)
+    pairs = zip(flags, [*flags[1:], "--"], strict=True)
+    options = {k[2:].replace("-", "_"): v.startswith("--") or v for k, v in pairs if k.startswith("--")}
+    options |= {name: [float(options[name])] for name in options.keys() & {"curves", "risk_at"}}
+    options |= {"impute": 2} if "impute" in options else {}
+    sites = network_of(tmp_path, tables).connect()
+    if refused is None:
+        with pytest.raises(fk.InputError, match=re.escape(foreseen["refusals"]["h0"][0])):
+            fk.fit(formula, sites, **options)
+    else:
+        assert foreseen["refused"] == fk.fit(formula, sites, **options).refused
+        assert list(foreseen["refused"]) == refused

@@ -13,16 +13,20 @@ from fedkeel.tables.agree.agreement import drafted
 from fedkeel.tables.analyses.by_site import FitAlone
 from fedkeel.tables.analyses.curve_errors import SquareInfluences
 from fedkeel.tables.analyses.curves import curves_study
+from fedkeel.tables.analyses.effects import Compared
 from fedkeel.tables.analyses.nested import rival_study
 from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.analyses.validation import design_elsewhere
+from fedkeel.tables.combinations import check_combinations
 from fedkeel.tables.describe.plan import agree_plan
 from fedkeel.tables.describe.tally import AskTally
-from fedkeel.tables.design import Design
+from fedkeel.tables.design import Design, Weighting
 from fedkeel.tables.fit import Analysis
 from fedkeel.tables.fitting.likelihood import AskTrend, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import ShareRisk
+from fedkeel.tables.formula.terms import parse_formula
+from fedkeel.tables.plan import Plan, planned
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import Study, names_of
@@ -70,18 +74,27 @@ def foresee_fit(
     apart: bool = False,
 ) -> Foreseen:
     """The refusal of the fit, or else those of its extras by name. `apart` asks for each site's own sums."""
-    work = method and method.local_work
+    work, study = (
+        method and method.local_work,
+        replace(study, firth=analysis.firth).excluding(federation.silent),
+    )
+    check_combinations(federation, study, {**vars(analysis), **running, "method": method})
     try:
-        recipe = _recipe(federation, study)
+        plan = planned(
+            federation, study, analysis.effect, analysis.propensity, bool(analysis.impute), drafted
+        )
+        recipe = TableRecipe(_weighted(plan).for_sites.json)
         apart |= (running.get("clients_per_round") or len(federation.names)) < len(federation.names)
         apart |= bool(work and work.selects_client)
-        passed: list[SourceTask] = [ShareRisk(recipe)] * analysis.shared_baseline
+        designs = filter(None, [plan.design, plan.of_treatment])
+        passed: list[SourceTask] = [Fitting(TableRecipe(design.for_sites.json)) for design in designs]
+        passed += [ShareRisk(recipe)] * analysis.shared_baseline
         passed.append(Fitting(recipe, analysis.errors == "cluster", apart, (work and work.batch_size) or 0))
         federation.foresee(InTurn(tuple(passed)).client)
     except Refused as refusal:
         return {WHOLE: refusal}
     foreseen = {}
-    for name, tasks in _extras(federation, recipe, analysis):
+    for name, tasks in _extras(federation, recipe, analysis, plan.compared):
         try:
             together = [*passed, *tasks()]
             federation.foresee(InTurn(tuple(together)).client)
@@ -91,12 +104,21 @@ def foresee_fit(
     return foreseen
 
 
+def _weighted(plan: Plan) -> Design:
+    """The weights come from a fit, so equal ones stand in. The guard then judges the terms of both models."""
+    if (model := plan.of_treatment) is None or parse_formula(model.study.formula).pooled_orders():
+        return plan.design
+    zeros = (0.0,) * len(model.columns)
+    model = replace(model.for_sites, centres=zeros, scales=(1.0,) * len(zeros))
+    return replace(plan.design, weighting=Weighting(model, zeros, "ate"))
+
+
 def _recipe(federation: Federation, study: Study) -> TableRecipe:
     return TableRecipe(drafted(federation, study).for_sites.json)
 
 
 def _extras(
-    federation: Federation, recipe: TableRecipe, analysis: Analysis
+    federation: Federation, recipe: TableRecipe, analysis: Analysis, compared: Compared | None
 ) -> Iterator[tuple[str, Callable[[], Sequence[SourceTask]]]]:
     """In the order in which a fit asks for them."""
     study, clustered = recipe.design.study, analysis.errors == "cluster"
@@ -115,6 +137,9 @@ def _extras(
         yield "risk_at", lambda: [CountTimes(recipe.agreed)]
     if analysis.validate:
         yield "validation", lambda: [FitAlone(recipe)]
+    if compared:
+        held = [replace(recipe.design, held=((compared.column, level),)) for level in compared.levels]
+        yield "effect", lambda: [Fitting(TableRecipe(design.json)) for design in held]
 
 
 def foresee_validation(federation: Federation, saved: Design, study: Study, by_site: bool) -> Foreseen:

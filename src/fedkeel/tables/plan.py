@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
-from fedkeel.tables.agree.agreement import agree
+from fedkeel.tables.agree.agreement import Agreeing, agree
 from fedkeel.tables.analyses.effects import Compared, Effect, compared
 from fedkeel.tables.analyses.propensity import agree_treatment
 from fedkeel.tables.design import Design
@@ -31,14 +31,20 @@ def prepared(
 
 
 def planned(
-    federation: Federation, study: Study, effect: Effect | None, propensity: str | None, impute: bool
+    federation: Federation,
+    study: Study,
+    effect: Effect | None,
+    propensity: str | None,
+    impute: bool,
+    agree: Agreeing = agree,
 ) -> Plan:
+    """With `agree=drafted` the designs have no moments, and nothing is spent."""
     study, gaps = prepared(federation, study, propensity, impute)
     design = agree(federation, study)
     levels = None if effect is None else compared(federation, design, effect)
     if not propensity:
         return Plan(design, None, levels, gaps)
-    of_treatment = agree_treatment(federation, design, propensity)
+    of_treatment = agree_treatment(federation, design, propensity, agree)
     column = syntax.column_of(syntax.tree(of_treatment.outcome_code))
     if design.study.own_intercepts:
         if levels:

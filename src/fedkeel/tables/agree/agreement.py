@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
@@ -101,6 +102,7 @@ def drafted(federation: Federation, study: Study) -> Design:
     return _drafted(federation, study)[0]
 
 
+Agreeing = Callable[[Federation, Study], Design]
 Orders = tuple[tuple[str, int], ...]
 
 

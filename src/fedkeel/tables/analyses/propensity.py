@@ -17,7 +17,7 @@ import pandas as pd
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
-from fedkeel.tables.agree.agreement import agree
+from fedkeel.tables.agree.agreement import Agreeing
 from fedkeel.tables.agree.values import reads
 from fedkeel.tables.design import Design, Weighting
 from fedkeel.tables.fitting import inference
@@ -99,7 +99,7 @@ class Propensity(NamedTuple):
         return found
 
 
-def agree_treatment(federation: Federation, design: Design, formula: str) -> Design:
+def agree_treatment(federation: Federation, design: Design, formula: str, agree: Agreeing) -> Design:
     """On the rows of `design`, whose study has the formula in `common_with`."""
     if has_dot(formula):
         raise InputError("a . in the model of treatment would include the outcome; name its terms")
