@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from fedkeel.cli.deploy_options import DeployOptions
 from fedkeel.cli.dry_run import report_dry_run
 from fedkeel.cli.method_options import MethodOptions, RunOptions, flag
+from fedkeel.cli.privacy_options import PrivacyOptions
 from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
@@ -83,6 +84,7 @@ def fit(
     json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     options: AnalysisOptions = AnalysisOptions(),
     table: TableOptions = TableOptions(),  # noqa: B008
+    private: PrivacyOptions = PrivacyOptions(),  # noqa: B008
     method: MethodOptions = MethodOptions(),  # noqa: B008
     run: RunOptions = RunOptions(),  # noqa: B008
     deploy: DeployOptions = DeployOptions(),  # noqa: B008
@@ -105,6 +107,7 @@ def fit(
     from fedkeel.tables.results.folder import check_folder
 
     chosen, analysis = method.build(), options.analysis()
+    analysis = dataclasses.replace(analysis, privacy=private.privacy(), bounds=private.bounds or None)
     study = table.study(formula, family=family, common_with=analysis.against)
     if out is not None:
         check_folder(out)

@@ -18,6 +18,7 @@ from fedkeel.methods.auto import Auto
 from fedkeel.methods.base import Method
 from fedkeel.methods.lbfgs import LBFGS
 from fedkeel.methods.newton import Newton
+from fedkeel.privacy.accounting import Privacy
 from fedkeel.tables.analyses.absolute_risk import baseline_hazard
 from fedkeel.tables.analyses.by_site import heterogeneity, own_estimates
 from fedkeel.tables.analyses.curves import checked_times, curves_of, curves_study
@@ -35,6 +36,8 @@ from fedkeel.tables.imputation.pooling import imputed_fit
 from fedkeel.tables.mixed import estimates as mixed
 from fedkeel.tables.mixed.own_effects import own_effects
 from fedkeel.tables.plan import Plan, planned
+from fedkeel.tables.private.fit import private_fit
+from fedkeel.tables.private.spending import Spending, spending_for
 from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
@@ -43,6 +46,7 @@ from fedkeel.tables.study import Study
 from fedkeel.values import check_choice, check_number
 
 RUN_OPTIONS = ("rounds", "seed", "clients_per_round", "checkpoint", "checkpoint_every", "progress")
+PRIVATE_OPTIONS = ("privacy", "bounds", "progress")
 METHODS_BY_NAME = {"newton": Newton, "auto": Auto, "lbfgs": LBFGS}
 
 
@@ -69,6 +73,14 @@ class Analysis:
     curves_by: str | Sequence[str] | None = None
     competing: str | None = None
     risk_at: Sequence[float] | None = None
+    privacy: Privacy | None = None
+    bounds: Any = None
+
+    def spending(self, federation: Federation, study: Study, running: dict[str, Any]) -> Spending | None:
+        """That of a private fit, which refuses all else that has been asked for."""
+        asked = {name: value for name, value in vars(self).items() if value != getattr(Analysis, name)}
+        others = {name: value for name, value in (asked | running).items() if name not in PRIVATE_OPTIONS}
+        return spending_for(federation, study, self.privacy, self.bounds, others)
 
 
 def fit(
@@ -100,6 +112,8 @@ def fit(
     curves_by: str | Sequence[str] | None = None,
     competing: str | None = None,
     risk_at: Sequence[float] | None = None,
+    privacy: Privacy | None = None,
+    bounds: Any = None,
     **options: Any,
 ) -> Fit:
     """Fit a model to all the sites' rows without pooling them.
@@ -135,6 +149,8 @@ def fit(
             Their medians and log-rank tests come with them.
         competing: a condition for the rows that met a competing event. The curves are then of incidence.
         risk_at: the times at which a Cox model is to predict absolute risks, with `fit.risk`.
+        privacy: such as `fk.Privacy(epsilon=1, delta=1e-6)`, for a differentially private fit.
+        bounds: for that, the public range or levels of each column: {"age": (18, 100), "sex": ["F", "M"]}.
         options: other ways to prepare and read the tables (`recode`, `accept`, `event`, `site_intercepts`,
             `exclude_sites`, `missing_as_level`, `columns`, `sheet`, …), and `rounds`, `seed`,
             `clients_per_round`, `checkpoint`, `checkpoint_every` and `progress` as in `fk.run`.
@@ -161,6 +177,8 @@ def fit(
         curves_by=curves_by,
         competing=competing,
         risk_at=risk_at,
+        privacy=privacy,
+        bounds=bounds,
     )
     return fit_study(open_sites(data, site=site, study=study), study, analysis, _method(method), **running)
 
@@ -183,6 +201,8 @@ def fit_study(
     before = federation.ledger
     study = dataclasses.replace(study, firth=analysis.firth, quadrature=analysis.quadrature)
     study = study.excluding(federation.silent)
+    if spending := analysis.spending(federation, study, {**running, "method": method}):
+        return private_fit(federation, study, spending, analysis.bounds)
     check_number("l2", analysis.l2, zero=True)
     check_combinations(federation, study, {**vars(analysis), **running, "method": method})
     plan = planned(federation, study, analysis.effect, analysis.propensity, bool(analysis.impute))

@@ -27,6 +27,7 @@ from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import ShareRisk
 from fedkeel.tables.formula.terms import parse_formula
 from fedkeel.tables.plan import Plan, planned
+from fedkeel.tables.private.fit import foresee_private_fit
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import Study, names_of
@@ -78,6 +79,9 @@ def foresee_fit(
         method and method.local_work,
         replace(study, firth=analysis.firth).excluding(federation.silent),
     )
+    if spending := analysis.spending(federation, study, {**running, "method": method}):
+        foresee_private_fit(federation, study, spending, analysis.bounds)
+        return {}
     check_combinations(federation, study, {**vars(analysis), **running, "method": method})
     try:
         plan = planned(

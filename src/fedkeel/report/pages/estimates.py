@@ -29,6 +29,7 @@ def what_was_fitted(fit: Fit) -> list[tuple[str, str]]:
     weighted = " under the weights" * bool(events and (fit.propensity or study.weights))
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
     used = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows at {sites}"
+    used = f"about {fit.rows:,} rows at {sites}" if fit.privacy else used
     where = study.where and f"where {study.where[:200]}{'…' * (len(study.where) > 200)}"
     if design.random:
         between = f"random effects of {design.random.name}"

@@ -32,6 +32,10 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
     if fit.imputations:
         reached = f"The fits of {fit.imputations} imputations of the {fit.rows:,} rows of {sites} are pooled."
+    if privacy := fit.privacy:
+        kind = "A simulation of a private estimate" if privacy["simulated"] else "A private estimate"
+        stated = f"ε = {privacy['epsilon']:.3g} and δ = {privacy['delta']:g} for each row"
+        reached = f"{kind}, with {stated}. It differs from the pooled answer by its noise."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
     verdict += " But see the caution below." * bool(fit.cautions)
     page = Page(
@@ -126,10 +130,11 @@ def _validation(page: Page, fit: Fit) -> None:
 
 
 def _flow(page: Page, fit: Fit) -> None:
-    flow = frames(fit)["flow"]
-    assert flow is not None
+    if (flow := frames(fit)["flow"]) is None:
+        return
     total = flow.sum(numeric_only=True).to_frame().T.assign(site="All sites", left_out="")
-    flow = pd.concat([total, flow])[["site", "read", "filtered", "missing", "used", "left_out"]]
+    flow = pd.concat([total, flow] if len(flow) > 1 else [flow])
+    flow = flow[["site", "read", "filtered", "missing", "used", "left_out"]]
     page.heading("Rows", "What each site read, and what became of it.")
     header = {"filtered": "filtered out", "missing": "incomplete", "left_out": "note"}
     _table(page, flow.rename(columns=header))

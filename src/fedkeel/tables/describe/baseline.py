@@ -52,6 +52,8 @@ class Baseline:
     secure_sums: bool = False
     standardised_differences: dict[str, float] = field(default_factory=dict)
     """By variable, between the groups of `by`. NaN where a cell that it needs is hidden."""
+    privacy: dict[str, Any] | None = None
+    """As in a fit."""
 
     @property
     def table(self) -> pd.DataFrame:
@@ -95,6 +97,7 @@ class Baseline:
             "suppress_below": self.suppress_below,
             "secure_sums": self.secure_sums,
             "standardised_differences": plain(self.standardised_differences),
+            "privacy": self.privacy,
             "notes": list(self.notes),
         }
         return {**about, "cells": cells}

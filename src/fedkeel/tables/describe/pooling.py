@@ -9,15 +9,18 @@ import numpy as np
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
+from fedkeel.privacy.accounting import Privacy
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.describe.baseline import Baseline, Line
 from fedkeel.tables.describe.differences import of_means, of_shares
 from fedkeel.tables.describe.plan import NO_VALUE, RARE, Plan, agree_plan
+from fedkeel.tables.describe.private import foresee_tally, private_baseline
 from fedkeel.tables.describe.quartiles import ask_quartiles
 from fedkeel.tables.describe.suppression import HIDDEN, SMALL
 from fedkeel.tables.describe.tally import AskTally, Shown, lines_of
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.moments import Moments
+from fedkeel.tables.private.spending import spending_for
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study, names_of
 from fedkeel.values import check_count
@@ -33,15 +36,23 @@ def describe(
     *,
     site: str | None = None,
     suppress_below: int = 5,
+    privacy: Privacy | None = None,
+    bounds: Any = None,
+    seed: int = 0,
     **preparation: Any,
 ) -> Baseline:
     """A baseline table by site, or `by` a column, in three exchanges.
 
     `data`, `site` and the keywords that prepare rows, such as `where` and `weights`, are those of `fk.fit`.
-    Counts under `suppress_below` are hidden, as are means of so few rows.
+    Counts under `suppress_below` are hidden, as are means of so few rows. With `privacy` and the columns'
+    public `bounds`, as in `fk.fit`, every figure has noise instead; `seed` fixes that of a simulation.
     """
     study = Study.of(**preparation)
-    return describe_study(open_sites(data, site, study), study, by, variables, suppress_below)
+    federation = open_sites(data, site, study)
+    if spending := spending_for(federation, study, privacy, bounds, {"seed": seed}):
+        task = foresee_tally(federation, study, by, variables, spending, bounds)
+        return private_baseline(federation, task, spending)
+    return describe_study(federation, study, by, variables, suppress_below)
 
 
 def describe_study(

@@ -92,6 +92,9 @@ class Basis:
         if not len(values):
             return [values] * len(self.suffixes)
         if self.function != "poly":
+            values = np.where(
+                self.covers(values), values, self.options["lower_bound"]
+            )  # such rows are not used
             return [np.asarray(column) for column in self._spline(values).values()]
         state = self.recurrence(pooled) if pooled and self.order else {}
         return list(np.asarray(transforms.poly(values, _state=state, **self.options)).T)

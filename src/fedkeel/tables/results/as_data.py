@@ -21,7 +21,7 @@ def frames(fit: Estimates) -> dict[str, pd.DataFrame | None]:
     fields = ("site", "read", "filtered", "missing", "withheld", "used", "set_aside", "left_out")
     flow = [{name: getattr(site, name) for name in fields} for site in fit.design.sites]
     return {
-        "flow": pd.DataFrame(flow),
+        "flow": None if fit.privacy else pd.DataFrame(flow),
         "effect": fit.standardised and fit.standardised.table().rename_axis("measure").reset_index(),
         "balance": labelled(fit.balance),
         "treatment_model": fit.propensity and labelled(fit.propensity.coefficients),
@@ -71,11 +71,13 @@ def record(fit: Estimates) -> dict[str, Any]:
         "method": fit.method,
         "engine": fit.engine,
         "secure_sums": fit.secure_sums,
+        "epsilon": fit.epsilon,
+        "privacy": fit.privacy,
         "refused": fit.refused,
         "sites": len(fit.sites),
         "excluded_sites": fit.excluded_sites,
         "rows": fit.rows,
-        "rows_dropped": fit.rows_dropped,
+        "rows_dropped": None if fit.privacy else fit.rows_dropped,
         "rows_withheld": fit.design.rows_withheld,
         **{name: getattr(fit.ledger, name) for name in ("exchanges", "bytes_up", "bytes_down")},
         **{name: frame.to_dict("records") for name, frame in frames(fit).items() if frame is not None},

@@ -1,6 +1,7 @@
 """What a fit found, apart from the ways to show and use it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,8 @@ class Estimates:
     excluded_sites: list[str] = field(default_factory=list)
     secure_sums: bool = False
     """Whether the sites added their replies before anyone read them."""
+    privacy: dict[str, Any] | None = None
+    """Of a private fit: its `epsilon`, `delta` and `unit`, what was `public`, and if it was `simulated`."""
     refused: dict[str, str] = field(default_factory=dict)
     """Each extra that real sites refused, such as "curves", with their reason."""
     baseline_hazard: pd.DataFrame | None = None
@@ -118,6 +121,11 @@ class Estimates:
     def cautions(self) -> list[str]:
         """The sentences of `description` which say that the estimates or their errors are not sound."""
         return [sentence for sentence in self.description if sentence.startswith(CAUTION)]
+
+    @property
+    def epsilon(self) -> float | None:
+        """What a private fit has spent."""
+        return self.privacy["epsilon"] if self.privacy else None
 
     @property
     def formula(self) -> str:

@@ -22,7 +22,7 @@ TABLES = (
 )
 AS_THEY_ARE = (
     *("family", "l2", "status", "message", "description", "method", "engine"),
-    *("errors", "df", "collinear", "unbounded", "excluded_sites", "secure_sums", "refused"),
+    *("errors", "df", "collinear", "unbounded", "excluded_sites", "secure_sums", "refused", "privacy"),
 )
 
 

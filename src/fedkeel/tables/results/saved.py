@@ -28,7 +28,7 @@ def load(folder: str | PathLike[str]) -> Fit:
     try:
         if content["version"] == 1:
             content["design"]["study"]["format_1"] = True
-            content |= {"secure_sums": False, "refused": {}}
+            content |= {"secure_sums": False, "refused": {}, "privacy": None}
         return _fit(content)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({type(error).__name__}: {error}); fit again") from None

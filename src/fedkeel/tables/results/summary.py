@@ -78,6 +78,8 @@ def p_value(value: float) -> str:
 def _flow(fit: Estimates) -> str:
     flows = list(fit.design.sites)
     sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
+    if fit.privacy:
+        return f"About {fit.rows:,} rows used, at {sites}."
     head = f"{fit.rows:,} of {fit.rows + fit.rows_dropped:,} rows used, at {sites}."
     if len(flows) > MOST_SITES:
         flows = sorted(

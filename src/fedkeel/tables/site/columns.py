@@ -110,7 +110,7 @@ DecimalOf = Callable[[Sequence[str]], str | None]
 def parse(cells: pd.Series, decimal_of: DecimalOf, exact: bool) -> Column:
     """A column as its table holds it. Levels that all spell numbers are left for `settle`."""
     if cells.dtype.kind in "biuf":
-        cells = _as_typed(cells)
+        cells = as_typed(cells)
         values = cells.to_numpy() if cells.dtype == np.float64 else cells.to_numpy(float, na_value=np.nan)
         return Numbers(values, truth=cells.dtype.kind == "b")
     return parse_levels(cells, decimal_of, exact, numbers=True)
@@ -127,7 +127,7 @@ def parse_levels(cells: pd.Series, decimal_of: DecimalOf, exact: bool, numbers: 
     decimal = decimal_of([value.strip() for value in values if isinstance(value, str)])
     if numbers and not declared and (plain := _plain_numbers(values, decimal)) is not None:
         return Numbers(np.append(plain, math.nan)[codes])
-    labels = [_label(value, decimal) for value in _as_typed(pd.Series(values))]
+    labels = [_label(value, decimal) for value in as_typed(pd.Series(values))]
     # Programs write a whole number with or without .0, so that alone tells no codes apart.
     apart = told_apart(labels)
     if apart and not told_apart(label.removesuffix(".0") for label in labels):
@@ -135,7 +135,7 @@ def parse_levels(cells: pd.Series, decimal_of: DecimalOf, exact: bool, numbers: 
     return Levels(codes, labels, declared, exact, apart=apart)
 
 
-def _as_typed(cells: pd.Series) -> pd.Series:
+def as_typed(cells: pd.Series) -> pd.Series:
     """Numbers of single precision as the shortest decimals that give them: 6.1, and not 6.0999999."""
     if cells.dtype.kind != "f" or cells.dtype.itemsize >= 8:
         return cells

@@ -150,7 +150,7 @@ class Rows:
         wrong = np.isnan(values) & ~column.missing()
         if wrong.any():
             label = column.labels[column.codes[wrong.argmax()]]
-            raise self.refusal(int(wrong.argmax()), ast.unparse(node), _no_number(label))
+            self.require(~wrong, ast.unparse(node), _no_number(label))
         return values
 
     def days(self, code: str) -> np.ndarray | None:

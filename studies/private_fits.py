@@ -1,0 +1,119 @@
+"""How far a private fit is from the pooled one, and whether its intervals hold, over bootstrap samples.
+
+    python -m studies.private_fits DATA [SAMPLES] [TABLE ...]
+
+The error is the slopes' rms distance from the sample's pooled fit, in its standard errors. An interval
+holds if it covers the whole table's fit. Private gradient descent is tuned at no cost to its privacy.
+"""
+
+import itertools
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import fedkeel as fk
+from fedkeel.privacy.accounting import single_sum
+from fedkeel.tables.private.bounds import Bounds
+from fedkeel.tables.private.fit import public_design
+from fedkeel.tables.private.rows import BoundedRows
+from fedkeel.tables.private.sums import model_rows
+from fedkeel.tables.site.source import open_node
+from fedkeel.tables.study import Study
+
+# Each table's file, family, outcome and ranges. The levels of its other columns are read from it.
+TABLES = {
+    "gusto": ("gusto.csv.gz", "binomial", "day30",
+              "tx age Killip sysbp pulse miloc pmi sex height weight smk dia hyp",
+              {"age": (18, 111), "sysbp": (0, 280), "pulse": (0, 250), "height": (140, 215),
+               "weight": (35, 215)}),
+    "ist": ("ist.csv.gz", "binomial", "ID14", "RXASP AGE SEX RSBP RCONSC",
+            {"AGE": (16, 100), "RSBP": (70, 300)}),
+    "tbi": ("tbi.csv", "binomial", "mort", "age motor_score pupil ct hypox hypots tsah edh",
+            {"age": (14, 95)}),
+    "heart": ("heart", "binomial", "disease", "age sex C(cp) trestbps thalach exang oldpeak",
+              {"age": (18, 100), "trestbps": (0, 220), "thalach": (50, 220), "oldpeak": (-3.0, 7.0)}),
+    "math": ("math_achieve.csv", "gaussian", "MathAch", "Minority Sex SES MEANSES",
+             {"MathAch": (-5.0, 30.0), "SES": (-4.0, 4.0), "MEANSES": (-2.0, 2.0)}),
+    "medpar": ("medpar.csv", "poisson", "los", "hmo white age80", {"los": (1, 120)}),
+}  # fmt: skip
+
+
+def load(data, name):
+    """The complete rows, and the arguments of a private fit."""
+    file, family, outcome, terms, ranges = TABLES[name]
+    files = sorted((data / file).glob("*.csv")) or [data / file]
+    columns = [outcome, *(term.removeprefix("C(").removesuffix(")") for term in terms.split())]
+    read = (pd.read_csv(each, usecols=columns, keep_default_na=False, na_values=[""]) for each in files)
+    table = pd.concat(read, ignore_index=True).dropna()
+    bounds = {column: ranges.get(column) or sorted(table[column].unique()) for column in columns}
+    return table, {"formula": f"{outcome} ~ {' + '.join(terms.split())}", "family": family, "bounds": bounds}
+
+
+def distance(params, pooled):
+    return np.sqrt((((params - pooled.params) / pooled.bse)[1:] ** 2).mean())
+
+
+def outcomes(table, call, epsilon, samples):
+    """For each sample: the error, the share of intervals that hold, and their width over the pooled ones'."""
+    truth = fk.fit(call["formula"], table, call["family"]).params
+    for seed in range(samples):
+        sample = table.sample(frac=1, replace=True, random_state=seed)
+        pooled = fk.fit(call["formula"], sample, call["family"])
+        fit = fk.fit(data=sample, **call, privacy=fk.Privacy(epsilon=epsilon), seed=seed)
+        if not fit.reached or fit.covariance is None:
+            yield distance(fit.last_params, pooled), np.nan, np.nan
+        else:
+            ends = fit.conf_int()
+            held = (ends.lower < truth) & (truth < ends.upper)
+            yield distance(fit.params, pooled), held.mean(), (fit.bse / pooled.bse).median()
+
+
+def gradient_descent(table, call, epsilon, trials=5):
+    """The least median error over a grid of steps, clips and rounds, with momentum, and that setting."""
+    design, bounds, _ = public_design(
+        Study.of(call["formula"], family=call["family"]), Bounds.of(call["bounds"])
+    )
+    (source,) = open_node(table).values()
+    X, y, _ = model_rows(design, BoundedRows.of_node(source.node, design.study, bounds))
+    lengths, pooled = np.linalg.norm(X, axis=1)[:, None], fk.fit(call["formula"], table, call["family"])
+    noise, rng = single_sum(fk.Privacy(epsilon=epsilon)).noise, np.random.default_rng(0)
+    X, y, lengths, errors = X.astype(np.float32), y.astype(np.float32), lengths.astype(np.float32), {}
+    for step, clip, rounds in itertools.product((0.3, 1, 3), (0.75, 1.1, 1.6), (30, 100, 300)):
+        clip *= np.sqrt(X.shape[1])
+        params = velocity = mean = np.zeros((X.shape[1], trials), np.float32)
+        for round_ in range(rounds):
+            residuals = design.family.row_loss.mean(X @ params) - y[:, None]
+            total = X.T @ residuals.clip(-clip / lengths, clip / lengths)
+            total += rng.normal(0, clip * noise * np.sqrt(rounds), total.shape)
+            velocity = 0.9 * velocity + total / len(y)
+            params = params - np.float32(step) * velocity
+            mean = mean + (params - mean) / max(round_ + 1 - rounds // 3, 1)
+        slopes = mean.T / design.scales
+        errors[step, round(clip / np.sqrt(X.shape[1]), 2), rounds] = np.median(
+            [distance(b, pooled) for b in slopes]
+        )
+    return min((error, setting) for setting, error in errors.items())
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    samples = int(sys.argv[2]) if len(sys.argv) > 2 else 200
+    for name in sys.argv[3:] or TABLES:
+        table, call = load(Path(sys.argv[1]), name)
+        for epsilon in (1, 3):
+            found = pd.DataFrame(outcomes(table, call, epsilon, samples), columns=["error", "held", "width"])
+            print(
+                f"{name}, ε = {epsilon}: error {found.error.median():.2f}, intervals in "
+                f"{found.held.count()} of {samples}, coverage {found.held.mean():.3f}, "
+                f"width {found.width.mean():.2f}",
+                flush=True,
+            )
+            if call["family"] == "binomial" and samples >= 100:
+                print(
+                    "  tuned gradient descent: error {:.2f} at {}".format(
+                        *gradient_descent(table, call, epsilon)
+                    )
+                )
