@@ -234,3 +234,21 @@ def test_a_file_may_leave_out_all_its_empty_last_cells(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(text.encode())
     assert_clean(path)
     assert read_table(path).notes[0].startswith("40 lines end early")
+
+
+@pytest.mark.parametrize("quoted", ["plain", '"a, b"', '"two\nlines"'])
+def test_a_short_line_is_found_whatever_the_other_cells_hold(tmp_path, quoted):
+    lines = [f"{row},{quoted},{row % 5 or ''}" for row in range(40)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["id,note,dose", *lines]))
+    assert fk.fit("id ~ dose", path).rows == 32
+    path.write_text("\n".join(["id,note,dose", *lines[:7], "7,3", *lines[8:]]))
+    with pytest.raises(fk.InputError, match="has 2 cells where the others have 3"):
+        fk.fit("id ~ dose", path)
+
+
+def test_decimal_commas_in_one_column_do_not_settle_another_or_drop_its_zeros(tmp_path):
+    lines = [f"{row},5\t1,{row:03}\t{['07', '7', '8'][row % 3]}" for row in range(30)]
+    (path := tmp_path / "a.tsv").write_text("\n".join(["dose\tcost\tward", *lines]))
+    assert len(fk.fit("dose ~ C(ward)", path).params) == 3
+    with pytest.raises(fk.InputError, match="decimal mark or a thousands mark"):
+        fk.fit("dose ~ cost", path)

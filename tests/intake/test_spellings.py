@@ -94,10 +94,10 @@ def test_a_function_of_r_that_we_lack_names_ours(term, ours):
             for odd in ("<5", "≥ 90", "<LOD", "not detected", "90+", "12 mg")
         ),
         *(
-            (pd.date_range("2020-01-01", periods=60).strftime(form), "days since")
+            (pd.date_range("2020-01-01", periods=60).strftime(form), "number of days")
             for form in ("%F", "%d.%m.%Y", "%m/%d/%y", "%d-%b-%Y", "%d %B %Y")
         ),
-        (pd.date_range("2020-01-01", periods=60), "days since"),
+        (pd.date_range("2020-01-01", periods=60), "number of days"),
     ],
 )
 def test_real_values_are_neither_advised_away_nor_into_a_category(cells, cure):

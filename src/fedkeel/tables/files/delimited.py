@@ -2,27 +2,30 @@
 
 import codecs
 import csv
+import functools
 import io
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from bs4.dammit import UnicodeDammit
 
-from fedkeel.tables.files.cells import MISSING_MARKS
+from fedkeel.tables.files.cells import MISSING_MARKS, decimal_mark
 from fedkeel.tables.files.layout import COMMENT_MARKS, Layout, find_layout, head_of, trim
+from fedkeel.tables.files.screens import has_full_lines, may_pad_numbers
 from fedkeel.tables.files.sheet import Reading, Sheet, SiteError
 
 # The comma comes late because it also serves as a decimal mark inside the others.
 SEPARATORS = "\t;|, "
 USUALLY_SHORT = 3  # so many short lines may be a program's way of writing empty cells
 FEW_VALUES = 100
+MOST_PROVING = 200  # columns in which decimal commas are looked for
 SAMPLE = 200  # lines that are tried with each separator
 
 
@@ -36,6 +39,12 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
     width = max(map(len, [layout.names, *head[layout.start :]]))
     # Semicolons separate cells where the comma is the decimal mark. A column with the other mark stays text.
     usual = "," if separator == ";" else "."
+    # Other files have decimal commas too. Columns that prove it are read as numbers at once.
+    sample = islice(zip_longest(*head[layout.start :], fillvalue=""), MOST_PROVING)
+    unsure = usual == "." and not (reading.decimal or verbatim)
+    marks = [decimal_mark(cells[:SAMPLE]) for cells in sample] if unsure else []
+    proved = {column for column, mark in enumerate(marks) if mark == ","} if "." not in marks else set()
+    decimal = "," if proved else reading.decimal or usual
 
     def read(**options: Any) -> pd.DataFrame:
         with warnings.catch_warnings():
@@ -50,7 +59,7 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
                 skipinitialspace=True,
                 keep_default_na=False,
                 na_values=[""] if verbatim else list(MISSING_MARKS),
-                decimal=reading.decimal or usual,
+                decimal=decimal,
                 **options,
             )
         frame.index += layout.start + 1
@@ -60,23 +69,37 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
 
     def read_text(position: int) -> pd.Series:
         column = [column for column, name in enumerate(layout.names) if name][position]
+        if first_rows[column].dtype.kind == "i" and not is_padded():
+            return frame[column]
         if column not in texts:
             # One more pass serves every column that may hold codes, however many of them are asked for.
             few = np.flatnonzero(first_rows.nunique() <= FEW_VALUES)
             columns = sorted({column, *few.tolist()} - texts.keys())
-            try:
-                frame = read(dtype=object, usecols=columns)
-            except pd.errors.ParserError:  # pandas cannot pick columns where a run of lines all end early
-                frame = read(dtype=dict.fromkeys(columns, object))
-            texts.update({column: frame[column] for column in columns})
+            texts.update(as_text(columns).items())
         return texts[column]
+
+    def as_text(columns: list[int]) -> pd.DataFrame:
+        try:
+            return read(dtype=object, usecols=columns)
+        except pd.errors.ParserError:  # pandas cannot pick columns where a run of lines all end early
+            return read(dtype=dict.fromkeys(columns, object))[columns]
 
     try:
         frame = read(dtype=object if verbatim else None)
     except pd.errors.ParserError as error:
         raise _malformed(label, str(error)) from None
+    # In a column that proves nothing, 1,234 may be a thousand.
+    if proved and (
+        others := [c for c, kind in enumerate(frame.dtypes) if kind.kind == "f" and c not in proved]
+    ):
+        frame[others] = as_text(others)
     first_rows = frame.iloc[: 10 * FEW_VALUES].copy()
-    sheet = trim(Sheet(frame, label, "line", reading.decimal, usual, read_text=read_text), layout)
+    is_padded = functools.cache(lambda: may_pad_numbers(content, decimal, separator))
+    sheet = trim(
+        Sheet(frame.copy(deep=False), label, "line", reading.decimal, usual, read_text=read_text), layout
+    )
+    if frame[width - 1].hasnans and has_full_lines(content, separator, layout.start, len(frame), width):
+        return sheet
     return _check_short_lines(sheet, content, separator, layout)
 
 
