@@ -15,6 +15,8 @@ for name, *arguments in [
     ("scale", data),
     ("tables", "heart", data),
     ("tables", "large"),
+    ("mixed", "glmer", data),
+    ("mixed", "large"),
     ("verdict", data),
     ("sweep", f"{data}/heart"),
     ("rehearsal", data),
