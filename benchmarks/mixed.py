@@ -72,8 +72,8 @@ def large(sizes):
         ):
             result, spent = timed(f"{outcome} ~ {terms} + ({effects} | ward)", frame, site="site")
             print(
-                f"{rows:>9,} rows, {outcome}, ({effects} | ward): {spent[0]:.2f} s (processor {spent[1]:.2f} s), "
-                f"{result.exchanges} exchanges",
+                f"{rows:>9,} rows, {outcome}, ({effects} | ward): {spent[0]:.2f} s "
+                f"(processor {spent[1]:.2f} s), {result.exchanges} exchanges",
                 flush=True,
             )
 

@@ -350,6 +350,38 @@ def test_sites_may_number_their_own_groups():
     np.testing.assert_allclose(own.bse, fk.fit("gaussian ~ (1 | ward) + x", table).bse)
 
 
+@pytest.mark.parametrize("effects", ["1", "1 + x"])
+@pytest.mark.parametrize("scale", [3, 100])
+def test_groups_that_differ_far_more_than_their_rows_take_few_exchanges(effects, scale):
+    random, table = np.random.default_rng(0), wards()
+    intercepts, slopes = random.normal(0, scale, (2, 24))[:, table["ward"]]
+    table["y"] = intercepts + slopes * table["x"] * (effects != "1") + random.normal(size=len(table))
+    fit = fk.fit(f"y ~ x + ({effects} | ward)", table)
+    np.testing.assert_allclose(fit.random_sd, [scale] * (len(fit.random_sd) - 1) + [1], 0.4)
+    assert fit.exchanges <= 20
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_slopes_may_vary_where_intercepts_do_not(seed):
+    fit = fk.fit("gaussian ~ x + (1 + x | ward)", wards(seed, sd=0))
+    assert fit.random_sd["Intercept"] < fit.random_sd["x"]
+    assert fit.exchanges <= 15
+
+
+def test_an_ordinal_model_needs_no_term():
+    table = wards().assign(two=lambda rows: rows["binomial"])
+    ordinal, logistic = (fk.fit("two ~ (1 | ward)", table, family) for family in ("ordinal", "binomial"))
+    np.testing.assert_allclose(
+        [*-ordinal.params, *ordinal.bse, ordinal.icc], [*logistic.params, *logistic.bse, logistic.icc]
+    )
+    empty = fk.fit("ordinal ~ 1", table, "ordinal", against="ordinal ~ x")
+    np.testing.assert_allclose(empty.predict(table[:1]).iloc[0], np.bincount(table["ordinal"]) / len(table))
+    assert empty.comparison.chi_square == pytest.approx(
+        2 * (fk.fit("ordinal ~ x", table, "ordinal").llf - empty.llf)
+    )
+    assert "0|1" in empty.summary()
+
+
 def test_separation_is_named_in_a_mixed_model():
     table = wards().assign(binomial=lambda rows: rows["binomial"] * (rows["arm"] == "drug"))
     fit = fk.fit("binomial ~ x + arm + (1 | ward)", table, site="hospital")

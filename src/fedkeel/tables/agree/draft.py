@@ -70,7 +70,7 @@ def draft(study: Study, formula: Formula, survey: Survey, flows: list[Flow]) -> 
     columns = tuple(name for block in names for name in block)
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise InputError(f"two columns of the design would be called {twice[0]}; take out one of their terms")
-    if not columns and not survival:
+    if not (columns or survival or thresholds):
         raise InputError(f'the formula "{study.formula}" has no terms')
     strata = tuple(agreed[factor] for factor in formula.strata)
     if (count := math.prod(len(factor.levels) for factor in strata)) > MAX_COLUMNS:

@@ -82,7 +82,8 @@ def compare(model: Model, solution: Solution, against: str, errors: str) -> Comp
             "a test of nested models needs two models with the same outcome, offsets, strata and rows"
         )
     # A Cox model with no terms is this one at zero.
-    other = specify_agreed(federation, design, 0, model.shared_baseline) if design.columns else None
+    empty = design.family.has_baseline and not design.columns
+    other = None if empty else specify_agreed(federation, design, 0, model.shared_baseline)
     smaller, larger = (model, other) if other and other.recipe.size > model.recipe.size else (other, model)
     if smaller:
         check_nested(smaller, larger)

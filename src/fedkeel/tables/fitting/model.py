@@ -72,7 +72,9 @@ class Model:
         """The linear part of `to_user_scale`, along the last axis."""
         design, kept, own = self.design, self.recipe.kept, self.recipe.of_family
         params, ancillary = params[..., : own.start], params[..., own]
-        blocks = params.reshape(*params.shape[:-1], -1, len(kept)) / np.array(design.scales)[kept]
+        blocks = (
+            params.reshape(*params.shape[:-1], self.recipe.blocks, len(kept)) / np.array(design.scales)[kept]
+        )
         centring = blocks @ np.array(design.centres)[kept]
         if design.intercept:
             blocks[..., 0] -= centring
@@ -128,7 +130,7 @@ def specify_agreed(federation: Federation, design: Design, l2: float, shared_bas
         )
     if design.offset_codes and not family.takes_offset:
         raise InputError(f"a {family.name} model takes no offset; remove offset(…) from the formula")
-    if not design.columns:
+    if not design.columns and not family.has_thresholds:
         raise InputError("the formula has no term to estimate; add one after the ~")
     recipe = TableRecipe(design.for_sites.json, float(l2))
     if design.study.firth:
@@ -169,7 +171,7 @@ def build_model(likelihood: Likelihood) -> Model:
     curvature = totals.gram / totals.weight + np.diag(recipe.penalty[: len(totals.gram)])
     order = np.argsort(~intercepts(design)[recipe.kept], kind="stable")
     kept = rank.independent(curvature, totals.working_weight / totals.weight, order)
-    if not kept.any():
+    if not kept.any() and not design.family.has_thresholds:
         where = " within any risk set" if design.family.has_baseline else ""
         raise InputError(
             f"none of {', '.join(design.columns)} varies{where}, so there is nothing to estimate"

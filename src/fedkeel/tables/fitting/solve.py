@@ -101,6 +101,8 @@ def _run(model: Model, method: Method, options: dict[str, Any]) -> Result:
         raise InputError(f"with {coordinated} a site has no loss of its own, so only Newton can fit it")
     elif not method.adaptive and not {"rounds", "clients_per_round"} & set(options):
         options = {"rest": AT_REST, **options}  # further rounds would only add to the cost
+    if coordinated and options.get("clients_per_round"):
+        raise InputError(f"a fit with {coordinated} needs every site in each exchange")
     if coordinated and options.get("checkpoint"):
         raise InputError(f"a fit with {coordinated} takes a few exchanges and keeps no checkpoint")
     if (federation := model.likelihood.federation).engine:

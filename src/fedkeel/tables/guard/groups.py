@@ -27,7 +27,7 @@ def within_groups(
     """
     assert design.random is not None
     codes, layout = group_codes(design.random, rows), Layout.of(design)
-    z = np.where(layout.columns < 0, 1.0, predictors[:, layout.columns])
+    z = np.column_stack([predictors, np.ones(len(rows))])[:, layout.columns]
     squares = _by_group(codes, z[:, :, None] * z[:, None] * weights[:, None, None])
     lengths = np.sqrt(np.maximum(np.einsum("gii->gi", squares), 1e-300))
     outer = lengths[:, :, None] * lengths[:, None]

@@ -20,7 +20,9 @@ def _weighted(recipe: Any, source: Any, models: Sequence[np.ndarray]) -> tuple[l
     rows, width = recipe.rows(source), len(recipe.own_columns)
     families = [recipe.design.family.given(models[end][recipe.of_family]) for end in (0, -1)]
     models = [recipe.completed(model, rows) for model in models]
-    predictors = [rows.design @ model[: recipe.blocks * width].reshape(-1, width).T for model in models]
+    predictors = [
+        rows.design @ model[: recipe.blocks * width].reshape(recipe.blocks, width).T for model in models
+    ]
     strayed = not all((np.abs(each - predictors[0]) < LONGEST_MOVE).all() for each in predictors[1:])
     design: Any = np.zeros((rows.design.shape[0], 0)) if recipe.wide else rows.design
     design = np.column_stack(

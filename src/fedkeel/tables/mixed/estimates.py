@@ -29,12 +29,16 @@ def unit(end: Iterate) -> float:
     return np.sqrt(likelihood_at(end).criterion(end.params).variance) * end.model.recipe.outcome_scale
 
 
+def _factor(end: Iterate) -> np.ndarray:
+    return likelihood_at(end).task.layout.factor(np.where(np.abs(end.params) > ZERO, end.params, 0))
+
+
 def variances(model: Model, solution: Solution) -> Variances:
     end, grouping = solution.end, model.design.random
     assert grouping is not None
     likelihood = likelihood_at(end)
     layout = likelihood.task.layout
-    factor = layout.factor(np.where(np.abs(end.params) > ZERO, end.params, 0))
+    factor = _factor(end)
     root = unit(end) * layout.mixing @ factor
     return Variances(
         grouping=grouping.name,
@@ -42,7 +46,7 @@ def variances(model: Model, solution: Solution) -> Variances:
         names=tuple(layout.names),
         covariance=nested(root @ root.T),
         residual=unit(end) * model.recipe.mean_weight**0.5 if model.design.family.least_squares else None,
-        singular=not factor.diagonal().all(),
+        singular=bool(np.abs(np.linalg.eigvalsh(factor)).min() <= ZERO),
         changes=tuple(nested(model.rescale(model.rescale(each).T)) for each in changes(end)),
     )
 
@@ -68,7 +72,7 @@ def changes(end: Iterate) -> np.ndarray:
 def intraclass_correlation(model: Model, end: Iterate) -> float:
     """The groups' share of the predictor's variance, with slopes that of a mean row (Johnson, 2014)."""
     likelihood, family, totals = likelihood_at(end), model.design.family, model.totals
-    factor = likelihood.task.layout.factor(np.where(np.abs(end.params) > ZERO, end.params, 0))
+    factor = _factor(end)
     between = np.tensordot(factor @ factor.T, likelihood.sums(end.params).moments) / totals.rows
     if family.least_squares:  # in units of a mean row's variance
         return float(between / (between + 1))

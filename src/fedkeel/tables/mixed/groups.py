@@ -53,7 +53,7 @@ class Groups:
         matrix = sparse.csr_array(
             (lines.ravel(), np.tile(np.arange(rows), count), ends), (len(ends) - 1, rows)
         )
-        return (matrix @ self.X).reshape(count, len(self), -1).swapaxes(0, 1)
+        return (matrix @ self.X).reshape(count, len(self), self.X.shape[1]).swapaxes(0, 1)
 
     def squares(self, weight: np.ndarray) -> np.ndarray:
         """Each group's ZᵀWZ."""

@@ -1,7 +1,8 @@
 """Which columns have random effects, and how the parameters give their covariance.
 
-The effects are Λu for a standard normal u and a lower triangular Λ. Its entries are free, signs included, so
-a variance of zero is an ordinary minimum and needs no constraint.
+The effects are Λu for a standard normal u and a symmetric Λ. Its entries are free, signs included, so a
+variance of zero is an ordinary minimum and needs no constraint. A triangular Λ would have a flat, curved
+valley wherever the first variance is small.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ class Layout(NamedTuple):
     scales: np.ndarray
     mixing: np.ndarray
     """Takes the user's columns to those of Λ, which are scaled, and centred where that changes no model."""
-    places: tuple[np.ndarray, ...]
-    """The row and the column in Λ of each parameter."""
+    units: np.ndarray
+    """The derivative of Λ in each parameter."""
 
     @classmethod
     def of(cls, design: Design) -> Layout:
@@ -53,28 +54,35 @@ class Layout(NamedTuple):
             for slope in np.flatnonzero((blocks == blocks[intercept]) & (columns >= 0)):
                 mixing[[slope, intercept], slope] = np.array([1, -centres[slope]]) / scales[slope]
         names = [(*design.columns, INTERCEPT)[column] for column in columns]
-        return cls(names, columns, centres, scales, mixing, np.nonzero(np.tril(blocks[:, None] == blocks)))
+        units = np.eye(len(names) ** 2)[np.tril(blocks[:, None] == blocks).ravel()].reshape(-1, *mixing.shape)
+        return cls(names, columns, centres, scales, mixing, np.maximum(units, units.swapaxes(1, 2)))
 
     @property
     def size(self) -> int:
-        return len(self.places[0])
+        return len(self.units)
 
     @property
     def start(self) -> np.ndarray:
-        return FIRST_SD * np.equal(*self.places)
+        return self.root(FIRST_SD**2 * np.eye(len(self.names)))
 
     def plain(self, standardised: np.ndarray) -> np.ndarray:
         """The columns with random effects, on the user's scale, from all the design's."""
-        return standardised[:, self.columns] * self.scales + self.centres
+        plain, slopes = np.ones((len(standardised), len(self.columns))), self.columns >= 0
+        plain[:, slopes] = standardised[:, self.columns[slopes]] * self.scales[slopes] + self.centres[slopes]
+        return plain
 
     def factor(self, params: np.ndarray) -> np.ndarray:
         """Λ, from parameters that end with its entries."""
-        factor = np.zeros((len(self.names),) * 2)
-        factor[self.places] = params[-self.size :]
-        return factor
+        return np.tensordot(params[-self.size :], self.units, 1)
+
+    def root(self, covariance: np.ndarray) -> np.ndarray:
+        """The parameters of the Λ that has this square and no negative eigenvalue."""
+        values, vectors = np.linalg.eigh(covariance)
+        root = vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T
+        return np.tensordot(self.units, root) / self.units.sum(axis=(1, 2))
 
     def derivatives(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of ΛΛᵀ, in each parameter and in each pair."""
-        units = np.array(list(map(self.factor, np.eye(self.size))))
+        """Those of Λ², in each parameter and in each pair."""
+        units = self.units
         first, second = units @ self.factor(params).T, np.einsum("aij,bkj->abik", units, units)
         return first + first.swapaxes(-1, -2), second + second.swapaxes(-1, -2)

@@ -13,12 +13,14 @@ from fedkeel.tables.fitting.coordinated import CoordinatedLikelihood
 from fedkeel.tables.fitting.likelihood import LikelihoodTerms, shortened
 from fedkeel.tables.mixed import linear
 from fedkeel.tables.mixed.quadrature import Terms
-from fedkeel.tables.mixed.steps import variance_step
+from fedkeel.tables.mixed.steps import growth_step, variance_step
 from fedkeel.tables.mixed.tasks import AskMixed, MixedSums
 
 POINTS = 15
 LONGEST_STEP = 3.0
 """Where the loss in Λ turns from convex to concave, Newton's step has no bound."""
+FOLDED = 0.01
+"""A negative eigenvalue of Λ that is smaller is left to fade."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,18 @@ class MixedLikelihood(CoordinatedLikelihood):
         return self.replies[key]
 
     def steer(self, params: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-        plain = shortened(super().steer(params, gradient, hessian), LONGEST_STEP)
-        if self.recipe.variances > 1 or not (sums := self.sums(params)).precision > 0:
-            return plain
-        scale = self.recipe.design.rows * self.recipe.mean_weight  # from the mean loss to the likelihood
-        total = np.sqrt(sums.groups / (2 * sums.precision))
-        step = variance_step(params[-1], scale * gradient, scale * hessian, sums.precision, total)
-        step = step if self.recipe.design.family.least_squares else shortened(step, LONGEST_STEP)
-        return step if gradient @ step < 0 else plain
+        sums, layout, recipe = self.sums(params), self.task.layout, self.recipe
+        scale = recipe.design.rows * recipe.mean_weight  # from the mean loss to the likelihood
+        step_for = variance_step if layout.size == 1 else growth_step
+        step = step_for(layout, params, scale * gradient, scale * hessian, sums.expected, sums.groups)
+        if step is not None and gradient @ step < 0:
+            return step if recipe.design.family.least_squares else shortened(step, LONGEST_STEP)
+        longest = LONGEST_STEP * max(np.abs(params[-layout.size :]).max(), 1)
+        step = shortened(super().steer(params, gradient, hessian), longest)
+        # Where two eigenvalues of Λ cancel, the parameters cannot move its square every way.
+        factor = layout.factor(params + step)
+        folded = np.append(step[: -layout.size], layout.root(factor @ factor) - params[-layout.size :])
+        return folded if np.linalg.eigvalsh(factor)[0] < -FOLDED and gradient @ folded < 0 else step
 
     def degrees(self, sums: MixedSums) -> int:
         """Those of a gaussian model's σ²."""
@@ -59,8 +65,7 @@ class MixedLikelihood(CoordinatedLikelihood):
     def criterion(self, params: np.ndarray) -> linear.Criterion:
         sums = self.sums(params)
         assert isinstance(sums.likelihood, linear.Products)
-        coefficients = params[: len(self.recipe.kept)]
-        return linear.criterion(sums.likelihood, coefficients, self.degrees(sums), self.restricted)
+        return linear.criterion(sums.likelihood, self.degrees(sums), self.restricted)
 
     @np.errstate(all="ignore")
     def evaluate(self, params: np.ndarray, errors: str) -> LikelihoodTerms:
@@ -73,11 +78,12 @@ class MixedLikelihood(CoordinatedLikelihood):
             loss, gradient, hessian = sums.likelihood
             information = hessian
         else:
-            loss, gradient, hessian, variance, _ = self.criterion(params)
+            criterion, width = self.criterion(params), len(self.recipe.kept)
+            loss, gradient, hessian = criterion.tethered(params[:width])
             loss += self._change_of_units(sums)
             # The coefficients' errors take the variances as known, as in lme4.
-            own, width = sums.likelihood.columns[0], len(self.recipe.kept)
-            information = linalg.block_diag(own[:width, :width] / variance, np.eye(self.recipe.variances))
+            own = sums.likelihood.columns[0][:width, :width] / criterion.variance
+            information = linalg.block_diag(own, np.eye(self.recipe.variances))
         return LikelihoodTerms(
             share * loss, share * gradient, share * hessian, None, information=share * information
         )

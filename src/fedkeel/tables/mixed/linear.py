@@ -92,33 +92,46 @@ def effects(groups: Groups, layout: Layout, params: np.ndarray) -> tuple[np.ndar
 
 
 class Criterion(NamedTuple):
-    """Minus the log-likelihood at the best σ², with its derivatives in the coefficients and then Σ."""
+    """Minus the log-likelihood at the best coefficients and σ², with derivatives in the parameters of Σ."""
 
     loss: float
     gradient: np.ndarray
     hessian: np.ndarray
+    coefficients: np.ndarray
+    coefficient_slopes: np.ndarray
     variance: float
     """σ²."""
     variance_slopes: np.ndarray
-    """Of log σ², in the parameters of Σ."""
+    """Of log σ²."""
+
+    def tethered(self, coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """As a loss in the coefficients too, by adding half their squared distance from the best.
+
+        The likelihood itself is so far from quadratic in them that Newton's steps would go astray.
+        """
+        away = coefficients - self.coefficients
+        slopes = np.hstack([np.eye(len(away)), -self.coefficient_slopes])
+        gradient = away @ slopes + np.pad(self.gradient, (len(away), 0))
+        return self.loss + away @ away / 2, gradient, slopes.T @ slopes + np.pad(self.hessian, (len(away), 0))
 
 
-def criterion(sums: Products, coefficients: np.ndarray, degrees: int, restricted: bool) -> Criterion:
+def criterion(sums: Products, degrees: int, restricted: bool) -> Criterion:
     """`degrees` are the rows, less the coefficients if the likelihood is `restricted`."""
-    (value, first, second), width = sums.columns, len(coefficients)
-    mix = np.append(-coefficients, 1)
-    squares, cross = mix @ value @ mix, -2 * (first @ mix)[:, :width]
-    slopes = np.append(-2 * (value @ mix)[:width], first @ mix @ mix) / squares
-    bends = np.block([[2 * value[:width, :width], cross.T], [cross, second @ mix @ mix]]) / squares
-    loss = degrees * (1 + np.log(2 * np.pi * squares / degrees)) + sums.log_determinant[0]
-    gradient, hessian = degrees * slopes, degrees * (bends - np.outer(slopes, slopes))
-    gradient[width:] += sums.log_determinant[1]
-    hessian[width:, width:] += sums.log_determinant[2]
+    (value, first, second), (determinant, gradient, hessian) = sums
+    inverse = rank.inverse(value[:-1, :-1])
+    mix = np.append(-inverse @ value[:-1, -1], 1)
+    squares, cross = mix @ value @ mix, (first @ mix)[:, :-1]
+    slopes, bends = (
+        first @ mix @ mix / squares,
+        (second @ mix @ mix - 2 * cross @ inverse @ cross.T) / squares,
+    )
+    loss = determinant + degrees * (1 + np.log(2 * np.pi * squares / degrees))
+    gradient, hessian = gradient + degrees * slopes, hessian + degrees * (bends - np.outer(slopes, slopes))
     if restricted:
-        inverse = rank.inverse(value[:width, :width])
-        relative = inverse @ first[:, :width, :width]
-        loss += np.linalg.slogdet(value[:width, :width])[1]
-        gradient[width:] += np.einsum("aii->a", relative)
-        hessian[width:, width:] += np.tensordot(second[..., :width, :width], inverse)
-        hessian[width:, width:] -= np.einsum("aij,bji->ab", relative, relative)
-    return Criterion(loss / 2, gradient / 2, hessian / 2, squares / degrees, slopes[width:])
+        relative = inverse @ first[:, :-1, :-1]
+        loss += np.linalg.slogdet(value[:-1, :-1])[1]
+        gradient += np.einsum("aii->a", relative)
+        hessian += np.tensordot(second[..., :-1, :-1], inverse) - np.einsum("aij,bji->ab", relative, relative)
+    return Criterion(
+        loss / 2, gradient / 2, hessian / 2, -mix[:-1], inverse @ cross.T, squares / degrees, slopes
+    )

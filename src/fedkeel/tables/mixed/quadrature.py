@@ -106,13 +106,12 @@ class Integral:
         self, cross: np.ndarray, squares: np.ndarray, scores: np.ndarray, effects: np.ndarray
     ) -> np.ndarray:
         """Groups × effects × parameters: those of F in u and θ."""
-        row, column = self.layout.places
-        direct = np.eye(len(self.factor))[:, column] * scores[:, None, row]
-        through = (self.factor.T @ squares)[..., row] * effects[:, None, column]
+        direct = np.einsum("gi,mij->gjm", scores, self.layout.units)
+        through = self.factor.T @ squares @ np.einsum("mij,gj->gim", self.layout.units, effects)
         return np.concatenate([self.factor.T @ cross, direct + through], -1)
 
     def _integrate(self) -> None:
-        groups, (nodes, weights), (row, column) = self.groups, hermite(self.points), self.layout.places
+        groups, (nodes, weights) = self.groups, hermite(self.points)
         away = nodes[:, None] * np.sqrt(self.covariance[:, :1, :1])
         self.effects = self.mode[:, None] + away
         self.predictors = self._predictor(self.effects)
@@ -128,7 +127,9 @@ class Integral:
         self.scores = groups.sums(slopes[:, None] * groups.Z)
         self.shapes = list(map(self._by_shape, self.predictors))
         of_shape = groups.sums(groups.weight * np.array([each.loss for each in self.shapes]))
-        of_factor = self.scores[..., row] * self.effects[..., column]
+        of_factor = np.tensordot(
+            self.scores[..., None] * self.effects[..., None, :], self.layout.units, ([2, 3], [1, 2])
+        )
         in_effects = self.effects + self.scores @ self.factor
         self.slopes = (
             np.concatenate([groups.crossed(slopes), of_shape, of_factor], -1) + in_effects @ self.drift
@@ -141,12 +142,14 @@ class Integral:
 
     def _through_curvature(self, weights: np.ndarray) -> np.ndarray:
         """The gradient of Σ tr(weights · H). With many points it tends to zero, since H only places them."""
-        groups, (row, column) = self.groups, self.layout.places
+        groups, units = self.groups, self.layout.units
         shares = groups.weight * np.einsum("in,ijn,jn->n", self.reach, groups.spread(weights), self.reach)
         thirds = shares * self.rows.third(self.predictor, groups.y)
         own = groups.sums(thirds * groups.Z)
         of_factor = own.T @ self.mode + 2 * (self.squares @ self.factor @ weights).sum(axis=0)
-        direct = np.concatenate([thirds @ groups.X, self.by_shape.curvature @ shares, of_factor[row, column]])
+        direct = np.concatenate(
+            [thirds @ groups.X, self.by_shape.curvature @ shares, np.tensordot(units, of_factor)]
+        )
         return direct + np.tensordot(own @ self.factor, self.drift)
 
     def terms(self) -> Terms:

@@ -29,8 +29,8 @@ class MixedSums(NamedTuple):
     likelihood: Annotated[Terms | linear.Products, TOTAL]
     change: Annotated[np.ndarray, TOTAL]
     """The derivative of the other parameters' information, in each entry of Λ."""
-    precision: Annotated[float, TOTAL]
-    """The expected information on the first effect's variance."""
+    expected: Annotated[np.ndarray, TOTAL]
+    """The expected information on each pair of entries of ΛΛᵀ."""
     moments: Annotated[np.ndarray, TOTAL]
     """ZᵀWZ."""
     groups: Annotated[int, TOTAL] = 0
@@ -69,10 +69,8 @@ class AskMixed(SourceTask):
             likelihood: Terms | linear.Products = linear.Products.zeros(size - count, count)
         else:
             likelihood = Terms(0.0, np.zeros(size), np.zeros((size, size)))
-        effects = len(self.layout.names)
-        return MixedSums(
-            likelihood, np.zeros((count, size - count, size - count)), 0.0, np.zeros((effects,) * 2)
-        )
+        square, change = (len(self.layout.names),) * 2, np.zeros((count, size - count, size - count))
+        return MixedSums(likelihood, change, np.zeros(square + square), np.zeros(square))
 
     def integral(self, groups: Groups, params: np.ndarray) -> Integral:
         """A weight stands for that many rows, so here it is not scaled."""
@@ -91,5 +89,8 @@ class AskMixed(SourceTask):
             likelihood = integral.terms()
             white = linear.Whitened.of(integral.squares, integral.cross, integral.factor)
         change = white.change(layout.derivatives(params)[0])[:, :width, :width]
-        precision, moments = (white.own[:, 0, 0] ** 2).sum() / 2, gram(groups.Z.T, groups.weight)
-        return MixedSums(likelihood, change, float(precision), moments, len(groups), len(groups.y))
+        expected, moments = (
+            np.einsum("gik,gjl->ijkl", white.own, white.own) / 2,
+            gram(groups.Z.T, groups.weight),
+        )
+        return MixedSums(likelihood, change, expected, moments, len(groups), len(groups.y))

@@ -16,7 +16,7 @@ def predict(design: Design, params: np.ndarray, rows: Arrays | NewRows) -> np.nd
     """
     family = design.family
     coefficients, ancillary = np.split(params, [family.blocks(design.outcome.levels) * len(design.columns)])
-    blocks = coefficients.reshape(-1, len(design.columns))
+    blocks = coefficients.reshape(family.blocks(design.outcome.levels), len(design.columns))
     scores = rows.X @ (blocks * design.scales).T
     if not family.has_baseline:
         scores = scores + blocks @ design.centres

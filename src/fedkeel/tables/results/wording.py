@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN
-from fedkeel.tables.fitting.solve import Solution
+from fedkeel.tables.fitting.solve import NEWTON_ROUNDS, Solution
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula import syntax
 
@@ -54,7 +54,7 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
         )
         return f"{method} did not reach the pooled answer. {cause}"
     away = f"a Newton step would move a standardised coefficient by {solution.end.distance:.2g}"
-    if model.design.random:
+    if model.design.random and (solution.status == "drifted" or run.rounds >= NEWTON_ROUNDS):
         cure = (
             "The rows may not determine these random effects, as where a slope's column is constant within "
             "each group, or the outcome is: use fewer random effects."
@@ -76,7 +76,7 @@ def message(model: Model, solution: Solution, unbounded: list[str]) -> str:
 
 
 def _separated_in_groups(model: Model, unbounded: list[str]) -> str:
-    if not unbounded:
+    if not unbounded or model.design.family.least_squares:
         return "The outcome hardly varies within the groups, so their variance has no finite estimate."
     return (
         f"No finite estimate exists for {listing(unbounded, MOST_NAMES)}: these terms "
