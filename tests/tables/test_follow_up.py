@@ -121,3 +121,17 @@ def test_follow_up_that_cannot_be_is_refused(formula, cause):
     )
     with pytest.raises(fk.InputError, match=cause):
         fk.fit(formula, table)
+
+
+def test_curves_of_split_rows_clustered_by_patient_are_those_of_the_whole_rows(tmp_path):
+    table, options = patients(200), {"curves": [2, 5, 9], "curves_by": "binomial"}
+    formula, tables = "Surv(start, stop, event) ~ x + cluster(id)", by_site(episodes(table))
+    split, whole = (
+        fk.fit(formula, tables, **options),
+        fk.fit("Surv(day, event) ~ x", by_site(table), **options),
+    )
+    for name in ("curves", "log_rank"):
+        pd.testing.assert_frame_equal(getattr(split, name), getattr(whole, name))
+    assert "takes no account of clusters" in split.summary()
+    real, ends = fk.fit(formula, network_of(tmp_path, tables).connect(), **options), ["lower", "upper"]
+    np.testing.assert_allclose(real.curves[ends], whole.curves[ends], atol=0.04)

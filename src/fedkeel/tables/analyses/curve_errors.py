@@ -9,7 +9,7 @@ from scipy import special
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
-from fedkeel.tables.analyses.life_table import FATES, Cells, LifeTable
+from fedkeel.tables.analyses.life_table import ENTERED, FATES, Cells, LifeTable
 from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
@@ -43,7 +43,7 @@ class SquareInfluences(SourceTask):
         units = np.resize(units, len(cells.fate))  # a row's entry goes with it
         for place, (group, of_group) in enumerate(pooled.by_group().items()):
             if (own := (cells.group == group) & (cells.weight > 0)).any():
-                table, held = LifeTable(of_group, times), cells.take(own)
+                table, held = LifeTable(of_group, times).at_middles, cells.take(own)
                 moments = table.moments(held.high if self.counting.exact else _middles(held, of_group))
                 codes = np.unique(units[own], return_inverse=True)[1]
                 for index, point in enumerate(points[place].tolist()):
@@ -71,9 +71,12 @@ def _middles(own: Cells, pooled: Cells) -> np.ndarray:
 def robust_variances(
     federation: Federation, task: SquareInfluences, cells: Cells, times: np.ndarray, tables: list[LifeTable]
 ) -> tuple[list[np.ndarray], float]:
-    """Of each curve at every moment, and the quantile of a 95% interval."""
+    """Of each curve at every moment, and the quantile of a 95% interval.
+
+    Their ratio to the classical variance is found with each cell at its middle.
+    """
     most, points = max(MOST_WORK // len(cells.fate), FEWEST_POINTS), []
-    for table in tables:
+    for table in (each.at_middles for each in tables):
         changes = np.flatnonzero(np.diff(table.variance, prepend=0)) | 1
         points.append(np.union1d(changes[:: len(changes) // most + 1], table.moments(times)))
     squares = federation.ask(task.client, cells, times, points)
@@ -84,8 +87,10 @@ def robust_variances(
         factor, quantile = sites / (sites - 1), special.stdtrit(sites - 1, 0.975)
     variances = []
     for table, at, sums in zip(tables, points, squares.sums, strict=True):
-        classical = table.variance
+        classical = table.at_middles.variance
         ratios = np.divide(sums, classical[at], out=np.ones(len(at)), where=classical[at] > 0)
         steps = np.cumsum(np.diff(classical, prepend=0) != 0)
-        variances.append(factor * classical * np.interp(steps, steps[at], ratios))
+        at_knots = np.interp(steps[table.at_middles.moments(table.knots)], steps[at], ratios)
+        in_stretches = np.where(table.counts[:ENTERED, ::2].any(axis=0), at_knots, np.roll(at_knots, 1))
+        variances.append(factor * table.variance * np.column_stack([in_stretches, at_knots]).ravel())
     return variances, quantile

@@ -46,6 +46,7 @@ class Curves:
     """By group: its size, its events, and the median survival with a 95% interval; NaN where not reached."""
     log_rank: pd.DataFrame | None
     """Over all rows, and stratified by site. Under competing risks it compares the event's own hazards."""
+    clustered: bool = False
 
     @property
     def title(self) -> str:
@@ -61,7 +62,9 @@ class Curves:
         bounds = "The exact estimate lies between 'at least' and 'at most', and the intervals span both."
         competing = "Under competing risks the model and the log-rank test are of the event's own hazard."
         notes = {"note": grouped, "at_least": bounds, "incidence": competing}
-        return [note for column, note in notes.items() if column in self.table]
+        found = [note for column, note in notes.items() if column in self.table]
+        unclustered = "The log-rank test takes no account of clusters, so its p-value may be too small."
+        return found + [unclustered] * (self.clustered and self.log_rank is not None)
 
 
 def survival_curves(
@@ -169,6 +172,7 @@ def curves_of(
         pd.concat([curve.steps() for curve in curves], ignore_index=True),
         None if competing else pd.DataFrame([curve.median() for curve in curves]).set_index("group"),
         None if fractional else log_rank(federation, counting, cells),
+        errors == "cluster" or bool(design.cluster_code),
     )
 
 

@@ -154,14 +154,17 @@ class LifeTable:
 
     def numbers(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weight at risk at each time, and by fate what has left. A cell counts at its middle."""
-        middles = (self.cells.low + self.cells.high) / 2
-        whole = LifeTable(self.cells._replace(low=middles, high=middles), times) if self.grouped else self
+        whole = self.at_middles
         moments = whole.moments(times)
         return whole.at_risk[moments], np.cumsum(whole.counts, axis=1)[:, moments]
 
     @cached_property
-    def grouped(self) -> bool:
-        return bool((self.cells.low < self.cells.high).any())
+    def at_middles(self) -> "LifeTable":
+        """The table with each cell at one time, and with all these knots."""
+        if (self.cells.low == self.cells.high).all():
+            return self
+        middles = (self.cells.low + self.cells.high) / 2
+        return LifeTable(self.cells._replace(low=middles, high=middles), self.knots)
 
     def bounds(self, time: float) -> tuple[float, float]:
         """On the survival that the rows' own times would give. It is least if the censored leave first."""

@@ -94,7 +94,7 @@ def _auc(sums: np.ndarray) -> tuple[float, float]:
 def _tenths(sums: np.ndarray, least: int) -> tuple[list[int], np.ndarray]:
     """The last bin of each group, and its sums. A bin stays whole, and no group has under `least` rows."""
     rows, weight = np.cumsum(sums[ROWS]), np.cumsum(sums[WEIGHT])
-    count, ends = int(np.clip(rows[-1] // least, 1, GROUPS)), []
+    count, ends = int(np.clip(rows[-1] // least, 1, GROUPS)), list[int]()
     for end in np.searchsorted(weight, weight[-1] * np.arange(1, count) / count * (1 - 1e-12)).tolist():
         if min(rows[end] - (rows[ends[-1]] if ends else 0), rows[-1] - rows[end]) >= least:
             ends.append(end)

@@ -24,8 +24,8 @@ from fedkeel.tables.site.source import Source, TableStore
 QUARTILES = np.array([0.25, 0.5, 0.75])
 SHARES = (np.arange(40) + 0.5) / 40
 """Sites that answer alone give these quantiles, from which those of all their rows are pieced together."""
-MOST_CELLS = 120
-"""Numeric columns × groups that get quartiles at real sites. Each takes up to some 1,500 counts."""
+MOST_CELLS, AT_ONCE = 120, 16
+"""Numeric columns × groups that get quartiles at real sites, and in one sum. Each has up to 9,000 bins."""
 
 Found = dict[tuple[int, int], np.ndarray]
 """The quartiles by variable and group, of which the last is all rows."""
@@ -44,7 +44,7 @@ class Quantiles(NamedTuple):
 class Window(NamedTuple):
     """Where a variable's quartiles must lie, and the powers of ten between which its bins' widths do."""
 
-    index: int
+    variable: int
     low: float
     high: float
     finest: int
@@ -100,7 +100,7 @@ class AskBins(SourceTask):
         return Counted(counts)
 
     def released(self, total: Counted, min_cell: int) -> Quantiles:
-        plan, found, weights = self.plan, bins_from(total.counts), Counter[tuple[float, ...]]()
+        plan, found, weights = self.plan, bins_from(total.counts), dict[tuple[float, ...], float]()
         least, shares = max(plan.least, min_cell), QUARTILES if self.one_pool else SHARES
         for index, low, high, finest, coarsest, groups in self.windows:
             for group in groups:
@@ -114,7 +114,7 @@ class AskBins(SourceTask):
                     values = np.where(values - below < above - values, below, above)
                     weight = sum(each.amounts[1] for each in bins)
                     weights[index, group, *values.tolist()] = 1 if self.one_pool else float(f"{weight:.2g}")
-        return Quantiles(weights)
+        return Quantiles(Counter(weights))
 
     def summed_over(self, store: TableStore, released: Quantiles) -> dict[str, np.ndarray]:
         plan, shown = self.plan, defaultdict[int, list[int]](list)
@@ -178,17 +178,18 @@ def ask_quartiles(federation: Federation, plan: Plan, means: dict[int, Line], no
     shown = {index: groups for index, groups in shown.items() if groups}
     if federation.engine is None:
         return dict(_exact(federation, plan, shown)) if shown else {}
-    if len(shown) > (most := max(MOST_CELLS // len(plan.groups), 1)):
+    most, step = MOST_CELLS // len(plan.groups), max(AT_ONCE // len(plan.groups), 1)
+    if len(shown) > most:
         notes.append(
-            f"Only the first {most} columns of numbers have medians; choose others with --variables."
+            f"Real sites give medians for up to {MOST_CELLS} columns × groups; choose with --variables."
         )
     windows = tuple(_window(index, means[index], shown[index]) for index in list(shown)[:most])
     one_pool = federation.secure_sums or len(federation.names) == 1
     pools = defaultdict[tuple[int, int], list[tuple[list[float], float]]](list)
-    for (index, group, *values), weight in (
-        federation.ask(AskBins(plan.json, windows, one_pool).client).weights.items() if windows else ()
-    ):
-        pools[index, group].append((values, weight))
+    for start in range(0, len(windows), step):
+        reply = federation.ask(AskBins(plan.json, windows[start : start + step], one_pool).client)
+        for (index, group, *values), weight in reply.weights.items():
+            pools[index, group].append((values, weight))
     if one_pool:
         return {key: np.array(each[0][0]) for key, each in pools.items()}
     return {key: _pieced(*map(np.array, zip(*each, strict=True))) for key, each in pools.items()}

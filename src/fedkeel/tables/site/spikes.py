@@ -31,7 +31,7 @@ def count_spikes(
     """
     low, high = values.min(), values.max()
     hits = {code: values == code for code in CODES[(low <= CODES) & (high >= CODES)]}
-    at = {(node, int(code)): count for code, hit in hits.items() if (count := np.count_nonzero(hit))}
+    at = {(node, int(code)): count for code, hit in hits.items() if (count := int(np.count_nonzero(hit)))}
     rest = values[~np.any(list(hits.values()), axis=0)] if at else values
     below = [
         0 if edge <= low else len(rest) if edge > high else np.count_nonzero(rest < edge) for edge in BANDS
