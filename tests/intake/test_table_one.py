@@ -6,10 +6,12 @@ import pytest
 from deploy.simulated import network_of
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from intake.pooling import patients, split
 from numpy.testing import assert_allclose
 
 import fedkeel as fk
+from fedkeel.tables.describe.suppression import ranges, suppress
 
 QUARTILES = ["q1", "median", "q3"]
 here_and_there = pytest.mark.parametrize("real", [False, True])
@@ -125,3 +127,25 @@ def test_no_quartiles_are_given_of_rows_that_differ_from_earlier_ones_by_one_pat
     network = network_of(tmp_path, split(table, 2, 150))
     assert fk.describe(network.connect(), variables="bmi").numbers["median"].notna().any()
     assert fk.describe(network.connect(), variables="bmi", where="age < 85").numbers["median"].isna().all()
+
+
+@given(
+    arrays(
+        int, array_shapes(min_dims=2, max_dims=2, min_side=2), elements=st.integers(0, 40), fill=st.nothing()
+    )
+)
+def test_the_range_of_a_hidden_cell_holds_its_count(inner):
+    counts = np.column_stack([inner, inner.sum(axis=1)])
+    low, high = ranges(suppress(counts, 5, floor=3), counts.sum(axis=0), 5)
+    assert ((low <= counts) & (counts <= high)).all()
+
+
+def test_a_few_missing_values_leave_no_hole_in_a_large_cell_or_group(tmp_path):
+    table = patients(300).assign(smoker=lambda rows: np.where(rows.index % 3, "no", "yes"))
+    table.loc[7, "arm"], table.loc[9, "smoker"] = np.nan, np.nan
+    baseline = fk.describe(network_of(tmp_path, split(table, 2, 150)).connect(), "arm", "age,smoker")
+    assert not baseline.table.drop("missing", level=1).isin(["*", "<5", ""]).iloc[:, :-1].any(axis=None)
+    assert (baseline.table.loc["Rows", ""]["Overall"], baseline.sites[0].used) == ("299", 299)
+    assert "Fewer than 5 rows have no arm" in baseline.text()
+    smokers = baseline.numbers.query("level == 'yes' and group == 'Overall'").iloc[0]
+    assert (smokers["at_least"], smokers["at_most"], np.isnan(smokers["count"])) == (96, 99, True)

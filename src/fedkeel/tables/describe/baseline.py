@@ -13,7 +13,7 @@ from fedkeel.tables.export import plain, write_csv
 from fedkeel.tables.flow import Flow
 
 OVERALL = "Overall"
-FIGURES = ("percent", "mean", "sd", "median", "q1", "q3", "weight")
+FIGURES = ("percent", "mean", "sd", "median", "q1", "q3", "weight", "at_least", "at_most")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Line:
     q1: Sequence[float] = ()
     q3: Sequence[float] = ()
     weight: Sequence[float] = ()
+    at_least: Sequence[float] = ()  # with the next, the range of a large count that is hidden
+    at_most: Sequence[float] = ()
 
     def from_group(self, first: int) -> "Line":
         return (
@@ -108,19 +110,20 @@ class Baseline:
         marked = any(count < 0 for line in self.lines for count in line.count)
         key = (
             f"<{self.suppress_below}: from 1 to {self.suppress_below - 1} rows. "
-            "*: hidden because it would give such a cell away, or is made of one."
+            "* or a range: hidden because it would give such a cell away, or is made of one."
         )
         return [key] * marked + list(self.notes)
 
     def _cell(self, line: Line, group: int) -> str:
-        count = line.count[group]
+        count, percent = line.count[group], _item(line.percent, group)
+        if (low := _item(line.at_least, group)) is not None:
+            return f"{low:.0f}–{line.at_most[group]:.0f}" + ("" if percent is None else f" ({percent:.0f}%)")
         if count < 0 and _item(line.mean, group) is None:
             return f"<{self.suppress_below}" if count == SMALL and line.kind != "mean" else "*"
         if line.kind == "mean":
             digits = _decimals(line)
             shown = f"{line.mean[group]:.{digits}f} ({line.sd[group]:.{digits}f})"
             return shown.replace(" (nan)", "") if count else "–"
-        percent = _item(line.percent, group)
         weight = line.weight[group] if line.weight else count
         shown = "*" if math.isnan(weight) else f"{weight:.1f}".removesuffix(".0")
         return shown if percent is None else f"{shown} ({percent:.1f}%)"

@@ -38,12 +38,13 @@ def grouped(plan: Plan, table: Table) -> Grouped:
     if not len(rows):
         return Grouped(rows, np.zeros(0, int), np.zeros(0) if plan.study.weights else None)
     if plan.by:
-        groups = _places(rows, plan.by, plan.groups, NO_VALUE)
+        groups = _places(rows, plan.by, plan.groups, NO_VALUE, -1)
     else:
         place = {group: index for index, group in enumerate(plan.groups)}
         pooled = place.get(table.name, place.get(ALL_SITES, 0))
         groups = np.array([place.get(site, pooled) for site in table.sites])[table.site_codes[rows.positions]]
     order = np.argsort(groups.astype(np.uint16 if plan.by else int), kind="stable")
+    order = order[groups[order] >= 0]
     if plan.study.weights:
         weights = rows.numbers(code := syntax.quoted(plan.study.weights))
         rows.require(weights >= 0, code, "is negative, which a weight cannot be")
@@ -58,12 +59,12 @@ def line_codes(rows: Rows, variable: Variable) -> np.ndarray:
         return np.full(len(rows), 1 if levels is None else len(levels))
     if levels is None:
         return rows.value(syntax.quoted(name)).missing().astype(np.intp)
-    return _places(rows, name, (*levels, ""), "")
+    return _places(rows, name, (*levels, ""), "", len(levels))
 
 
-def _places(rows: Rows, name: str, labels: Sequence[str], missing: str) -> np.ndarray:
+def _places(rows: Rows, name: str, labels: Sequence[str], missing: str, unknown: int) -> np.ndarray:
     column, apart = rows.category(syntax.quoted(name)), told_apart(labels)
     place = {key_of(label, column.exact, apart): index for index, label in enumerate(labels)}
-    other = labels.index(RARE) if RARE in labels else len(labels) - 1
+    other = labels.index(RARE) if RARE in labels else unknown
     known = [place.get(key_of(tidy(label), column.exact, apart), other) for label in column.labels]
     return column.per_row(np.array(known, np.intp), labels.index(missing) if missing in labels else other)

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from fedkeel.errors import InputError
 from fedkeel.privacy.limits import Refusal
 from fedkeel.tables.agree.levels import kept_apart
 from fedkeel.tables.agree.names import Counted, Names, count_names, table_of
-from fedkeel.tables.counts import ALL_SITES, Counts, joined, parted
+from fedkeel.tables.counts import ALL_SITES, Counts, joined, parted, summed
 from fedkeel.tables.files import SiteError
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import (
@@ -109,9 +109,16 @@ class AskColumns(SourceTask):
             for key, own in _by_column(parts["facts"], names).items()
         }
         parts["facts"] = joined({name: own.counts for name, own in facts.items()})
-        parts["groups"] = (
-            Facts.from_counts(parts["groups"]).without_rare(least, study.keeps_case(self.by or "")).counts
-        )
+        groups, exact = Facts.from_counts(parts["groups"]), study.keeps_case(self.by or "")
+        sizes = summed((key_of(label, exact, groups.apart), rows) for label, rows in groups.levels.items())
+        groups, strays = groups.without_rare(least, exact), sum(n for n in sizes.values() if n < least)
+        if 0 < strays < least:  # to hide them, a whole other group would have to be hidden too
+            groups = replace(groups, traits=groups.traits - Counter(["rare"]) + Counter(["strays"]))
+            used = max(
+                (key for key in parts["flows"] if key[1] == ("rows", "used")), key=parts["flows"].__getitem__
+            )
+            parts["flows"] -= Counter({used: strays})
+        parts["groups"] = groups.counts
         parts["flows"], parts["least"] = without_small_counts(parts["flows"], min_cell), Counter([least])
         return Counted(joined(parts))
 
@@ -185,6 +192,8 @@ def agree_plan(
         raise InputError(f"no site has a column {listing(unknown)}")
     sites = tuple(flow.site for flow in flows if flow.used)
     groups = _labels(by, Facts.from_counts(parts["groups"]), study, notes) if by else sites
+    if Facts.from_counts(parts["groups"]).traits["strays"]:
+        notes.append(f"Fewer than {least} rows have no {by}, or a rare one. They are left out of the table.")
     if ALL_SITES in groups and not by:
         notes.append(
             "The sites' figures were added before anyone read them, so none has a column of its own."

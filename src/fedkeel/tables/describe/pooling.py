@@ -16,7 +16,7 @@ from fedkeel.tables.describe.differences import of_means, of_shares
 from fedkeel.tables.describe.plan import NO_VALUE, RARE, Plan, agree_plan
 from fedkeel.tables.describe.private import foresee_tally, private_baseline
 from fedkeel.tables.describe.quartiles import ask_quartiles
-from fedkeel.tables.describe.suppression import HIDDEN, SMALL
+from fedkeel.tables.describe.suppression import HIDDEN, SMALL, ranges
 from fedkeel.tables.describe.tally import AskTally, Shown, lines_of
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula.moments import Moments
@@ -72,7 +72,7 @@ def describe_study(
             f"The sites hid {listing(hidden, 40)}: with what they have answered before, those figures would "
             "give away a patient. Ask for the same rows and groups as then, or for ones that differ by more."
         )
-    by_variable = dict(_lines(plan, shown))
+    by_variable = dict(_lines(plan, shown, bool(federation.engine)))
     means = {index: lines[0] for index, lines in by_variable.items() if lines and lines[0].kind == "mean"}
     found, unknown = ask_quartiles(federation, plan, means, notes), np.full(3, np.nan)
     for index, line in means.items():
@@ -91,7 +91,7 @@ def describe_study(
     return Baseline(plan.groups[first:], lines, plan.least, *about)
 
 
-def _lines(plan: Plan, shown: Shown) -> Iterator[tuple[int, list[Line]]]:
+def _lines(plan: Plan, shown: Shown, at_real_sites: bool) -> Iterator[tuple[int, list[Line]]]:
     """Those of each variable, after the one of all rows."""
     # A cell is known to be small only if it is the small cell of one pool of sites, and empty at the others.
     reasons = np.where((shown.reasons == SMALL) & (shown.counts == 0), SMALL, HIDDEN)
@@ -116,13 +116,31 @@ def _lines(plan: Plan, shown: Shown) -> Iterator[tuple[int, list[Line]]]:
             ).tolist()
             lines = [replace(line(name, "", "mean", first, mean=means, sd=deviations), count=count)]
         else:
-            known = weights[0] - weights[missing]
-            shares = 100 * weights[first:missing] / np.where(counts[0] > counts[missing], known, np.nan)
+            ranged = at_real_sites and not plan.study.weights
+            figures = _shares(counts[places], counts[0], weights[places], weights[0], plan.least * ranged)
             lines = [
-                line(name, level, "level", first + k, percent=shares[k].tolist())
+                line(name, level, "level", first + k, **{name: v[k].tolist() for name, v in figures.items()})
                 for k, level in enumerate(variable.levels)
             ]
         yield index, lines + [line(name, "missing", "missing", missing)] * bool(counts[missing, -1])
+
+
+def _shares(
+    counts: np.ndarray, rows: np.ndarray, weights: np.ndarray, whole: np.ndarray, least: int
+) -> dict[str, np.ndarray]:
+    """Of a variable's lines, of which the last is the missing.
+
+    Given `least`, a large cell that is hidden only to protect a small one gets the range that the rest imply.
+    """
+    low, high = ranges(counts, rows, least) if least and (counts < 0).any() else (weights, weights)
+    near, middle = (counts == HIDDEN) & (low >= least) & (high < 2 * low), (low + high) / 2
+    known = np.where(whole - middle[-1] > 1e-9 * whole, whole - middle[-1], np.nan)
+    shares = np.where((counts >= 0) | near, 100 * middle / known, np.nan)
+    return {
+        "percent": shares,
+        "at_least": np.where(near, low, np.nan),
+        "at_most": np.where(near, high, np.nan),
+    }
 
 
 def _mean_and_deviation(moments: Moments, rows: int, fractional: int) -> tuple[float, float]:

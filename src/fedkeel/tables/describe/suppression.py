@@ -9,6 +9,7 @@ from fedkeel.tables.formula.moments import Moments
 # A count that is not shown is replaced by its reason.
 SMALL = -1
 HIDDEN = -2
+PASSES = 3
 CARRIED = 0.9
 """The share of the greatest possible kurtosis from which one row is taken to carry a deviation."""
 
@@ -37,6 +38,22 @@ def suppress(
         if hidden.sum() == before:
             reason = np.where(small | (counts == SMALL), SMALL, HIDDEN)
             return np.where(hidden, reason if closed is None else np.where(closed, HIDDEN, reason), counts)
+
+
+def ranges(counts: np.ndarray, rows: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """What any reader can work out of each cell that `suppress` gave, from the columns' sums in `rows`."""
+    table = np.vstack([counts, rows])
+    low = np.where(table < 0, table == SMALL, table).astype(float)
+    high = np.select([table == SMALL, table == HIDDEN], [least - 1, np.inf], table)
+    for _ in range(PASSES):
+        for least_of, most_of in ((low, high), (low.T, high.T)):  # the last line is the sum of the others
+            others = 1 - np.eye(len(least_of) - 1, dtype=bool)[:, :, None]
+            rest_most = np.where(others, most_of[:-1], 0).sum(axis=1)
+            least_of[-1] = np.maximum(least_of[-1], least_of[:-1].sum(axis=0))
+            most_of[-1] = np.minimum(most_of[-1], most_of[:-1].sum(axis=0))
+            most_of[:-1] = np.minimum(most_of[:-1], most_of[-1] - least_of[:-1].sum(axis=0) + least_of[:-1])
+            least_of[:-1] = np.maximum(least_of[:-1], least_of[-1] - rest_most)
+    return low[:-1], high[:-1]
 
 
 def one_row_carries(moments: Moments) -> bool:
