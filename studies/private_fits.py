@@ -6,13 +6,14 @@ The error is the slopes' rms distance from the sample's pooled fit, in its stand
 holds if it covers the whole table's fit. Private gradient descent is tuned at no cost to its privacy.
 """
 
-import itertools
+import functools
 import logging
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 import fedkeel as fk
 from fedkeel.privacy.accounting import single_sum
@@ -71,31 +72,34 @@ def outcomes(table, call, epsilon, samples):
             yield distance(fit.params, pooled), held.mean(), (fit.bse / pooled.bse).median()
 
 
-def gradient_descent(table, call, epsilon, trials=5):
-    """The least median error over a grid of steps, clips and rounds, with momentum, and that setting."""
-    design, bounds, _ = public_design(
-        Study.of(call["formula"], family=call["family"]), Bounds.of(call["bounds"])
-    )
+def gradient_descent(table, call, epsilon, trials=4):
+    """The error with momentum at a step, clip and rounds that beat their neighbours on a lattice."""
+    study = Study.of(call["formula"], family=call["family"])
+    design, bounds, _ = public_design(study, Bounds.of(call["bounds"]))
     (source,) = open_node(table).values()
-    X, y, _ = model_rows(design, BoundedRows.of_node(source.node, design.study, bounds))
-    lengths, pooled = np.linalg.norm(X, axis=1)[:, None], fk.fit(call["formula"], table, call["family"])
-    noise, rng = single_sum(fk.Privacy(epsilon=epsilon)).noise, np.random.default_rng(0)
-    X, y, lengths, errors = X.astype(np.float32), y.astype(np.float32), lengths.astype(np.float32), {}
-    for step, clip, rounds in itertools.product((0.3, 1, 3), (0.75, 1.1, 1.6), (30, 100, 300)):
-        clip *= np.sqrt(X.shape[1])
-        params = velocity = mean = np.zeros((X.shape[1], trials), np.float32)
+    X, y, _ = map(np.float32, model_rows(design, BoundedRows.of_node(source.node, design.study, bounds)))
+    pooled = fk.fit(call["formula"], table, call["family"])
+    noise, lengths = single_sum(fk.Privacy(epsilon=epsilon)).noise, np.linalg.norm(X, axis=1)
+
+    def setting(point):
+        return 2.0 ** point[0], 1.4 ** point[1] * X.shape[1] ** 0.5, round(200 * 2.0 ** point[2])
+
+    @functools.cache
+    def error(point):
+        (step, clip, rounds), rng = setting(point), np.random.default_rng(0)
+        params = velocity = mean = np.zeros((trials, X.shape[1]), np.float32)
         for round_ in range(rounds):
-            residuals = design.family.row_loss.mean(X @ params) - y[:, None]
-            total = X.T @ residuals.clip(-clip / lengths, clip / lengths)
+            total = (special.expit(params @ X.T) - y).clip(-clip / lengths, clip / lengths) @ X
             total += rng.normal(0, clip * noise * np.sqrt(rounds), total.shape)
             velocity = 0.9 * velocity + total / len(y)
-            params = params - np.float32(step) * velocity
+            params = params - step * velocity
             mean = mean + (params - mean) / max(round_ + 1 - rounds // 3, 1)
-        slopes = mean.T / design.scales
-        errors[step, round(clip / np.sqrt(X.shape[1]), 2), rounds] = np.median(
-            [distance(b, pooled) for b in slopes]
-        )
-    return min((error, setting) for setting, error in errors.items())
+        return np.median([distance(slopes, pooled) for slopes in mean / design.scales])
+
+    point, moves = (0, 0, 0), np.vstack([np.zeros(3, int), np.eye(3, dtype=int), -np.eye(3, dtype=int)])
+    while (best := min(map(tuple, (point + moves).tolist()), key=error)) != point:
+        point = best
+    return error(point), *setting(point)
 
 
 if __name__ == "__main__":
@@ -111,9 +115,6 @@ if __name__ == "__main__":
                 f"width {found.width.mean():.2f}",
                 flush=True,
             )
-            if call["family"] == "binomial" and samples >= 100:
-                print(
-                    "  tuned gradient descent: error {:.2f} at {}".format(
-                        *gradient_descent(table, call, epsilon)
-                    )
-                )
+            if call["family"] == "binomial":
+                tuned = "  tuned gradient descent: error {:.2f} at step {:g}, clip {:.1f} and {} rounds"
+                print(tuned.format(*gradient_descent(table, call, epsilon)), flush=True)
