@@ -267,6 +267,8 @@ def test_a_saved_model_predicts_for_a_new_group_and_for_a_known_one(tmp_path):
     np.testing.assert_allclose(saved.predict(new, group="own"), typical * np.exp([X[0] @ own, 0]))
     pd.testing.assert_frame_equal(saved.table(), fit.table())
     pd.testing.assert_series_equal(saved.random_sd, fit.random_sd)
+    with pytest.raises(fk.InputError, match="no column ward"):
+        saved.predict(new[["x"]], group="own")
     with pytest.raises(fk.InputError, match="--by-site"):
         fk.fit("poisson ~ x + (1 | site)", table, "poisson", "ward").predict(new, group="own")
 

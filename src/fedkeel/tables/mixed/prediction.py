@@ -60,6 +60,8 @@ def _own_shift(design: Design, effects: pd.DataFrame | None, rows: NewRows) -> n
     columns = tuple(
         site if name == "site" and not table.has(name) else name for name in design.random.columns
     )
+    if "site" in columns and not table.has("site") and table.name not in design.site_names:
+        raise table.sheet.fault("the groups' own effects need a column site, or a file named after its site")
     labels = group_labels(replace(design.random, columns=columns), rows.rows)
     apart = told_apart(list(effects["group"].unique()))
     known = effects.assign(group=[key_of(label, apart=apart) for label in effects["group"]])
