@@ -1,15 +1,21 @@
 """Mixed models at real sites, under the default guards."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from deploy.simulated import network_of, refusal
-from tables import oracles
-from tables.test_mixed import wards
+from tables import oracles, test_mixed
 
 import fedkeel as fk
 from fedkeel.privacy.limits import Limits
 
 OPEN = Limits(own_figures=True)
+
+
+def wards(seed=0):
+    """With two more of a single patient."""
+    table = test_mixed.wards(seed)
+    return pd.concat([table, test_mixed.wards(seed + 1)[:2].assign(ward=[24, 25])], ignore_index=True)
 
 
 def hospitals(table):
@@ -26,8 +32,7 @@ def hospitals(table):
     ],
 )
 def test_real_sites_with_tiny_hospitals_give_the_fit_of_their_files(tmp_path, formula, family, site):
-    tables = hospitals(table := wards(seed=2))
-    assert table["ward"].value_counts().min() <= 2
+    tables = hospitals(wards(seed=2))
     real = fk.fit(formula, network_of(tmp_path, tables, site_column=site).connect(), family)
     files = fk.fit(formula, tables, family, site)
     assert real.secure_sums
@@ -69,10 +74,14 @@ def test_the_effects_of_groups_within_a_hospital_never_leave_it(tmp_path):
     assert "single patients" in fk.fit("gaussian ~ x + (1 | ward)", sites, by_site=True).refused["by_site"]
 
 
-def test_a_group_of_one_patient_among_few_groups_is_refused(tmp_path):
-    table = wards().assign(unit=lambda rows: np.where(rows.index == 0, "lone", rows["hospital"]))
-    reasons = refusal(network_of(tmp_path, hospitals(table)), "gaussian ~ x + arm + w + (1 | unit)")
-    assert "one patient apart" in reasons
+def test_the_only_group_of_one_patient_is_withheld_or_refused(tmp_path):
+    table = wards().groupby("ward").filter(lambda rows: len(rows) > 1)
+    network = network_of(tmp_path, hospitals(pd.concat([table, table[:1].assign(ward=99, x=0.3)])))
+    formula = "gaussian ~ x + (1 | ward)"
+    assert "--accept withheld-rows" in refusal(network, formula)
+    fit = fk.fit(formula, network.connect(), accept="withheld-rows")
+    assert fit.rows_withheld == 1
+    np.testing.assert_allclose(fit.params, fk.fit(formula, table).params)
 
 
 def test_a_column_that_joins_only_two_patients_is_refused(tmp_path):

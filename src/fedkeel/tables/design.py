@@ -89,6 +89,10 @@ class Design(Record):
     def family(self) -> Family:
         return family_of(self.study.family, self.outcome.kind)
 
+    @property
+    def title(self) -> str:
+        return self.family.title + " with random effects" * bool(self.random)
+
     def coefficient_names(self, columns: Sequence[str]) -> list[str]:
         return self.family.names(self.outcome.levels, columns)
 

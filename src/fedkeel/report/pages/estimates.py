@@ -147,12 +147,16 @@ def _coefficients(fit: Fit) -> pd.DataFrame:
     shown = table.filter(["estimate", "std_error", "statistic", "df", "p_value", "missing_share"])
     if "p_value" in shown:
         shown["p_value"] = shown["p_value"].map(p_value)
+    if "df" in shown:
+        shown["df"] = [f"{df:.1f}" if df < 1000 else ">1000" for df in shown["df"]]
     number = _ratio if ratio else cell
     if ratio:
         shown[ratio] = table["ratio"].map(_ratio)
     if "lower" in table:
         ends = table[["ratio_lower", "ratio_upper"] if ratio else ["lower", "upper"]].to_numpy()
-        shown["95% interval"] = [f"{number(lower)} to {number(upper)}" for lower, upper in ends]
+        shown["95% interval"] = [
+            "" if pd.isna(low) else f"{number(low)} to {number(high)}" for low, high in ends
+        ]
     student = fit.df is not None or fit.imputations or fit.random
     header = {"statistic": "t" if student else "z", "std_error": "std. error", "p_value": "p"}
     return shown.rename(columns=header | {"missing_share": "variance due to gaps"}).reset_index()

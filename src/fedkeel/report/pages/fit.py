@@ -38,9 +38,7 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
         reached = f"{kind}, with {stated}. It differs from the pooled answer by its noise."
     verdict = reached if fit.reached else f"No fit. {fit.message}"
     verdict += " But see the caution below." * bool(fit.cautions)
-    page = Page(
-        fit.design.family.title, fit.formula, verdict, "good" if fit.reached and not fit.cautions else "bad"
-    )
+    page = Page(fit.design.title, fit.formula, verdict, "good" if fit.reached and not fit.cautions else "bad")
     page.statements(what_was_fitted(fit), sentences=False)
     page.notes(fit.cautions, "cautions")
     if fit.reached:

@@ -17,5 +17,6 @@ def add_random_effects(page: Page, fit: Fit) -> None:
         f"The intraclass correlation is {cell(fit.icc, 3)}: that share of the variance which the terms leave "
         f"lies between the groups{scale}.",
     )
+    page.notes(fit.random.notes)
     if fit.random_effects is not None and len(fit.random_effects):
         page.table(worded(fit.random_effects), "Each group's own effects, shrunk towards zero", True)

@@ -12,6 +12,7 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.guard.cells import Cells
 from fedkeel.tables.guard.columns import ROWS_USED, Columns
 from fedkeel.tables.guard.exposure import Exposure, exposure
+from fedkeel.tables.guard.groups import by_size, too_few
 from fedkeel.tables.guard.memory import COMMON, ReleaseMemory, Summed
 from fedkeel.tables.site.evaluate import Rows
 
@@ -50,7 +51,9 @@ class Admission:
     def trial(self, kept: np.ndarray, apart: dict[str, np.ndarray] | None = None) -> Pooling[Trial]:
         """Counts come first, so that a plain attempt ends before anything finer is summed."""
         counted = kept & self.columns.counted
-        rows, counts = yield from self.pool.total((int(counted.sum()), self.cells.counts(counted)))
+        sized = by_size(self.design, self.rows, counted)
+        own = int(counted.sum()), self.cells.counts(counted), sized.sum(axis=1)
+        rows, counts, of_sizes = yield from self.pool.total(own)
         self.pool.limits.check_rows(rows, self.parameters, "it")
         exposed = np.zeros(len(self.memory), bool)
         if self.pool.limits.min_cell <= 1:
@@ -58,6 +61,9 @@ class Admission:
         if len(small := self.cells.small(counts)):
             exposed[self.patients[kept & self.cells.rows_in(small)]] = True
             return Trial(self.cells.reason(small), exposed, [])
+        if few := too_few(self.design, of_sizes, self.pool.limits.min_cell):
+            exposed[self.patients[sized[few[0]]]] = True
+            return Trial(few[1], exposed, [])
         request, values = self.pool.context.hex()[:16], self.columns.values[kept]
         offered = Summed(
             request, COMMON, self.label, self.columns.terms, self.patients[kept], values, apart or {}

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fedkeel.privacy.limits import Refusal
-from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.tables.design import Design
 from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_codes
 
 ROUNDING = 1e-9
+FEWEST_ALONE = 2
+"""As in a pair of cells, a second patient is taken to hide the first."""
 
 
 def _by_group(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -39,13 +39,23 @@ def within_groups(
     return np.where(np.abs(left) > ROUNDING * np.abs(values).max(axis=0, initial=0), left, 0)
 
 
-def check_groups(pool: Pool, design: Design, rows: Rows, counted: np.ndarray) -> Pooling[None]:
-    """Where all other groups are single rows, a pair's sum and its difference would give both its rows."""
-    if design.random is None or pool.limits.min_cell <= 1:
-        return
-    sizes = np.bincount(group_codes(design.random, rows)[counted])
-    if 0 < (yield from pool.total(int(sizes[sizes > 1].sum()))) < pool.limits.min_cell:
-        raise Refusal(
-            f"{design.random.name} joins so few rows into groups that they would show; "
-            "leave out its random effects"
-        )
+def by_size(design: Design, rows: Rows, counted: np.ndarray) -> np.ndarray:
+    """Two lines: the counted rows that are alone in their group, and those that are not.
+
+    A group weighs in the sums by its size, so those at a few variances can be solved for each size's own.
+    """
+    if design.random is None:
+        return np.zeros((2, len(rows)), bool)
+    codes = group_codes(design.random, rows)
+    alone = np.bincount(codes, counted)[codes] == 1
+    return np.array([alone, ~alone]) & counted
+
+
+def too_few(design: Design, counts: np.ndarray, min_cell: int) -> tuple[int, str] | None:
+    """The line of `by_size` whose pooled count would show its rows, and why."""
+    name = design.random and design.random.name
+    if 0 < counts[0] < FEWEST_ALONE:
+        return 0, f"too few groups of {name} have a single patient to hide each other; leave those groups out"
+    if 0 < counts[1] < min_cell:  # a pair's sum and its difference would give both its rows
+        return 1, f"{name} joins so few rows into groups that they would show; leave out its random effects"
+    return None

@@ -23,7 +23,6 @@ from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.gaps import check_draws, with_gaps
-from fedkeel.tables.guard.groups import check_groups
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
 from fedkeel.tables.guard.steepness import steepness
 from fedkeel.tables.site.disclosure import Disclosure
@@ -200,7 +199,6 @@ class TableGuard(Guard):
                     + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
                 )
             withheld, trial = found
-        yield from check_groups(self.pool, design, admission.rows, admission.columns.counted & ~withheld)
         self._remember(Release(trial.new, self._excluded(study), selection, admission.patients[withheld]))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True

@@ -30,7 +30,7 @@ class Text(str):
 
 def summary(fit: Estimates, with_cause: bool) -> Text:
     notes = _filled([sentence for sentence in fit.description if sentence not in fit.cautions])
-    parts = [f"{fit.design.family.title} ({fit.family}): {fit.formula}", _flow(fit), notes]
+    parts = [f"{fit.design.title} ({fit.family}): {fit.formula}", _flow(fit), notes]
     if fit.reached:
         measures = ", ".join(f"{name} {value:.5f}" for name, value in fit.statistics.items())
         parts += [
