@@ -30,7 +30,7 @@ def contrast(
 
     from fedkeel.tables.export import plain
     from fedkeel.tables.results.saved import load
-    from fedkeel.tables.results.summary import frame_text
+    from fedkeel.tables.text import frame_text
 
     fit = load(model)
     found = fit.contrast(_values(first), _values(second))

@@ -37,7 +37,6 @@ def validate(
     """
     from fedkeel.tables.foresight import foresee_validation
     from fedkeel.tables.results.saved import load
-    from fedkeel.tables.results.summary import validation_text
 
     fit, study = load(model), table.study()
     with deploy.open(list(files), table, study) as federation:
@@ -46,12 +45,7 @@ def validate(
                 federation, study, foresee_validation(federation, fit.design, study, by_site), json
             )
         validation = fit.validate_study(federation, study, by_site)
-    notes = filter(None, ["\n".join(filter(None, [validation.pairs_compared, *validation.notes]))])
-    print(
-        dumps(validation.to_dict(), indent=1)
-        if json
-        else "\n\n".join([*validation_text(validation, f"Scores of {fit.formula}"), *notes])
-    )
+    print(dumps(validation.to_dict(), indent=1) if json else validation)
     if out is not None:
         from fedkeel import report
 

@@ -12,8 +12,9 @@ from fedkeel.report.plots.estimates import count_title, counted, with_interval, 
 from fedkeel.tables.fitting.recipe import site_terms
 from fedkeel.tables.flow import listing
 from fedkeel.tables.results.result import Fit
-from fedkeel.tables.results.summary import effect_title, p_value
+from fedkeel.tables.results.summary import effect_title
 from fedkeel.tables.results.terms import curves, term_lines
+from fedkeel.tables.text import p_value
 
 ERRORS = {"classical": "from the model", "robust": "robust (sandwich)", "cluster": "clustered by site"}
 

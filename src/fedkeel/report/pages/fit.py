@@ -17,7 +17,7 @@ from fedkeel.report.plots.forest import MOST_PANELS, plot_forest, shown_sites, s
 from fedkeel.report.plots.style import MOST_NAMED
 from fedkeel.report.plots.survival import plot_survival
 from fedkeel.tables.results.as_data import frames
-from fedkeel.tables.results.summary import p_value
+from fedkeel.tables.text import p_value
 
 if TYPE_CHECKING:
     from fedkeel.tables.results.result import Fit

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedkeel.report.pages.page import Page, worded
 from fedkeel.report.plots.validation import plot_calibration, plot_validation
-from fedkeel.tables.analyses.validation import Validation
+from fedkeel.tables.analyses.validation_result import Validation
 
 HEADER = {"c index": "C-index", "brier": "Brier", "rmse": "RMSE", "std error": "std. error"}
 HEADER |= {

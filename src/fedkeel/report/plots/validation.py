@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.report.plots.style import BLUE, GREY, INK, MOST_NAMED, RED, finite, labels, panels, styled
-from fedkeel.tables.analyses.validation import Validation
+from fedkeel.tables.analyses.validation_result import Validation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

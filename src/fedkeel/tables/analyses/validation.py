@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,11 +13,10 @@ from fedkeel.errors import InputError, Unanswered
 from fedkeel.tables.agree.agreement import drafted
 from fedkeel.tables.analyses.by_site import TOO_SMALL
 from fedkeel.tables.analyses.calibration import calibrated, has_calibration
-from fedkeel.tables.analyses.meta_analysis import random_effects
 from fedkeel.tables.analyses.risk_groups import by_risk_groups
 from fedkeel.tables.analyses.scoring import EVERY_SITE, ScoreApart, ScoreTogether, finished
+from fedkeel.tables.analyses.validation_result import LINES, Validation, logits
 from fedkeel.tables.design import Design
-from fedkeel.tables.export import plain
 from fedkeel.tables.fitting.model import Model, build_model
 from fedkeel.tables.fitting.recipe import SMALL_SITES, TableRecipe
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
@@ -28,97 +26,6 @@ from fedkeel.tables.study import Study
 
 MOST_SINGLY, GROUPS = 60, 20
 """A refit for each site costs the square of the sites, so more than the first are left out in groups."""
-
-LINES = ("calibration_slope", "calibration_intercept")
-
-
-@dataclass(frozen=True, eq=False)
-class Validation:
-    by_site: pd.DataFrame
-    """Empty where real sites were not asked for their own scores."""
-    overall: pd.Series
-    """Over all predicted rows. `auc` is over all pairs; `auc_within_sites` and the C-index compare rows of
-    the same site."""
-    calibration: pd.DataFrame | None
-    """For a binomial model, by tenths of predicted risk."""
-    folds: int
-    """The refits: one for each site, unless there are so many that groups were left out."""
-    notes: tuple[str, ...] = ()
-
-    @property
-    def all_sites(self) -> pd.DataFrame:
-        """`overall` as a line to go with `by_site`."""
-        line = self.overall.to_frame("all sites").T.astype({"rows": int})
-        return line.assign(note="")[self.by_site.columns]
-
-    def in_brief(self, each_site: bool = True) -> pd.DataFrame:
-        """For reading: a line for each site and one for all, with intervals and errors in brackets."""
-        table = (
-            pd.concat([self.by_site, self.all_sites]) if each_site and len(self.by_site) else self.all_sites
-        )
-        brief = table.drop(columns=table.filter(regex="_(se|lower|upper)$")).assign(
-            rows=table["rows"].astype(float)
-        )
-        forms = {"auc": "{0:.3f} ({2:.3f} to {3:.3f})"} | dict.fromkeys(LINES, "{0:.3f} ({1:.3f})")
-        for name in forms.keys() & set(table):
-            cells = table.filter(regex=f"^{name}").astype(float).to_numpy()
-            brief[name] = [
-                "-" if np.isnan(c[0]) else forms[name].format(*c).partition(" (nan")[0] for c in cells
-            ]
-        headers = {"auc": "AUC (95% interval)", LINES[0]: "slope (SE)", LINES[1]: "intercept (SE)"}
-        brief = brief if brief["note"].any() else brief.drop(columns="note")
-        return brief.rename(columns=headers).rename_axis("site").reset_index()
-
-    @property
-    def across_sites(self) -> pd.DataFrame | None:
-        """The random-effects summary of each score that has errors, with an interval for a new site.
-
-        The AUC is summarised on the logit scale, on which its τ² stays.
-        """
-        own, lines = self.by_site.filter(regex="auc|calibration").astype(float), {}
-        if "auc" in own:
-            found = random_effects(*_logits(own["auc"].to_numpy(), own["auc_se"].to_numpy()))._asdict()
-            ends = ("estimate", "lower", "upper", "prediction_lower", "prediction_upper")
-            lines["auc"] = found | {name: special.expit(found[name]) for name in ends}
-            lines["auc"]["std_error"] *= lines["auc"]["estimate"] * (1 - lines["auc"]["estimate"])
-        for name in own.columns.intersection(LINES):
-            lines[name] = random_effects(own[name].to_numpy(), own[f"{name}_se"].to_numpy())._asdict()
-        lines = {name: line for name, line in lines.items() if line["sites"] > 1}
-        return pd.DataFrame.from_dict(lines, orient="index").rename_axis("score") if lines else None
-
-    @property
-    def pairs_compared(self) -> str:
-        """Which pairs of rows the overall measure of discrimination is over, if there is one."""
-        if "c_index" in self.overall:
-            return "The C-index of all sites is over the pairs within a site and stratum."
-        if "auc" not in self.overall:
-            return ""
-        within = f"Over the pairs within a site it is {self.overall['auc_within_sites']:.4f}."
-        if np.isnan(self.overall["auc"]):
-            return f"The AUC over all pairs is not known, as the sites are in no secure sum. {within}"
-        return f"The AUC of all sites is over all pairs. {within}"
-
-    def frames(self) -> dict[str, pd.DataFrame | None]:
-        """The tables by name, each with its labels in columns."""
-        across = self.across_sites
-        return {
-            "validation_by_site": self.by_site.reset_index(),
-            "validation_overall": self.overall.to_frame().T,
-            "validation_across_sites": None if across is None else across.reset_index(),
-            "calibration": self.calibration,
-        }
-
-    def to_dict(self) -> dict[str, Any]:
-        """As `fedkeel validate --json` prints it."""
-        tables = {
-            name: frame.to_dict("records") for name, frame in self.frames().items() if frame is not None
-        }
-        return plain({"validation": self.overall.to_dict(), **tables, "notes": self.notes})
-
-
-def _logits(auc: Any, error: Any) -> tuple[Any, Any]:
-    with np.errstate(all="ignore"):
-        return special.logit(auc), error / (auc * (1 - auc))
 
 
 def check_validation(model: Model) -> None:
@@ -238,7 +145,7 @@ def _scores_of(design: Design) -> list[str]:
 def _with_interval(scores: dict[str, float]) -> dict[str, float]:
     if "auc" not in scores:
         return scores
-    middle, error = _logits(np.float64(scores["auc"]), scores["auc_se"])
+    middle, error = logits(np.float64(scores["auc"]), scores["auc_se"])
     lower, upper = special.expit(middle + special.ndtri([0.025, 0.975]) * error)
     return scores | {"auc_lower": lower, "auc_upper": upper}
 

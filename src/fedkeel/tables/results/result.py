@@ -9,7 +9,8 @@ import pandas as pd
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.tables.analyses.absolute_risk import absolute_risks
-from fedkeel.tables.analyses.validation import Validation, at_other_sites, design_elsewhere
+from fedkeel.tables.analyses.validation import at_other_sites, design_elsewhere
+from fedkeel.tables.analyses.validation_result import Validation
 from fedkeel.tables.mixed.prediction import over_groups
 from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
@@ -17,9 +18,10 @@ from fedkeel.tables.results.contrasts import Patient, contrast, term_tests
 from fedkeel.tables.results.estimates import Estimates, NoFit
 from fedkeel.tables.results.folder import save
 from fedkeel.tables.results.intervals import intervals
-from fedkeel.tables.results.summary import Text, summary
+from fedkeel.tables.results.summary import summary
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study
+from fedkeel.tables.text import Text
 
 __all__ = ["Fit", "NoFit"]
 

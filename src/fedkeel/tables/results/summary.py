@@ -4,28 +4,15 @@ from __future__ import annotations
 
 import math
 import textwrap
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from fedkeel.tables.analyses.validation import Validation
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.fitting.recipe import site_columns
 from fedkeel.tables.results.contrasts import term_tests
 from fedkeel.tables.results.estimates import Estimates
 from fedkeel.tables.site.weighting import ESTIMANDS
-
-COUNTS = ("time", "at_risk", "events", "competing", "rows")
-MOST_SITES = 20
-"""The sites that a printed table lists; the saved tables and the record have them all."""
-
-
-class Text(str):
-    """A string that a prompt or a notebook shows as it would be printed."""
-
-    def __repr__(self) -> str:
-        return str(self)
+from fedkeel.tables.text import MOST_SITES, Text, aligned, frame_text, number, p_value
 
 
 def summary(fit: Estimates, with_cause: bool) -> Text:
@@ -50,31 +37,6 @@ def _filled(sentences: list[str]) -> str:
     return "\n".join(textwrap.fill(sentence, 110, subsequent_indent="  ") for sentence in sentences)
 
 
-def _aligned(header: list[str], lines: list[list[str]], words: tuple[int, ...] = (0,)) -> str:
-    """Aligned columns; those in `words` to the left."""
-    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
-    words = tuple(place % len(header) for place in words)
-
-    def padded(line: list[str]) -> str:
-        cells = (
-            cell.ljust(widths[j]) if j in words else cell.rjust(widths[j]) for j, cell in enumerate(line)
-        )
-        return "  ".join(cells).rstrip()
-
-    return "\n".join(map(padded, [header, *lines]))
-
-
-def _number(value: float, decimals: int = 6) -> str:
-    if math.isnan(value):
-        return "-"
-    fixed = abs(value) < 1e7 and (decimals == 2 or not 0 < abs(value) < 1e-3)
-    return f"{value:.{decimals}f}" if fixed else f"{value:.{max(decimals - 2, 1)}e}"
-
-
-def p_value(value: float) -> str:
-    return "-" if math.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
-
-
 def _flow(fit: Estimates) -> str:
     flows = list(fit.design.sites)
     sites = f"{len(fit.sites)} site{'s' * (len(fit.sites) > 1)}"
@@ -89,7 +51,7 @@ def _flow(fit: Estimates) -> str:
     if rest := flows[MOST_SITES:]:
         read, used = sum(flow.read for flow in rest), sum(flow.used for flow in rest)
         lines.append([f"{len(rest)} more", f"{read:,}", f"{used:,}", f"{read - used:,}; see --json or --out"])
-    return f"{head}\n{_aligned(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
+    return f"{head}\n{aligned(['site', 'read', 'used', 'left out'], lines, (0, -1))}" if lines else head
 
 
 def _coefficients(fit: Estimates) -> str:
@@ -98,22 +60,21 @@ def _coefficients(fit: Estimates) -> str:
     if len(sites) > MOST_SITES:
         table = table.drop(design.coefficient_names(sites), errors="ignore")
         more = f"\nThe {len(sites)} site intercepts are not shown; see --json or --out."
-    columns = {"term": list(table.index), "estimate": [_number(value) for value in table["estimate"]]}
+    columns = {"term": list(table.index), "estimate": [number(value) for value in table["estimate"]]}
     if "std_error" in table:
-        columns["std. error"] = [_number(value) for value in table["std_error"]]
-        columns["t" if fit.df or "df" in table else "z"] = [_number(value, 2) for value in table["statistic"]]
+        columns["std. error"] = [number(value) for value in table["std_error"]]
+        columns["t" if fit.df or "df" in table else "z"] = [number(value, 2) for value in table["statistic"]]
         if fit.random:
             columns["df"] = [f"{value:.1f}" if value < 1000 else ">1000" for value in table["df"]]
         columns["p"] = [p_value(value) for value in table["p_value"]]
     if fit.ratio_name:
-        columns[fit.ratio_name] = [_number(value, 4) for value in table["ratio"]]
+        columns[fit.ratio_name] = [number(value, 4) for value in table["ratio"]]
     if "std_error" in table:
         ends = table[["ratio_lower", "ratio_upper"] if fit.ratio_name else ["lower", "upper"]].to_numpy()
         columns["95% interval"] = [
-            "-" if math.isnan(lower) else f"{_number(lower, 4)} to {_number(upper, 4)}"
-            for lower, upper in ends
+            "-" if math.isnan(lower) else f"{number(lower, 4)} to {number(upper, 4)}" for lower, upper in ends
         ]
-    return _aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
+    return aligned(list(columns), [list(line) for line in zip(*columns.values(), strict=True)]) + more
 
 
 def _random(fit: Estimates) -> str:
@@ -121,24 +82,6 @@ def _random(fit: Estimates) -> str:
         return ""
     table = fit.random.table().rename(columns={"sd": "standard deviation"})
     return f"Random effects of {fit.random.grouping}\n{frame_text(table)}"
-
-
-def frame_text(frame: pd.DataFrame, index: bool = True) -> str:
-    def cell(name: str, value: Any) -> str:
-        if isinstance(value, float):
-            return (
-                p_value(value)
-                if name == "p_value"
-                else f"{value:.7g}"
-                if name in COUNTS
-                else _number(value, 4)
-            )
-        return str(value)
-
-    frame = frame.reset_index() if index else frame
-    lines = [[cell(*pair) for pair in line.items()] for line in frame.to_dict("records")]
-    words = tuple(place for place, kind in enumerate(frame.dtypes) if kind.kind == "O")
-    return _aligned([str(name).replace("_", " ") for name in frame.columns], lines, words)
 
 
 def _effects(fit: Estimates) -> list[str]:
@@ -171,9 +114,9 @@ def _options(fit: Estimates) -> list[str]:
         table = fit.heterogeneity
         if len(fit.sites) <= 6:
             own = fit.by_site.groupby("term", sort=False)["estimate"]
-            lines = [[term, *(_number(value, 4) for value in values)] for term, values in own]
+            lines = [[term, *(number(value, 4) for value in values)] for term, values in own]
             parts.append(
-                f"Each site's own estimates (- where it has none)\n{_aligned(['term', *fit.sites], lines)}"
+                f"Each site's own estimates (- where it has none)\n{aligned(['term', *fit.sites], lines)}"
             )
         parts.append(f"Heterogeneity of the sites' own estimates\n{frame_text(table)}")
     if fit.random_effects is not None and 0 < fit.random_effects["group"].nunique() <= MOST_SITES:
@@ -195,20 +138,5 @@ def _options(fit: Estimates) -> list[str]:
             f"Absolute risk at a relative hazard of 1, over all sites\n{frame_text(table, index=False)}"
         )
     if fit.validation is not None:
-        parts += validation_text(fit.validation, "Each site predicted by a fit without it")
-    return parts
-
-
-def validation_text(validation: Validation, title: str) -> list[str]:
-    few = len(validation.by_site) <= MOST_SITES
-    parts = [f"{title}\n{frame_text(validation.in_brief(few), index=False)}"]
-    if (across := validation.across_sites) is not None:
-        table = across.drop(columns=["q", "p_value"]).rename(
-            columns=lambda name: name.replace("prediction", "new site")
-        )
-        parts.append(f"Random-effects summary of the sites' scores\n{frame_text(table)}")
-    if validation.calibration is not None:
-        parts.append(
-            f"Calibration by tenths of predicted risk\n{frame_text(validation.calibration, index=False)}"
-        )
+        parts += fit.validation.paragraphs("Each site predicted by a fit without it")
     return parts
