@@ -24,9 +24,10 @@ from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.altered import with_missing_levels
-from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.follow_up import follow_up
 from fedkeel.tables.site.matrix import level_codes, standardised
+from fedkeel.tables.site.prepared import SITE
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.site.weighting import Propensities

@@ -23,9 +23,9 @@ from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.terms import has_dot, parse_formula
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.matrix import column_moments
+from fedkeel.tables.site.prepared import sites_among
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.survey import Survey
-from fedkeel.tables.site.table import sites_among
 from fedkeel.tables.study import Study
 
 

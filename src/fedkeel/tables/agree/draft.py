@@ -15,9 +15,9 @@ from fedkeel.tables.flow import Flow, listing
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.structure import MAX_COLUMNS, column_names, lay_out
 from fedkeel.tables.formula.terms import Factor, Formula
-from fedkeel.tables.site.evaluate import SITE
 from fedkeel.tables.site.facts import Facts
 from fedkeel.tables.site.keys import in_order, key_of
+from fedkeel.tables.site.prepared import SITE
 from fedkeel.tables.site.survey import Survey
 from fedkeel.tables.study import Study
 

@@ -14,7 +14,7 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.families.base import Arrays
 from fedkeel.tables.fitting.profile import Profile
 from fedkeel.tables.site.disclosure import Disclosure
-from fedkeel.tables.site.evaluate import SITE
+from fedkeel.tables.site.prepared import SITE
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector
 

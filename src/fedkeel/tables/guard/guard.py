@@ -28,8 +28,8 @@ from fedkeel.tables.guard.steepness import steepness
 from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import names_sites
+from fedkeel.tables.site.prepared import PreparedSheet, sites_among
 from fedkeel.tables.site.source import Source
-from fedkeel.tables.site.table import Table, sites_among
 from fedkeel.tables.study import Study
 
 ALL_SITES = "all sites"
@@ -279,7 +279,7 @@ class TableGuard(Guard):
         return released
 
 
-def _variables(table: Table, design: Design | None) -> list[str]:
+def _variables(table: PreparedSheet, design: Design | None) -> list[str]:
     """The columns that a request reads. A design is judged by what it computes, not by its formula."""
     codes = [table.study.where or "0"]
     if design is not None:
@@ -305,7 +305,7 @@ def _aliases(study: Study, names: Iterable[str]) -> dict[str, str]:
     return aliases
 
 
-def _selection(table: Table) -> str:
+def _selection(table: PreparedSheet) -> str:
     study = table.study
     return repr((study.where, study.rules, study.rename, study.exclude_sites, sorted(table.needed)))
 

@@ -11,8 +11,9 @@ from fedkeel.tables.families.base import Arrays
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.structure import Block, column_names
-from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries, level_codes
+from fedkeel.tables.site.prepared import SITE
 
 
 def complete_columns(designs: Sequence[Design], rows: Rows) -> np.ndarray:

@@ -23,8 +23,8 @@ from fedkeel.tables.private.rows import BoundedRows
 from fedkeel.tables.private.spending import Spending
 from fedkeel.tables.private.sums import ModelRows, PrivateFit, Step, model_rows, row_wise
 from fedkeel.tables.results.result import Fit
+from fedkeel.tables.site.prepared import sites_among
 from fedkeel.tables.site.source import open_node, open_sites
-from fedkeel.tables.site.table import sites_among
 from fedkeel.tables.study import Study
 
 SMALL_TABLE = "small-table"

@@ -18,8 +18,9 @@ from fedkeel.tables.flow import listing
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.structure import Block
 from fedkeel.tables.results.estimates import Estimates
-from fedkeel.tables.site.evaluate import SITE, Rows
+from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries
+from fedkeel.tables.site.prepared import SITE
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study
 

@@ -12,6 +12,7 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.site.columns import Column, Levels, Numbers, merge_spellings, settle
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.keys import in_order
+from fedkeel.tables.site.prepared import PreparedSheet
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Gap
 
@@ -45,6 +46,7 @@ class Altered(Table):
 
 def holding(rows: Rows, values: Iterable[tuple[str, str]]) -> Rows:
     """The rows as they would be if each of these columns had that value in all of them."""
+    assert isinstance(rows.table, Table)
     everyone = np.zeros(len(rows.table.site_codes), np.intp)
     columns = {name: Levels(everyone, [value]) for name, value in values}
     for name in columns:
@@ -97,14 +99,14 @@ def _standing_in(table: Table, gap: Gap) -> Column:
     return Levels(codes, list(gap.levels), declared=gap.category, exact=table.study.keeps_case(name))
 
 
-def lacking_rows(table: Table, name: str) -> np.ndarray:
+def lacking_rows(table: PreparedSheet, name: str) -> np.ndarray:
     """Which rows have no value in a column as it was read. A table may lack the column wholly."""
     while isinstance(table, Altered):
         table = table._original
     return table.column(name).missing() if table.has(name) else np.ones(len(table.site_codes), bool)
 
 
-def _check_labels(table: Table, name: str) -> None:
+def _check_labels(table: PreparedSheet, name: str) -> None:
     """A level that is set by its label has no code, which a comparison with a number would ask for."""
     column = table.column(name)
     if isinstance(column, Levels) and column.coded is not None:

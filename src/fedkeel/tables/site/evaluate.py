@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +19,8 @@ from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.site.columns import DOUBTFUL, Column, Levels, Numbers
 from fedkeel.tables.site.dates import AmbiguousDates
 from fedkeel.tables.site.keys import key_of
+from fedkeel.tables.site.prepared import SITE, PreparedSheet
 
-if TYPE_CHECKING:
-    from fedkeel.tables.site.table import Table
-
-SITE = "__site__"  # each row's site, whatever the table's own columns are called
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
 _CURES = {
     r"[<>≤≥＜＞]|\d+\+$|(below|above|under|over|less than|more than|trace)\b"
@@ -41,7 +38,7 @@ _CURES = {
 class Rows:
     """Some rows of a table. A missing input makes any expression of it missing."""
 
-    table: "Table"
+    table: PreparedSheet
     positions: np.ndarray
     pooled: Mapping[str, Moments] = field(default_factory=dict)  # for the arguments of `scale`
 

@@ -5,11 +5,11 @@ import numpy as np
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.random import Grouping
 from fedkeel.tables.site.columns import Levels
-from fedkeel.tables.site.evaluate import SITE, Rows
-from fedkeel.tables.site.table import Table
+from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.site.prepared import SITE, PreparedSheet
 
 
-def names_sites(table: Table, name: str) -> bool:
+def names_sites(table: PreparedSheet, name: str) -> bool:
     """Whether a name in a formula stands for each row's site."""
     if name == SITE or (name == "site" and not table.has(name)):
         return True

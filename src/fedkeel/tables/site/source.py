@@ -17,7 +17,8 @@ from fedkeel.tables.files.formats import Data, check_table, table_name
 from fedkeel.tables.flow import listing
 from fedkeel.tables.site.altered import filled
 from fedkeel.tables.site.keys import key_of
-from fedkeel.tables.site.table import Table, sites_among
+from fedkeel.tables.site.prepared import sites_among
+from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study, reading_of
 
 Cached = TypeVar("Cached")
