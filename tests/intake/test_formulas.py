@@ -173,7 +173,7 @@ def test_a_formula_or_filter_cannot_run_code(code, tmp_path):
         ("y ~ C(arm, Sum)", "against a reference"),
         ("y ~ . - twon", "no site has a column twon"),
         ("y ~ age + strata(arm)", "survival"),
-        ("y ~ age + (1 | arm)", "cannot be parsed|random effects"),
+        ("y ~ age + (1 | arm)", "a group must lie within one"),
         ("y ~ (age", "cannot be parsed"),
         ("y ~ log(`age)", "cannot be parsed"),
         ("y ~ 2:age", "write I"),

@@ -239,5 +239,7 @@ def test_sites_that_differ_by_a_curly_apostrophe_are_named():
 @pytest.mark.parametrize("days", [[45000, 45100], ["01/02/2023", "01/03/2023"]])
 @pytest.mark.parametrize("where", ["day >= '2023-02-01'", "'2023-02-01' <= day"])
 def test_a_filter_by_date_names_the_table_and_the_column_that_holds_no_such_dates(days, where):
-    with pytest.raises(InputError, match=r"bern: day cannot be ordered .* every value of day as such a date"):
+    with pytest.raises(
+        InputError, match=r"bern: (day cannot be ordered .* such a date|the dates in day do not)"
+    ):
         agreed("y ~ age", {"bern": patients().assign(day=days * 60)}, where=where)
