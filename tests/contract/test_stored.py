@@ -40,7 +40,11 @@ def test_a_stored_checkpoint_continues_on_any_engine(file, engine, tmp_path):
     resumed = fk.run(PROBLEM, METHODS[file.stem], 2, checkpoint=tmp_path, engine=engine)
     unbroken = fk.run(PROBLEM, METHODS[file.stem], 2, engine=engine)
     assert resumed.resumed_from == 1
-    np.testing.assert_allclose(resumed.params, unbroken.params, rtol=1e-6)
+    # These saves are older than Auto's check against the start, which changes only the model that it shows.
+    ends = [
+        run.state.point.tree if file.stem == "auto-minibatch" else run.params for run in (resumed, unbroken)
+    ]
+    np.testing.assert_allclose(*ends, rtol=1e-6)
     assert resumed.ledger.exchanges == unbroken.ledger.exchanges
 
 

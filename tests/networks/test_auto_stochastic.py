@@ -40,7 +40,33 @@ def test_auto_beats_a_step_grid_on_a_network_at_the_same_cost(digits):
     auto = fk.run(digits, fk.Auto(**LOCAL), **settings)
     assert auto.history.loss.iloc[-1] < min(result.history.loss.iloc[-1] for result in grid)
     assert auto.ledger.exchanges == 20
-    assert auto.ledger.gradient_evaluations <= 1.1 * grid[0].ledger.gradient_evaluations
+    assert auto.ledger.gradient_evaluations <= 1.15 * grid[0].ledger.gradient_evaluations
+
+
+def test_a_trained_network_is_never_made_worse_and_is_improved_in_time(digits):
+    rows = tuple(map(np.concatenate, zip(*digits.clients, strict=True)))
+    pooled = fk.Problem(cross_entropy, [rows], digits.start.tree)
+    warm = fk.run(pooled, fk.FedAvg(step=0.01, local_steps=150, local_optimizer="adam"), 1).params
+    history = fk.run(digits, fk.Auto(**LOCAL), 25, warm).history
+    assert history.gain_over_start.min() < 0
+    assert history.loss.max() == history.loss[0] > 1.1 * history.loss.iloc[-1]
+
+
+@pytest.mark.parametrize("per_round", [None, 3])
+def test_the_pooled_answer_is_kept_as_it_is(per_round):
+    problem, pooled = regression()
+    result = fk.run(problem, fk.Auto(batch_size=8), 12, pooled, per_round, rest=0.5)
+    assert result.rounds == 12
+    np.testing.assert_array_equal(result.params, pooled)
+
+
+def test_a_networks_steps_do_not_depend_on_the_scale_or_the_origin_of_its_loss(digits):
+    moved = fk.Problem(lambda *both: 64 * cross_entropy(*both) - 90, digits.clients[:2], digits.start.tree)
+    ours, expected = (
+        fk.run(problem, fk.Auto(batch_size=16, local_steps=5), 1, eval_every=0, engine="eager").state.point
+        for problem in (moved, digits.subset([0, 1]))
+    )
+    np.testing.assert_allclose(ours.flat(), expected.flat(), atol=1e-5)
 
 
 def regression(scale=1.0, shift=0.0):
@@ -88,13 +114,17 @@ def test_a_loss_with_no_curvature_is_minimised():
 
 
 @pytest.mark.parametrize("local_steps", [1, 7, 40])
-def test_probes_are_charged_and_add_under_a_tenth(local_steps):
+def test_probes_and_checks_are_charged_and_probes_add_under_a_tenth(local_steps):
     problem, _ = regression()
     history = fk.run(
         problem, fk.Auto(batch_size=8, local_steps=local_steps), 40, engine="eager", eval_every=0
     ).history
     batches = 40 * local_steps + 3 * history.batch_loss.count()
-    assert history.gradient_evaluations.iloc[-1] == 5 * 8 * batches <= 1.1 * 5 * 8 * 40 * local_steps
+    checked = 2 * problem.rows.sum() * history.gain_over_start.count()
+    assert (
+        history.gradient_evaluations.iloc[-1] - checked == 5 * 8 * batches <= 1.1 * 5 * 8 * 40 * local_steps
+    )
+    assert history.gain_over_start.count() <= 4  # a start that knows nothing is soon left behind
 
 
 def test_only_sampled_clients_are_ever_asked():

@@ -173,3 +173,17 @@ def test_a_token_or_class_out_of_range_is_named_before_any_work(compile):
     tokens[1][0][7] = torch.tensor([0, 0, 0, 4])
     with pytest.raises(fk.InputError, match="client 1"):
         fk.from_torch(nn.EmbeddingBag(4, 2), F.cross_entropy, tokens, compile=compile)
+
+
+def test_auto_shows_a_model_only_with_the_running_statistics_that_it_was_checked_with():
+    module, clients = net(nn.BatchNorm1d(6)), classes()
+    x, y = (torch.cat(column) for column in zip(*clients, strict=True))
+    optimizer = torch.optim.Adam(module.parameters(), 0.05)
+    for _ in range(60):
+        optimizer.zero_grad()
+        F.cross_entropy(module(x), y).backward()
+        optimizer.step()
+    problem = fk.from_torch(module, F.cross_entropy, clients, compile=False)
+    history = fk.run(problem, fk.Auto(batch_size=4, local_steps=10), 6).history
+    assert history.gain_over_start.min() < 0
+    assert history.loss.max() == history.loss[0]

@@ -196,11 +196,16 @@ class Loop:
             return "budget", f"Stopped after round {number}: {noise}. fk.Auto() can go on through noise."
         if row.get("converged"):
             return "converged", f"The method could improve no further after round {number}."
-        if row.get("replied", number) and row["move"] < (self.settings.rest or 0) * self.rows[1]["move"]:
+        if self.settings.rest and row.get("replied", number) and self._rests(row["move"], self.settings.rest):
             return "budget", f"The model came to rest in round {number}."
         if self.settings.stop_early and (cause := self.monitor.alarm(row)):
             return "diverged", f"Diverged in round {number}: {cause}."
         return None
+
+    def _rests(self, move: float, share: float) -> bool:
+        """A method that holds back a model which it does not trust has not come to rest."""
+        first = next((row["move"] for row in self.rows[1:] if row["move"]), 0)
+        return move < share * first and not (move == 0 and self.engine.method.adaptive)
 
     def _evaluate(self, rows: list[Row], models: np.ndarray, averages: np.ndarray | None) -> None:
         for row, (loss, length) in zip(rows, self.rounds.evaluate(self.evaluation, models), strict=True):

@@ -40,6 +40,8 @@ class Pace(NamedTuple):
 
     gain: Scalar
     slack: Scalar
+    share: Scalar = 1.0
+    """The weight of the clients that replied in the last round."""
 
     @classmethod
     def after(cls, rounds: int, guard_gain: float, settling_gain: float, minibatches: bool) -> Pace:

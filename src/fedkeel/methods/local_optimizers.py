@@ -1,5 +1,6 @@
 """The local optimisers that users name, as chains of stages. Their steps are those of `torch.optim`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from fedkeel.vector import Scalar, Vector
 
 LOCAL_OPTIMIZERS = ("sgd", "adam", "adamw")
 BETA1, BETA2, EPSILON, ADAMW_DECAY = 0.9, 0.999, 1e-8, 0.01  # PyTorch's defaults
+ROUNDING, LEAST_SQUARE = 1e-11, 1e-30
 
 Moment = tuple[Vector, Vector]
 """A running mean that began at zero, and for each leaf the weight 1 − βᵗ that it has gathered."""
@@ -31,7 +33,30 @@ class Adam(Stage):
         self, direction: Vector, state: tuple[Moment, Moment], y: Vector
     ) -> tuple[Vector, tuple[Moment, Moment]]:
         m, v = _including(state[0], direction, self.beta1), _including(state[1], direction * direction, BETA2)
-        return m[0] / m[1] / ((v[0] / v[1]).sqrt() + EPSILON), (m, v)
+        return self.quotient(m[0] / m[1], v[0] / v[1]), (m, v)
+
+    def quotient(self, mean: Vector, square: Vector) -> Vector:
+        return mean / (square.sqrt() + EPSILON)
+
+
+@dataclass(frozen=True)
+class DampedAdam(Adam):
+    beta1: Scalar
+
+    def quotient(self, mean: Vector, square: Vector) -> Vector:
+        return damped(mean, square)
+
+
+def damped(mean: Vector, square: Vector) -> Vector:
+    """Adam's quotient, with each array's mean square in place of ε².
+
+    Plain Adam moves a weight at full speed on a faint but steady gradient, such as a drift correction
+    for a unit that this client never uses. An array whose gradient is only rounding error, as that of a
+    bias before BatchNorm is, is held still by the other arrays' squares.
+    """
+    usual = square.map(lambda leaf: leaf.sum() / max(math.prod(leaf.shape), 1))
+    least = ROUNDING * sum(usual.leaves) + LEAST_SQUARE
+    return mean.map(lambda m, v, own: m / (v + (own + least)) ** 0.5, square, usual)
 
 
 def _including(moment: Moment, value: Vector, beta: Scalar) -> Moment:
@@ -49,7 +74,7 @@ def stages(
     momentum: Scalar | None = None,
 ) -> tuple[Stage, ...]:
     """The chain for the keywords of `Site.descend`."""
-    check_choice("local_optimizer", local_optimizer, LOCAL_OPTIMIZERS)
+    check_choice("local_optimizer", local_optimizer, (*LOCAL_OPTIMIZERS, "damped-adam"))
 
     def given(kind: Callable[..., Stage], setting: Scalar | Vector | None, *more: Vector) -> list[Stage]:
         return [] if setting is None else [kind(setting, *more)]
@@ -58,7 +83,7 @@ def stages(
     corrected, pull = given(Offset, offset) + given(Clip, clip), given(Proximal, prox, anchor)
     if local_optimizer == "sgd":
         return (*corrected, *given(WeightDecay, weight_decay), *pull, *given(HeavyBall, momentum))
-    adam = Adam(BETA1 if momentum is None else momentum)
-    if local_optimizer == "adam":
+    adam = (DampedAdam if local_optimizer == "damped-adam" else Adam)(BETA1 if momentum is None else momentum)
+    if local_optimizer != "adamw":
         return (*corrected, *given(WeightDecay, weight_decay), *pull, adam)
     return (*corrected, *pull, adam, WeightDecay(ADAMW_DECAY if weight_decay is None else weight_decay))

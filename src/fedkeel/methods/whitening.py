@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedkeel.vector import Vector
+from fedkeel.vector import Array, Vector
 
 MOST_GAIN = 200
 TRUST = 0.5
@@ -22,11 +22,15 @@ def whiten(update: Vector, model: Vector) -> Vector:
     return update.map(_leaf, model)
 
 
+def unfolded(leaf: Array) -> Array:
+    """A kernel has its outputs first in PyTorch and last in Flax: the side that unfolds more squarely."""
+    return max(leaf.reshape(len(leaf), -1), leaf.reshape(-1, leaf.shape[-1]), key=lambda m: min(m.shape))
+
+
 def _leaf(leaf: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if np.ndim(leaf) < 2 or not leaf.size:
         return leaf
-    # A kernel has its outputs first in PyTorch and last in Flax; that is the side that unfolds more squarely.
-    matrix = max(leaf.reshape(len(leaf), -1), leaf.reshape(-1, leaf.shape[-1]), key=lambda m: min(m.shape))
+    matrix = unfolded(leaf)
     tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if tall else matrix
     limit = TRUST * math.sqrt(np.square(weights + leaf, dtype=float).sum() / len(wide))
