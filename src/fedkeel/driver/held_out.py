@@ -128,7 +128,8 @@ def _naming(held_out_set: str) -> Iterator[None]:
 
 def _like(problem: Problem, objective: Objective, name: str, given: Any) -> Problem:
     with _naming(name):
-        names, clients = (["0"], [given]) if _is_one_client(given) else named(given)
+        is_one = _is_one_client(given) or objective.holds_rows(given)
+        names, clients = (["0"], [given]) if is_one else named(given)
         data = {client: objective.client(client, rows) for client, rows in zip(names, clients, strict=True)}
         held = Problem(objective, data, problem.start.tree)
     held.buffers = problem.buffers

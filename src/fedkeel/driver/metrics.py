@@ -43,6 +43,7 @@ def accuracy(output: Any, target: Any, threshold: float | None = None) -> float:
 
 def correct(output: Any, target: Any, threshold: float | None) -> np.ndarray | None:
     """Whether each label is predicted, or None if these are not a classifier's outputs and labels."""
+    output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not (hasattr(output, "shape") and hasattr(target, "shape")):
         return None
     output, target = np.asarray(output), np.asarray(target)

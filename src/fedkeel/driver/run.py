@@ -167,5 +167,7 @@ def checked_method(
         problem.objective.noisy or problem.personal or compression is not None
     ):  # no two losses compare exactly
         method = method.for_random_loss()
+        if method.adaptive and (work := method.local_work) and not work.batch_size and problem.batch_size:
+            method = method.with_local_work(batch_size=problem.batch_size)
     sampled = (clients_per_round or len(problem)) < len(problem) or dropout > 0
     return method.resolve(size=problem.start.size, sampled=sampled)

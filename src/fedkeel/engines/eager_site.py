@@ -91,6 +91,9 @@ class EagerSite(Site):
                 return differentiable(objective, quantity, batch, weights)(*vectors)
             return getattr(objective, quantity)(*vectors, batch, weights)
 
+        if rows is not None and quantity == "loss" and not objective.jittable:  # so that it can go in pieces
+            shares = None if self.counts is None else self.counts[rows] / self.counts[rows].sum()
+            return compute(objective.part(self.data, rows), shares)
         if rows is not None:
             return compute(objective.take(self.data, rows), None)
         chunk = (objective.loss_chunk if quantity == "loss" else objective.chunk)(self.problem)

@@ -50,6 +50,7 @@ class TorchSite(EagerSite):
                     gradient = Vector(gradients, model.structure)
                     state = optimizer.advance(state._replace(model=model), gradient, objective.unused)
                     torch._foreach_copy_(replica.values, state.model.leaves)
+                replica.round_values()
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
         end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))
         return jax.tree.map(data.as_array, state._replace(model=end))

@@ -124,9 +124,11 @@ def _loops_at_once(loops: list[PausedLoop]) -> dict[int, FinishedLoop]:
 
     def loss(leaves: tuple[Any, ...], buffers: Tree, batch: Batch) -> Any:
         values = dict(zip(network.names, leaves, strict=True)) | (buffers or {})
-        return network.loss(
-            torch.func.functional_call(module, values, *network.arguments(batch[0])), batch[1]
-        )
+
+        def forward(*positional: Any, **named: Any) -> Any:
+            return torch.func.functional_call(module, values, positional, named)
+
+        return network.loss_of(network.output(forward, batch[0]), batch[1])
 
     def step(*leaves: Any) -> list[Any]:
         optimizer, state, buffers, batch = jax.tree.unflatten(structure, leaves)

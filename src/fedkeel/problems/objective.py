@@ -90,6 +90,10 @@ class Objective(Value):
         """A client as a user gives it, checked and in the form that this objective reads."""
         return checked_clients([name], [given])[0]
 
+    def holds_rows(self, given: Any) -> bool:
+        """Whether a list that a user gives is the rows of one client, and not several clients."""
+        return False
+
     def for_scoring(self) -> Objective:
         """This objective as held-out rows see it: in evaluation mode, and without a penalty."""
         return self
@@ -108,6 +112,10 @@ class Objective(Value):
     def take(self, data: Batch, rows: Any) -> Any:
         """The batch at the indices `rows` of a client's data."""
         return jax.tree.map(lambda column: column[rows], data)
+
+    def part(self, data: Batch, rows: Any) -> Any:
+        """`take` for a loss alone, which may leave the rows to be read piece by piece."""
+        return self.take(data, rows)
 
     def given(self, buffers: Tree, key: Key) -> Objective:
         """This objective with a model's buffers and a 32-bit random key, for those that use them."""

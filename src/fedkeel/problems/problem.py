@@ -69,6 +69,9 @@ class Problem:
     sizes_known = True
     """Whether `rows` and `sizes` are each client's own. Secure sums show only their totals."""
 
+    batch_size: int | None = None
+    """That of the user's `DataLoader`s, which Auto takes where it needs minibatches."""
+
     _sized_by_loss = False
 
     connect: Callable[..., Any] | None = None

@@ -9,10 +9,11 @@ from fedkeel.problems.problem import Problem
 
 def from_torch(
     module: Any,
-    loss: Callable[[Any, Any], Any],
+    loss: Callable[[Any, Any], Any] | None,
     clients: Sequence[Any] | Mapping[Any, Any],
     weights: Sequence[Any] | Mapping[Any, Any] | None = None,
     *,
+    collate: Callable[[list[Any]], Any] | None = None,
     device: Any = None,
     compile: bool = True,
     personal: Iterable[str] | None = None,
@@ -20,11 +21,12 @@ def from_torch(
     """Train a copy of `module` across clients. `result.module` is the trained copy.
 
     Args:
-        loss: `loss(output, target)`, the mean over a batch.
-        clients: a list, or a name → value dict, of `(inputs, targets)` or of `Dataset`s of such pairs.
-            `inputs` is a tensor, or a dict or tuple of tensors.
+        loss: `loss(output, target)`, the mean over a batch; None for the module's own `.loss`.
+        clients: a list, or a name → value dict, of `(inputs, targets)`, of dicts of tensors, or of
+            `Dataset`s or `DataLoader`s of such rows. `inputs` is a tensor, or a dict or tuple of tensors.
         weights: one number per client; by default, what the loss divides by: its rows, or the sum of
             its targets' class weights.
+        collate: makes a batch of a list of rows, as a `DataLoader`'s `collate_fn` does.
         device: where PyTorch computes; by default, where the module is.
         compile: run a small module of plain layers on the compiled engine, if it is seen to give
             PyTorch's own loss and gradient there. With False, PyTorch computes everything.
@@ -37,6 +39,6 @@ def from_torch(
         )
     from fedkeel.problems.pytorch.problem import TorchProblem
 
-    problem = TorchProblem(module, loss, clients, weights, device, compile)
+    problem = TorchProblem(module, loss, clients, weights, device, compile, collate)
     problem.keep_personal(personal)
     return problem

@@ -39,7 +39,8 @@ class _Divisions(Dispatch):
         by = None
         if name in ("nll_loss_forward", "nll_loss2d_forward"):
             if args[3] == MEAN:
-                self.found.append(float(result[1]))
+                # Counted here, since 16 bits would round PyTorch's own count.
+                self.found.append(float((args[1] != args[4]).sum() if args[2] is None else result[1]))
                 self.plain &= args[2] is None and args[4] == IGNORED_CLASS
         elif name in ("div", "reciprocal") or (name == "pow" and np.isscalar(args[1]) and args[1] == -1):
             by = self._from_rows(args[name == "div"])
@@ -90,7 +91,7 @@ class TorchDivisors(Divisors):
                 self._outputs[shapes] = _copy(output) if serves else None
             else:
                 output = _copy(self._outputs[shapes])
-            network.loss(output, targets)
+            network.loss_of(output, targets)
         self.plain &= divisions.plain
         return divisions
 
@@ -101,7 +102,26 @@ class TorchDivisors(Divisors):
             sample = spaced(rows, LAZY_SAMPLE) if lazy else self._telling(client)
             if is_even(counts := np.array(list(self._each(client, sample, which)))) and counts[0]:
                 return np.full(rows, counts[0])
+        in_module = any(output is None for output in self._outputs.values())
+        if self.plain and in_module and (found := self._by_labels(client, which)) is not None:
+            return found
         return np.array(list(self._each(client, np.arange(rows), which)))
+
+    def _by_labels(self, client: Batch, which: int) -> np.ndarray | None:
+        """Each row's labels that are not ignored, if a sample shows that the module divides by those.
+
+        That spares running the module on every row. A language model does not predict the first label.
+        """
+        rows, counts = data.count_rows(client), []
+        for piece in split(rows, READ_AT_ONCE):
+            if len(targets := jax.tree.leaves(self.objective.take(client, piece)[1])) != 1:
+                return None
+            counted = np.reshape(data.as_array(targets[0]), (len(piece), -1)) != IGNORED_CLASS
+            counts.append([counted.sum(axis=1), counted[:, 1:].sum(axis=1)])
+        guesses = np.concatenate(counts, axis=1, dtype=float)
+        sample = np.unique([*spaced(rows), *guesses.argmin(axis=1), *guesses.argmax(axis=1)])
+        found = list(self._each(client, sample, which))
+        return next((guess for guess in guesses if np.array_equal(guess[sample], found)), None)
 
     def _telling(self, client: Batch) -> np.ndarray:
         by_target = all(output is not None for output in self._outputs.values())

@@ -17,7 +17,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkeel.errors import InputError
+from fedkeel.problems.pytorch import outputs
 from fedkeel.problems.pytorch.data import as_array, count_rows
+from fedkeel.problems.pytorch.reader import Collate, Reader
 from fedkeel.problems.pytorch.refusals import check_hooks, check_modes
 from fedkeel.vector import Vector
 
@@ -32,10 +34,17 @@ class Network:
     doubles_lone_rows = False
     """Whether a batch of one row is passed twice over, as a module that calls `squeeze()` needs."""
 
+    reads_rows = False
+    """Whether clients were given row by row, so that a held-out list of dicts is one client too."""
+    narrows_inputs = False
+    """Whether floating inputs are given in the 16 bits of a backbone that does not convert them."""
+
     unused: tuple[bool, ...] = ()
     """For each parameter, whether the trial rows gave it no gradient. Without branches, no rows do."""
 
-    def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Any], device: Any) -> None:
+    def __init__(
+        self, module: nn.Module, loss: Callable[[Any, Any], Any] | None, device: Any, collate: Collate | None
+    ) -> None:
         check_modes()
         if not isinstance(module, nn.Module):
             raise InputError(f"module must be a torch.nn.Module, not {type(module).__name__}")
@@ -43,8 +52,10 @@ class Network:
             raise InputError("a TorchScript module cannot be copied for training; give the plain module")
         if isinstance(loss, type):
             raise InputError(f"loss is the class {loss.__name__}; give {loss.__name__}()")
-        if not callable(loss):
+        if not (loss is None or callable(loss)):
             raise InputError(f"loss must be a function loss(output, target), not {type(loss).__name__}")
+        if not (collate is None or callable(collate)):
+            raise InputError(f"collate must be a function of a list of rows, not {type(collate).__name__}")
         check_hooks(module)
         self.module, self.was_training = _copied(module), module.training
         if not module.training:  # otherwise the parts that the user set to evaluation stay so
@@ -55,10 +66,12 @@ class Network:
         for name, parameter in trainable.items():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"parameter {name} has no shape yet; call the module on one batch first")
-            if parameter.dtype not in (torch.float32, torch.float64):
-                raise InputError(f"parameter {name} is {parameter.dtype}; train in float32 (module.float())")
+            if parameter.dtype not in (torch.float32, torch.float64, torch.bfloat16):
+                raise InputError(f"parameter {name} is {parameter.dtype}; train it in float32 or bfloat16")
         first = next(iter(trainable.values()))
-        self.names, self.dtype = sorted(trainable), first.dtype  # the order of a dict's leaves in JAX
+        self.names = sorted(trainable)  # the order of a dict's leaves in JAX
+        self.dtype = torch.promote_types(first.dtype, torch.float32)
+        self.half = next((p.dtype for p in self.module.parameters() if p.dtype in outputs.HALVES), None)
         try:
             self.device = torch.empty(0, device=device or first.device).device
         except (RuntimeError, AssertionError) as error:
@@ -67,6 +80,8 @@ class Network:
         self.module.to(self.device)
         self.loss = copy.deepcopy(loss).to(self.device) if isinstance(loss, nn.Module) else loss
         self.signature = inspect.signature(self.module.forward)
+        self.takes_logits = loss is not None and outputs.is_pytorchs(loss)
+        self.reader = Reader(dict(self.signature.parameters), collate, loss is None, not self.takes_logits)
         self.local = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,7 +140,19 @@ class Network:
     def tensors(self, tree: Any) -> Any:
         return jax.tree.map(self.tensor, tree)
 
-    def arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def loss_of(self, output: Any, targets: Any) -> torch.Tensor:
+        return (self.loss or outputs.own_loss)(
+            outputs.logits(output) if self.takes_logits else output, targets
+        )
+
+    def output(self, forward: Callable[..., Any], inputs: Any) -> Any:
+        if self.narrows_inputs:
+            inputs = jax.tree.map(lambda v: v.to(self.half) if v.is_floating_point() else v, inputs)
+        positional, named = self._arguments(inputs)
+        output = forward(*positional, **named)
+        return outputs.widened(output) if self.half else output
+
+    def _arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A dict or a tuple is spread over the arguments of `forward` if it fits, or else passed whole."""
         if isinstance(inputs, dict | tuple):
             spread = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
@@ -172,7 +199,11 @@ class Replica:
     def __init__(self, network: Network, module: nn.Module) -> None:
         self.network, self.module = network, module
         self.parameters = [module.get_parameter(name) for name in network.names]
-        self.values = [parameter.detach() for parameter in self.parameters]  # the same memory
+        # These share the parameters' memory. But bfloat16 would lose small steps, so it has a wider copy.
+        self.values = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in self.parameters]
+        self._narrow = [
+            (p, v) for p, v in zip(self.parameters, self.values, strict=True) if p.dtype != v.dtype
+        ]
         self.training = [part for part in module.modules() if part.training]
         self.batch_norms = [part for part in self.training if isinstance(part, _BatchNorm)]
 
@@ -181,7 +212,13 @@ class Replica:
             value.copy_(self.network.tensor(np.asarray(leaf)))
         for name, leaf in (buffers or {}).items():
             self.module.get_buffer(name).copy_(self.network.tensor(np.asarray(leaf)))
+        self.round_values()
         return self
+
+    def round_values(self) -> None:
+        """Called once `values` have changed."""
+        for parameter, value in self._narrow:
+            parameter.detach().copy_(value)
 
     def held(self, like: Any) -> Any:
         """The module's buffers that `like` names."""
@@ -192,22 +229,24 @@ class Replica:
         return jax.tree.map(lambda tensor: as_array(tensor).copy(), self.held(like))
 
     def output(self, inputs: Any) -> Any:
-        positional, named = self.network.arguments(inputs)
-        return self.module(*positional, **named)
+        return self.network.output(self.module, inputs)
 
     def loss(self, batch: Any) -> torch.Tensor:
         if not (self.batch_norms or self.network.doubles_lone_rows) or count_rows(batch) > 1:
-            return self.network.loss(self.output(batch[0]), batch[1])
+            return self.network.loss_of(self.output(batch[0]), batch[1])
         if self.network.doubles_lone_rows:
             batch = jax.tree.map(lambda v: torch.cat([v, v]) if isinstance(v, torch.Tensor) else v, batch)
         with _evaluating(self.batch_norms):  # one row has no variance, so it takes the running statistics
-            return self.network.loss(self.output(batch[0]), batch[1])
+            return self.network.loss_of(self.output(batch[0]), batch[1])
 
     def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """Zero for a parameter that gets none, which the network notes as unused."""
         found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         self.network.local.unused = tuple(gradient is None for gradient in found)
-        return [torch.zeros_like(v) if g is None else g for v, g in zip(self.values, found, strict=True)]
+        return [
+            torch.zeros_like(v) if g is None else g.to(v.dtype)
+            for v, g in zip(self.values, found, strict=True)
+        ]
 
     def derivatives(self, value: torch.Tensor, **graph: Any) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(value, self.parameters, materialize_grads=True, **graph)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from fedkeel.problems.objective import PIECE, Objective
-from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch import data, outputs
 from fedkeel.problems.pytorch.network import Network, Replica
 from fedkeel.problems.trial import split
 from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector
@@ -63,12 +63,22 @@ class TorchLoss(Objective):
         return self.network.local.unused
 
     def client(self, name: str, given: Any) -> Any:
-        return data.checked(name, given)
+        return self.network.reader.client(name, given)
+
+    def holds_rows(self, given: Any) -> bool:
+        first = given[0] if isinstance(given, list) and given else None
+        return (
+            self.network.reads_rows and isinstance(first, Mapping) and self.network.reader.holds_rows(given)
+        )
 
     def engine(self, problem: Any) -> str:
         network = self.network
         one_by_one = (
-            network.device.type == "cpu" or network.stateful or network.other_generators or self.hooked
+            network.device.type == "cpu"
+            or network.stateful
+            or network.other_generators
+            or self.hooked
+            or network.half
         )
         return "torch" if one_by_one else "torch-batched"
 
@@ -93,6 +103,9 @@ class TorchLoss(Objective):
     def take(self, client: Batch, rows: Any) -> Any:
         with self.seeded(stream=1):
             return data.take(client, rows)
+
+    def part(self, client: Batch, rows: Any) -> Any:
+        return client.part(rows) if isinstance(client, data.Lazy) else self.take(client, rows)
 
     def given(self, buffers: Tree, key: Key) -> TorchLoss:
         return dataclasses.replace(self, buffers=buffers, key=key)
@@ -130,7 +143,7 @@ class TorchLoss(Objective):
         replica = self.network.loaded(x, self.buffers)
         with self.seeded(), torch.enable_grad() if training else replica.evaluating():
             parts = (
-                [share * value.detach() for value in compute(replica, piece)]
+                [share * outputs.widened(value.detach()) for value in compute(replica, piece)]
                 for piece, share in self._pieces(batch, weights, training)
             )
             total = functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
@@ -144,9 +157,9 @@ class TorchLoss(Objective):
     def loss_of_joined(self, x: Vector, batch: Batch, most: int) -> np.ndarray:
         """A loss that needs all rows at once, with the module run on at most so many."""
         pieces = split(data.count_rows(batch), most)
-        outputs = self.join([self.outputs(x, self.take(batch, piece)) for piece in pieces])
+        joined = self.join([self.outputs(x, self.take(batch, piece)) for piece in pieces])
         with self.seeded(), torch.no_grad():
-            return data.as_array(self.network.loss(*outputs))
+            return data.as_array(self.network.loss_of(*joined))
 
     def loss_and_gradient(self, x: Vector, batch: Batch, weights: Array | None) -> tuple[Any, Vector]:
         def both(replica: Replica, piece: Any) -> list[torch.Tensor]:
@@ -201,5 +214,4 @@ class TorchLoss(Objective):
             return replica.output(inputs), targets
 
     def join(self, parts: list[Any]) -> Any:
-        # PyTorch's own trees, since models return its registered containers.
-        return torch.utils._pytree.tree_map(lambda *v: torch.cat(torch.atleast_1d(list(v))), *parts)
+        return outputs.joined(parts)

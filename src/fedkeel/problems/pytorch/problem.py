@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import digest, form, nudged, private
@@ -27,6 +28,7 @@ from fedkeel.problems.pytorch.behaviour import (
 from fedkeel.problems.pytorch.divisors import TorchDivisors
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
+from fedkeel.problems.pytorch.reader import Collate
 from fedkeel.problems.pytorch.refusals import check_modes
 from fedkeel.problems.pytorch.verify import Reference, VerifiedSteps, verified_loss
 from fedkeel.problems.trial import batch_at, spaced, telling_places
@@ -40,19 +42,27 @@ class TorchProblem(Problem):
     def __init__(
         self,
         module: Any,
-        loss: Callable[[Any, Any], Any],
+        loss: Callable[[Any, Any], Any] | None,
         clients: Sequence[Any] | Mapping[Any, Any],
         weights: Sequence[Any] | Mapping[Any, Any] | None,
         device: Any,
         compile: bool,
+        collate: Collate | None,
     ) -> None:
-        self.network = Network(module, loss, device)
+        self.network = Network(module, loss, device, collate)
+        if isinstance(clients, DataLoader | Dataset):
+            raise InputError(
+                f"clients is one {type(clients).__name__}; give a list or a dict, with one for each"
+            )
         names, values = named(clients)
         self.in_torch = TorchLoss(self.network, random=True, separable=False)
-        rows = {name: data.checked(name, value) for name, value in zip(names, values, strict=True)}
+        rows = {name: self.in_torch.client(name, value) for name, value in zip(names, values, strict=True)}
         super().__init__(self.in_torch, rows, self.network.params(), weights)
         self.clients = private(self.clients)
         lazy = any(isinstance(client, data.Lazy) for client in self.clients)
+        self.network.reads_rows = lazy
+        sizes = (value.batch_size for value in values if isinstance(value, DataLoader) and value.batch_size)
+        self.batch_size = min(sizes, default=None)
         # Clients may differ in the shape of a row, as texts padded at each site do, if the module takes them.
         groups: dict[str, list[int]] = {}
         for index in np.argsort(-self.rows, kind="stable").tolist():
@@ -77,7 +87,7 @@ class TorchProblem(Problem):
         )
         network.doubles_lone_rows = (separable or self.uneven) and fails_on_a_lone_row(network, self.trial)
         small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
-        in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu"
+        in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu" and not network.half
         self._steps = VerifiedSteps(None)
         if compile and small and in_memory and seen.recordable and not draws_privately(network, self.trial):
             trial = Reference(
@@ -86,6 +96,10 @@ class TorchProblem(Problem):
             self._steps = VerifiedSteps(trial)
             if self.in_torch.separable and not (seen.draws or seen.buffers):
                 self.objective = verified_loss(trial) or self.in_torch
+
+    @property
+    def tolerance(self) -> float:
+        return 2 * torch.finfo(self.network.half).eps if self.network.half else super().tolerance
 
     def in_loop(self, batch_size: int) -> Objective | None:
         in_torch = isinstance(self.objective, TorchLoss)
@@ -118,7 +132,7 @@ class TorchProblem(Problem):
         with contextlib.suppress(RuntimeError):  # it takes batches of one size only
             counts = row_counts(divisors, loss, trial, tolerance, strict=not weighted)
             if not (weighted or self.sums_are_alike):
-                check_not_a_sum(loss, trial, noise)
+                check_not_a_sum(loss, trial, noise + self.tolerance * abs(first) / 2)
             if counts is None and not weighted:
                 check_no_hidden_divisor(divisors, loss, trial, tolerance)
         self.count_rows_by(counts, weighted)
@@ -150,6 +164,9 @@ class TorchProblem(Problem):
         try:
             return tried(places)
         except InputError:
+            if self.network.half and not self.network.narrows_inputs:
+                self.network.narrows_inputs = True
+                return self._tried(module, indices)
             for owner in sorted({owner for owner, _ in places}):  # to name the client at fault
                 tried([place for place in places if place[0] == owner])
             raise
@@ -164,7 +181,7 @@ class TorchProblem(Problem):
             return float(objective.loss_and_gradient(nudged(self.start), batch, None)[0])
 
         first, *others = map(loss, range(3))
-        return not np.allclose(others, first, rtol=self.tolerance / 20, atol=0)
+        return not np.allclose(others, first, rtol=super().tolerance / 20, atol=0)
 
     def _separable(self) -> bool:
         batch, x = self.trial, nudged(self.start)
