@@ -70,6 +70,31 @@ def convolutional(layers, x):
     return dense(layers[2:], x.reshape(len(x), -1))
 
 
+def recurrent(layers, x):
+    """An LSTM of 32 units that reads an image as seven strips of four rows."""
+
+    def read(carry, strip):
+        state, cell = carry
+        enter, forget, new, show = jax.numpy.split(strip + dense(layers[1:2], state), 4, axis=1)
+        cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * jax.nn.tanh(new)
+        return (jax.nn.sigmoid(show) * jax.nn.tanh(cell), cell), None
+
+    zero, strips = jax.numpy.zeros((len(x), 32), x.dtype), dense(layers[:1], x.reshape(-1, 7, 112))
+    (state, _), _ = jax.lax.scan(read, (zero, zero), strips.transpose(1, 0, 2))
+    return dense(layers[2:], state)
+
+
+def attending(layers, x):
+    """A transformer block of width 32 with two heads, on the same strips and their positions."""
+    rows, norm = len(x), jax.nn.standardize
+    x = dense(layers[:1], x.reshape(rows, 7, 112)) + dense(layers[1:2], np.eye(7, dtype="f4"))
+    query, key, value = dense(layers[2:3], norm(x)).reshape(rows, 7, 3, 2, 16).transpose(2, 0, 3, 1, 4)
+    mixed = jax.nn.softmax(query @ key.mT / 4) @ value
+    x += dense(layers[3:4], mixed.transpose(0, 2, 1, 3).reshape(rows, 7, 32))
+    x += dense(layers[4:6], norm(x))
+    return dense(layers[6:], norm(x).mean(axis=1))
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     shapes: list[tuple[int, int]]
@@ -86,6 +111,8 @@ class Network:
 NETWORKS = {
     "mlp": Network([(784, 64), (64, 10)], dense),
     "cnn": Network([(16, 8), (128, 16), (400, 10)], convolutional),
+    "lstm": Network([(112, 128), (32, 128), (32, 10)], recurrent),
+    "transformer": Network([(112, 32), (7, 32), (32, 96), (32, 32), (32, 64), (64, 32), (32, 10)], attending),
     "deep": Network(list(itertools.pairwise([784, 48, 48, 48, 48, 10])), dense),
     "tanh": Network([(784, 32), (32, 32), (32, 10)], lambda layers, x: dense(layers, 4 * x - 1, jax.nn.tanh)),
 }

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SUBJECTS = {"04": "deed", "07": "quality", "09": "belief", "10": "message"}
 
 
 @pytest.fixture
@@ -54,13 +55,28 @@ def test_equinox_trains_and_keeps_its_state():
     assert own == pytest.approx(losses.iloc[-1], rel=1e-4)
 
 
-@pytest.mark.usefixtures("one_thread")
-def test_fine_tuning_a_pretrained_model_sends_only_its_head():
+@pytest.fixture
+def pretrained(one_thread):
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors", etag_timeout=5)
     except Exception as error:  # each HTTP library has errors of its own
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_lora_on_a_pretrained_model_saves_an_adapter(tmp_path, monkeypatch):
+    lines = [f"0 {subject} | a {word} of size {n}" for subject, word in SUBJECTS.items() for n in range(40)]
+    (tmp_path / "data.noun").write_text("\n".join(lines))
+    flags = ["--rounds", "2", "--local-steps", "2", "--out", str(tmp_path / "adapter")]
+    monkeypatch.setattr("sys.argv", ["lora.py", str(tmp_path), *flags])
+    result = example("lora", "peft")["result"]
+    assert result.problem.start.size == 4 * 2 * 8 * 384 + 4 * 385
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_fine_tuning_a_pretrained_model_sends_only_its_head():
     names = example("hugging_face", "torch", "transformers")
     result = names["result"]
     assert result.history.test_accuracy.iloc[-1] > 0.9
