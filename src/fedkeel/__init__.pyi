@@ -41,6 +41,7 @@ from .methods.lbfgs import LBFGS as LBFGS
 from .methods.local import LocalMethod as LocalMethod
 from .methods.local_work import LocalWork as LocalWork
 from .methods.newton import Newton as Newton
+from .methods.private import PrivateSGD as PrivateSGD
 from .methods.robust import FedMedian as FedMedian
 from .methods.robust import FedTrimmedMean as FedTrimmedMean
 from .methods.scaffold import Scaffold as Scaffold

@@ -30,6 +30,7 @@ METHODS = {
     "fedyogi": "FedYogi",
     "fedadagrad": "FedAdagrad",
     "fednova": "FedNova",
+    "private": "PrivateSGD",
     "fedmedian": "FedMedian",
     "fedtrimmedmean": "FedTrimmedMean",
     "ditto": "Ditto",
@@ -73,7 +74,9 @@ class MethodOptions:
     weight_decay: float | None = None
     """Local weight decay."""
     clip: float | None = None
-    """The greatest length of a local gradient."""
+    """The greatest length of a local gradient; in private, of one row's."""
+    sampling_rate: float | None = None
+    """In private, the chance of each row to be in a round."""
 
     def build(self, default: str | None = None) -> "Method | None":
         """The method that the flags name, or `default`; None if there is neither."""

@@ -7,7 +7,7 @@ import json as json_text
 import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -31,6 +31,9 @@ def train(
     dropout: float = 0,
     personal: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     fine_tune: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    unit: Literal["row", "client"] | None = None,
     exclude_site: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     method: MethodOptions = MethodOptions(),  # noqa: B008
@@ -49,18 +52,25 @@ def train(
         dropout: The chance that a site which is drawn does not reply in that round.
         personal: A pattern of names, such as "head.*", for arrays that stay at each site. May be repeated.
         fine_tune: Local steps that each site takes alone at the end, to make a model of its own.
+        epsilon: Train with differential privacy, spending this much. The method is then private.
+        delta: Its delta; 1e-6 by default.
+        unit: What it protects: a row (the default), or in a simulation a whole client.
         exclude_site: A real or rehearsed site to leave out.
         json: Print one JSON object in place of the summary.
     """
     from fedkeel.problems.loading import load_problem
 
-    if method.method is None and method.batch_size is None:
+    terms: dict[str, Any] = {name: v for name, v in [("delta", delta), ("unit", unit)] if v is not None}
+    if terms and epsilon is None:
+        raise InputError(f"--{next(iter(terms))} needs --epsilon")
+    if method.method is None and method.batch_size is None and epsilon is None:
         method = dataclasses.replace(method, batch_size=BATCH_SIZE)
-    chosen = method.build(default="auto")
+    chosen = method.build(default="auto" if epsilon is None else "private")
     keywords: dict[str, Any] = run.keywords() | {
         "dropout": dropout,
         "fine_tune": fine_tune,
         "compression": compression.build(),
+        "privacy": None if epsilon is None else fedkeel.Privacy(epsilon=epsilon, **terms),
     }
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)  # now, so that a bad folder does not cost the training
@@ -117,7 +127,7 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
     from fedkeel.report.pages.run import size
     from fedkeel.tables.export import plain
 
-    problem, ledger = result.problem, result.ledger
+    problem, ledger, privacy = result.problem, result.ledger, result.privacy
     scores = {
         name: value
         for name, value in result.rows[-1].items()
@@ -132,7 +142,9 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
             "personal": _personal(result),
             "engine": result.engine,
             "sites": problem.names,
-            "rows": int(problem.rows.sum()),
+            "rows": None if privacy else int(problem.rows.sum()),
+            "epsilon": result.epsilon,
+            "privacy": privacy and privacy._asdict(),
             "rounds": result.rounds,
             **ledger._asdict(),
             "scores": scores,
@@ -141,12 +153,14 @@ def _print(result: "Result", absences: list[Any], excluded: list[str], as_json: 
         }
         print(json_text.dumps(plain(record), indent=1))
         return
-    print(f"{problem.start.size:,} parameters, {problem.rows.sum():,} rows at {len(problem):,} sites.")
+    rows = "" if privacy else f", {problem.rows.sum():,} rows"  # a private run does not count them
+    gradients = "" if privacy else f" {ledger.gradient_evaluations:,} gradient evaluations,"
+    print(f"{problem.start.size:,} parameters{rows} at {len(problem):,} sites.")
     print(f"{result.label}, on the {result.engine} engine. {result.message}")
-    print(
-        f"{ledger.exchanges:,} exchanges, {ledger.gradient_evaluations:,} gradient evaluations, "
-        f"{size(ledger.bytes_up)} up and {size(ledger.bytes_down)} down."
-    )
+    traffic = f"{size(ledger.bytes_up)} up and {size(ledger.bytes_down)} down"
+    print(f"{ledger.exchanges:,} exchanges,{gradients} {traffic}.")
+    if privacy:
+        print(privacy)
     for name, value in scores.items():
         print(f"  {name:<{max(map(len, scores))}}  {value:.4g}")
     if kept := _personal(result):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.base import Method, OwnModel
 from fedkeel.methods.compression.compressors import Compressor
+from fedkeel.privacy.statement import Statement
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Tree
 
@@ -49,6 +51,13 @@ class Result:
     compression: Compressor | None = None
     own_models: Sequence[OwnModel] | None = ()
     """Each client's, where they differ from the server's. None if they have stayed at real sites."""
+    privacy: Statement | None = None
+    """Of a private run: ε, δ, the unit that is protected and what was taken as public."""
+
+    @property
+    def epsilon(self) -> float | None:
+        """What a private run has spent."""
+        return None if self.privacy is None else self.privacy.epsilon
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -83,6 +92,8 @@ class Result:
         """Write a safetensors file of one client's whole model, or of all that the clients share."""
         params, buffers = (self.params, self.buffers) if client is None else self._model_for(client)
         about = {"method": self.label, "rounds": str(self.rounds), "status": self.status}
+        if self.privacy is not None:
+            about |= {"privacy": json.dumps(self.privacy._asdict()), "privacy_in_words": str(self.privacy)}
         storage.write(path, weights_file(self.problem, params, buffers, client is None, **about))
 
     def _model_for(self, client: str | int) -> tuple[Tree, Tree]:

@@ -17,6 +17,7 @@ from fedkeel.methods.compression.compressors import Compressor
 from fedkeel.methods.fine_tuning import FineTuning
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.methods.secants import WithSecants
+from fedkeel.privacy.accounting import Privacy
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_count, check_number
 
@@ -47,6 +48,7 @@ def run(
     secants: bool = False,
     engine: str | type[Engine] | None = None,
     progress: bool = True,
+    privacy: Privacy | None = None,
 ) -> Result:
     """Run a federated method on a problem.
 
@@ -73,8 +75,17 @@ def run(
         secants: estimate L and δ in each round even where that costs an exchange.
         engine: "compiled", "eager" or "exact"; by default the one that suits the problem.
         progress: show a progress bar on a terminal.
+        privacy: train with differential privacy, by `fk.PrivateSGD()` unless a method is given.
     """
-    method = checked_method(problem, method, clients_per_round, dropout, compression)
+    if privacy is None:
+        method = checked_method(problem, method, clients_per_round, dropout, compression)
+    else:
+        from fedkeel.driver import private
+
+        private.refuse(tol=tol, secants=secants or None, dropout=dropout or None, engine=engine)
+        private.refuse(compression=compression, fine_tune=fine_tune)
+        private.refuse(metrics=metrics if validation is None and test is None else None)
+        method = private.private_method(checked_problem(problem), method, privacy, rounds, clients_per_round)
     tuning = None if fine_tune is None else FineTuning.of(fine_tune, method)
     personal = bool(problem.personal) or method.personal
     if tol is not None and personal:
@@ -107,6 +118,8 @@ def run(
         progress=progress,
     )
     problem.model(start)
+    if privacy is not None:
+        return private.private_run(problem, method, settings, start)
     plan = Plan(problem, WithSecants(method) if secants else method, settings, start, engine)
     return reviewed(plan, plan.run())
 
@@ -134,6 +147,15 @@ def planned(
     return Plan(problem, method, settings, start)
 
 
+def checked_problem(problem: Problem) -> Problem:
+    if not isinstance(problem, Problem):
+        raise InputError(
+            "problem must come from fk.Problem, fk.glm, fk.quadratic, fk.from_torch or, across real sites, "
+            f"sites.problem(); not {problem!r:.60}"
+        )
+    return problem
+
+
 def checked_method(
     problem: Problem,
     method: Method | None,
@@ -142,11 +164,7 @@ def checked_method(
     compression: Compressor | None = None,
 ) -> Method:
     """The method that will really run on this problem."""
-    if not isinstance(problem, Problem):
-        raise InputError(
-            "problem must come from fk.Problem, fk.glm, fk.quadratic, fk.from_torch or, across real sites, "
-            f"sites.problem(); not {problem!r:.60}"
-        )
+    checked_problem(problem)
     if method is None:
         from fedkeel.methods.auto import Auto
 

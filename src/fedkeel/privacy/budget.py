@@ -14,6 +14,7 @@ FORMAT = 1
 TOTAL_DELTA = 1e-4
 ROUNDING = 1e-9
 MOST_STEPS, LEAST_NOISE = 1e6, 1e-3  # beyond these the accountant would run for minutes
+SPENT = "the privacy that this fit or run was given is spent"
 
 
 class Plan(NamedTuple):
@@ -114,7 +115,7 @@ class Budget:
             raise Refusal("the request changes the terms of a privacy plan that has begun")
         used = [steps + charge.steps * (place == charge.place) for place, steps in enumerate(entry["used"])]
         if used[charge.place] > charge.mechanism.steps * (1 + ROUNDING):
-            raise Refusal("the privacy that this fit or run was given is spent")
+            raise Refusal(SPENT)
         others = {name: each for name, each in self._plans.items() if name != plan.name}
         whole = epsilon_of(plan.mechanisms, plan.delta)
         if not (left := self._left(others)).covers(whole, plan.delta):

@@ -43,7 +43,7 @@ class Garbled(Exception):
 class Slot(NamedTuple):
     """How one leaf of a reply is held. It is the same at every site."""
 
-    kind: str  # wide, exact, narrow, counts or stepped
+    kind: str  # wide, exact, narrow, words, counts or stepped
     shape: tuple[int, ...]
     dtype: str = ""  # empty where the total is a whole number or a float64, as the sites' values decide
     bits: tuple[int, int] = (0, 0)  # of a narrow value, and of its word
@@ -108,6 +108,7 @@ def to_share(
         wide, exact = np.zeros_like(wide), [0] * len(exact)
     parts = [words.from_floats(wide), words.from_fractions(map(Fraction, exact))]
     parts += [np.ravel(leaf.values).astype(np.uint32) for leaf in of_kind("narrow")]
+    parts += map(np.ravel, of_kind("words"))
     parts += [counts.to_table(leaf, cells).ravel() for leaf in of_kind("counts")]
     if steps is not None and len(steps) == len(arrays):
         parts += map(_on_step, arrays, steps)
@@ -136,11 +137,13 @@ def from_share(total: Share, steps: Sequence[int] = ()) -> Total:
     if len(steps) != len(best) or not all(map(_suits, steps, best, sizes)):
         return Total(None, None, best)
     narrow, others = others[: len(slots["narrow"])], others[len(slots["narrow"]) :]
+    modular, others = others[: len(slots["words"])], others[len(slots["words"]) :]
     tables, arrays = others[: len(slots["counts"])], others[len(slots["counts"]) :]
     leaves: dict[str, Iterator[Any]] = {
         "wide": map(_number, numbers, inexact, slots["wide"]),
         "exact": _fractions(words.to_fractions(exact), slots["exact"]),
         "narrow": map(_integers, narrow, slots["narrow"]),
+        "words": (array.reshape(slot.shape) for array, slot in zip(modular, slots["words"], strict=True)),
         "counts": (counts.from_table(table.reshape(-1, 1 + counts.WORDS)) for table in tables),
         "stepped": map(_off_step, arrays, steps, slots["stepped"]),
     }
@@ -150,7 +153,7 @@ def from_share(total: Share, steps: Sequence[int] = ()) -> Total:
     )
 
 
-_KINDS = ("wide", "exact", "narrow", "counts", "stepped")
+_KINDS = ("wide", "exact", "narrow", "words", "counts", "stepped")
 
 
 def _is_slot(node: Any) -> bool:
@@ -165,6 +168,8 @@ def _slot(leaf: Any, stepped: bool, cells: int, addends: int) -> Slot:
     array = np.asarray(leaf)
     if array.dtype == object:
         return Slot("exact", array.shape)
+    if array.dtype == np.uint64:  # these add modulo 2⁶⁴ as they are
+        return Slot("words", array.shape)
     whole = array.dtype.kind in "biu"
     if stepped and not whole and array.size >= LEAST_STEPPED:
         return Slot("stepped", array.shape, array.dtype.name)

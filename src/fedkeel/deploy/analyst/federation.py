@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from os import PathLike
@@ -17,7 +18,7 @@ from fedkeel.deploy.analyst.engine import RemoteProblem
 from fedkeel.deploy.analyst.replies import reply_form, require
 from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, Session, Transport
 from fedkeel.deploy.analyst.sites import Answers, Sites, every
-from fedkeel.deploy.building import AskForm, AskSize, AskStart
+from fedkeel.deploy.building import AskForm, AskSize, AskStart, Size
 from fedkeel.deploy.credentials import Pass
 from fedkeel.deploy.protocol import Call, Farewell, Work
 from fedkeel.deploy.training import OwnModel
@@ -149,9 +150,7 @@ class RemoteFederation(Federation):
         stand_in = recipe.stand_in()
         # Only a table's guard needs the sites that are left out.
         sites = [site for site in self.sites.names if stand_in is not None or site not in self.excluded]
-        sizes = self._charged(AskSize(recipe), sites)
-        parts = [([site], size) for site, size in sizes.clear.items()]
-        parts += [([site for site in sites if site not in sizes.clear], sizes.total)] * bool(sizes.total)
+        parts = self._sizes(recipe, sites, counted := stand_in is not None or not self._budgeted(sites))
         if not any(size.rows for _, size in parts):
             raise InputError("no site has any rows to use")
         if stand_in is not None:
@@ -167,7 +166,21 @@ class RemoteFederation(Federation):
         )
         offers = [offer for site in sites for offer in forms[site].scores]
         problem.site_scores = tuple(name for name in offers[0] if all(name in offer for offer in offers))
+        problem.sizes_known &= counted
         return problem
+
+    def _budgeted(self, sites: Sequence[str]) -> bool:
+        """Whether a site that trains has joined with a budget, and so tells nobody how many rows it has."""
+        return any(left.epsilon < math.inf for site, left in self.sites.left.items() if site in sites)
+
+    def _sizes(self, recipe: Recipe, sites: list[str], counted: bool) -> list[tuple[list[str], Size]]:
+        if not counted:
+            return [(sites, Size(hospitals := sum(len(self.hospitals[site]) for site in sites), hospitals))]
+        sizes = self._charged(AskSize(recipe), sites)
+        parts = [([site], size) for site, size in sizes.clear.items()]
+        return parts + [([site for site in sites if site not in sizes.clear], sizes.total)] * bool(
+            sizes.total
+        )
 
     def _charged(self, task: Any, sites: Sequence[str], **terms: Any) -> Answers:
         answers = self._answers(Request(task.client, ()), sites, **terms)

@@ -89,6 +89,11 @@ class Sites:
     def budgets(self) -> dict[str, Balance]:
         """What each site now has left for private requests."""
         self._greet(self.names)
+        return self.left
+
+    @property
+    def left(self) -> dict[str, Balance]:
+        """The same when they were last greeted."""
         return {site: left for site in self.names if (left := self._greetings[site].budget)}
 
     def _greet(self, sites: Sequence[str]) -> None:

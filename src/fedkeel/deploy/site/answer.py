@@ -10,8 +10,10 @@ import numpy as np
 
 from fedkeel.deploy.protocol import Call, Envelope, Run, Withheld, Work
 from fedkeel.deploy.site.log import asked, shown
+from fedkeel.deploy.site.private import private_round
 from fedkeel.deploy.site.runs import Runs
 from fedkeel.engines.federation import Recipe, SourceTask
+from fedkeel.engines.private import PrivateRows
 from fedkeel.exchange import wire
 from fedkeel.exchange.reduce import gather, not_summed
 from fedkeel.privacy.budget import Budget
@@ -42,6 +44,8 @@ class Answering:
     entry: dict[str, str]
     model: Any = None
     """What gives the reply's vectors their structure."""
+    charged: bool = False
+    """Whether the reply is a private one."""
 
     def messages(self) -> Pooling[None]:
         """Each message for the analyst, of which the last holds the reply."""
@@ -51,7 +55,8 @@ class Answering:
             reply, masked, flaw = None, False, None
         if masked and isinstance(pool, SecurePool) and pool.secure:
             self.entry["added to the secure sum"] = f"noise, as {flaw.value}" if flaw else shown(reply)
-            yield from pool.release(reply, flaw, call.steps)
+            # Steps would round each site's part alone and sum their sizes, which no shared noise covers.
+            yield from pool.release(reply, flaw, None if self.charged else call.steps)
         else:
             reply = Withheld(flaw.value, _unknown(reply)) if flaw else reply
             self.entry["sent"] = shown(reply)
@@ -93,13 +98,18 @@ class Answering:
 
     def _of_run(self, run: Run) -> Pooling[Computed]:
         self.entry["model"] = shown(run.recipe)
+        if isinstance(run.recipe, PrivateRows):
+            work: Work = wire.decode(self.call.work.tobytes())
+            self.entry |= asked(work.task, work.client, work.message)
+            sites = len(self.guard.pool.hospitals)
+            return Computed(private_round(self.sources, work.message, sites, self._spend), True)
         if not isinstance(run.recipe, Recipe):
             raise Declined("the request names no recipe for a problem")
         self._require_exact_allowed()
         disclosure, guard = run.recipe.disclosure(), self.guard
         yield from guard.admit(disclosure)
         self.model = self.runs.start(run.recipe, guard)
-        work: Work = wire.decode(self.call.work.tobytes(), self.model)
+        work = wire.decode(self.call.work.tobytes(), self.model)
         self.entry |= asked(work.task, work.client, work.message, run.recipe)
         partial, apart, models = self.runs.serve(self.request, run, work, guard)
         if apart:
@@ -116,6 +126,7 @@ class Answering:
         if not private.charge.sound or private.charge.mechanism.rate != private.rate:
             raise Refusal("the request's privacy charge is malformed")
         self.budget.spend(private.charge, self.call.dry)
+        self.charged = True
         self.entry["privacy budget left"] = str(self.budget.left)
 
     def _require_exact_allowed(self, names_only: bool = False) -> None:

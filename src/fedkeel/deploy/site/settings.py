@@ -70,6 +70,7 @@ class SiteSettings:
         from fedkeel.deploy.site.membership import Membership
         from fedkeel.deploy.site.node import BUDGET, Node
         from fedkeel.privacy.roster import LEAST_SITES
+        from fedkeel.problems.row_gradients import row_gradients
 
         if self.load:
             sys.path.append(str(Path.cwd()))
@@ -86,7 +87,10 @@ class SiteSettings:
         membership = Membership(name, data.folder, self.limits.checked(), secure, self.roster)
         stated = None if self.budget is None else Balance(*self.budget)
         if self.train is not None:
-            return Node(data, membership, budget=Budget(data.folder / BUDGET, stated))
+            node = Node(data, membership, budget=Budget(data.folder / BUDGET, stated))
+            if node.budget.private_only:  # so that its operator hears of a refusal, and no analyst does
+                row_gradients(data.sources[name])
+            return node
         from fedkeel.tables.guard.guard import TableGuard
         from fedkeel.tables.guard.memory import ReleaseMemory
 

@@ -22,6 +22,9 @@ from fedkeel.report.plots.style import LARGEST
 if TYPE_CHECKING:
     from fedkeel.driver.result import Result
     from fedkeel.exchange.ledger import Ledger
+    from fedkeel.privacy.statement import Statement
+
+NOT_PRIVATE = ("Rows", "Pooled loss", "Gradient evaluations")
 
 
 def size(count: float) -> str:
@@ -58,6 +61,12 @@ def add_run(page: Page, result: Result, diagnostics: bool = True) -> None:
         page.figure(plot_diagnostics(result), caption)
 
 
+def add_privacy(page: Page, privacy: Statement) -> None:
+    page.heading("Privacy", str(privacy))
+    noise = {"Noise multiplier": privacy.noise_multiplier, "Sampling rate": privacy.sampling_rate}
+    page.facts({"Epsilon": privacy.epsilon, "Delta": f"{privacy.delta:g}", "Unit": privacy.unit, **noise})
+
+
 def run_report(result: Result, path: str | PathLike[str]) -> Path:
     """Write the page of a run: its held-out scores, convergence, diagnostics and sites."""
     problem, history = result.problem, result.history
@@ -69,11 +78,13 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
         verdict = f"After {result.ledger.exchanges:,} exchanges: {rows[-1]} {scores}. {verdict}"
     page = Page("Training run", result.label, verdict, "bad" if result.status == "diverged" else "neutral")
     sizes = {"Sites": len(problem), "Rows": int(problem.rows.sum()), "Parameters": problem.start.size}
-    page.facts({**sizes, "Rounds": result.rounds, "Pooled loss": last["loss"], **bill(result.ledger)})
+    facts = {**sizes, "Rounds": result.rounds, "Pooled loss": last["loss"], **bill(result.ledger)}
+    page.facts({name: value for name, value in facts.items() if not (result.privacy and name in NOT_PRIVATE)})
+    if result.privacy:
+        add_privacy(page, result.privacy)
 
-    sites = pd.DataFrame(
-        {"rows": problem.rows} if problem.sizes_known else {}, pd.Index(problem.names, name="site")
-    )
+    counted = problem.sizes_known and not result.privacy
+    sites = pd.DataFrame({"rows": problem.rows} if counted else {}, pd.Index(problem.names, name="site"))
     if names:
         page.heading("Held-out scores")
         columns = [name for name in history if name.partition("_")[0] in SETS]
@@ -84,9 +95,8 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
         for name in (name for name in columns if name.endswith("]")):
             score, _, client = name[:-1].partition("[")
             by_client.setdefault(score, {})[client] = last[name]
-        sites = (
-            pd.concat([sites, pd.DataFrame(by_client)], axis=1).rename_axis("site").astype({"rows": "Int64"})
-        )
+        sites = pd.concat([sites, pd.DataFrame(by_client)], axis=1).rename_axis("site")
+        sites = sites.astype({"rows": "Int64"} if counted else {})
         lines = [
             {
                 "rows": part,
@@ -99,7 +109,8 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
             for column in [f"{part}_{name}"]
         ]
         page.table(worded(pd.DataFrame(lines)), "At the end of the run.")
-    add_run(page, result)
+    if not result.privacy:  # it has no loss, and its moves are mostly noise
+        add_run(page, result)
     page.heading("Sites")
     page.table(worded(sites.reset_index()))
     return page.write(path)
