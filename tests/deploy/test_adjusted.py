@@ -139,6 +139,12 @@ def test_a_level_that_one_patient_alone_is_given_is_not_summed(tmp_path):
     assert "would set a patient apart" in refusal(network, "gaussian ~ rare + x", impute=20)
 
 
+def test_a_threshold_that_one_imputed_value_alone_passes_is_not_summed(tmp_path):
+    network = sites(tmp_path, lacking("x", range(1, 64, 2)))
+    assert "I(x > 2.2)" in refusal(network, "gaussian ~ I(x > 2.2) + z", impute=20)
+    assert fk.fit("gaussian ~ x + I(x**2) + x:arm", network.connect(), impute=20).reached
+
+
 def test_imputation_needs_secure_sums(tmp_path):
     network = network_of(tmp_path, {"a": TABLE[:180], "b": TABLE[180:]})
     with pytest.raises(fk.InputError, match="needs secure sums"):

@@ -116,6 +116,16 @@ def test_an_adjusted_effect_among_the_treated_is_standardised_to_them():
     )
 
 
+def test_a_treatment_may_be_true_or_false_and_name_its_reference():
+    table = TABLE.assign(arm=TABLE["arm"] > 0)
+    plain, turned = (
+        fk.fit("binomial ~ arm", table, propensity=f"{arm} ~ x").effect
+        for arm in ("arm", "C(arm, Treatment(True))")
+    )
+    assert list(plain.index[:2]) == list(turned.index[1::-1]) == ["False", "True"]
+    assert plain["estimate"]["difference"] == pytest.approx(-turned["estimate"]["difference"])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_any_split_of_the_rows_gives_the_same_fit(seed):
     table = TABLE.assign(z=TABLE["z"].mask(TABLE.index % 9 == 0))

@@ -129,16 +129,16 @@ def check_losses(flows: Sequence[Flow], counts: Counts, study: Study) -> None:
     used += sum(flow.aside for flow in flows if not flow.set_aside)
     if missing > used:
         raise InputError(
-            f"missing values would drop {missing:,} of {used + missing:,} rows ({_causes(flows)})"
-            f"{', including ' + lost if emptied else ''}, which makes this another study. "
-            f"If the model can do without those columns, take them out; "
-            f"if the complete rows are the study that you want, add --accept {ROW_LOSS}"
+            f"missing values would drop {missing:,} of {used + missing:,} rows "
+            f"({_causes(flows)}){', including ' + lost if emptied else ''}, which makes this another study. "
+            "If the model can do without those columns, take them out; to impute the terms' values, add "
+            f"--impute 20; if the complete rows are the study that you want, add --accept {ROW_LOSS}"
         )
     if emptied:
         raise InputError(
-            f"missing values would drop {lost} ({_causes(emptied)}), which makes this another study. "
-            f"If the model can do without the column, take it out; "
-            f"if the study can do without those rows, add --accept {ROW_LOSS}"
+            f"missing values would drop {lost} ({_causes(emptied)}), which makes this another study. If the "
+            "model can do without the column, take it out; to impute a term's values, add --impute 20; if "
+            f"the study can do without those rows, add --accept {ROW_LOSS}"
         )
 
 

@@ -45,6 +45,8 @@ def planned(
     if not propensity:
         return Plan(design, None, levels, gaps)
     of_treatment = agree_treatment(federation, design, propensity, agree)
+    if of_treatment.rows_withheld > design.rows_withheld and not design.site_term:
+        design = replace(design, sites=of_treatment.sites)  # the weighted fit lacks those rows too
     column = syntax.column_of(syntax.tree(of_treatment.outcome_code))
     if design.study.own_intercepts:
         if levels:

@@ -59,13 +59,17 @@ def with_gaps(cells: Cells, design: Design, rows: Rows, min_cell: int) -> Cells:
     )
 
 
-def check_draws(pool: Pool, drawn: Mapping[str, np.ndarray]) -> Pooling[None]:
+def check_draws(pool: Pool, sets: Mapping[str, np.ndarray]) -> Pooling[None]:
     """A drawn level has no noise to hide in: where one row alone has it, its sums are that row."""
-    for name, levels in drawn.items():
-        found = yield from leverage(pool, np.column_stack([np.ones(len(levels)), levels]), (), {})
-        if (yield from pool.total(int((found.common > EXPOSED).sum()))):
-            raise Refusal(
-                f"so few rows lack {name}, or are likely to have one of its levels, that the imputations "
-                "would set a patient apart; ask for fewer imputations, merge its rare levels, or use "
-                f'--where "notna({name})"'
-            )
+    if not sets:
+        return
+    found = yield from leverage(pool, np.ones((len(next(iter(sets.values()))), 1)), (), sets)
+    exposed = yield from pool.total(
+        {name: int((each > EXPOSED).sum()) for name, each in found.blocks.items()}
+    )
+    if names := sorted(name for name, count in exposed.items() if count):
+        raise Refusal(
+            f"so few incomplete rows are likely to have some value of {names[0]} that its imputations would "
+            "set "
+            'a patient apart; ask for fewer imputations, make that term coarser, or use --where "notna(…)"'
+        )

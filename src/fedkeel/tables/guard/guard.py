@@ -190,6 +190,13 @@ class TableGuard(Guard):
         before = [each.withheld for each in self.memory.releases if accepted and each.selection == selection]
         withheld = np.isin(admission.patients, before[-1] if before else [])
         trial = yield from admission.trial(~withheld)
+        if trial.reason and design.weighting:  # to withhold the heaviest rows would change the estimand
+            raise Refusal(
+                "under the propensity weights one patient would carry a sum; merge the rare levels of both "
+                "models, use --estimand overlap, or keep to comparable patients with --where"
+                if trial.new
+                else trial.reason
+            )
         if trial.reason:
             # Standardised means are of the rows that their model was fitted to.
             found = None if design.held else (yield from admission.withholding(trial))

@@ -17,6 +17,7 @@ from fedkeel.exchange.task import task_and_name
 from fedkeel.tables.design import Design
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.imputation.chain import Chain
+from fedkeel.tables.imputation.drawn import drawn_sets
 from fedkeel.tables.site.altered import Altered
 from fedkeel.tables.site.columns import Column
 from fedkeel.tables.site.disclosure import Disclosure
@@ -99,12 +100,8 @@ class Impute(SourceTask):
             nodes[imputation] = CompletedStore(node, chain.completed(imputation))
         return replace(source, node=nodes[imputation])
 
-    def drawn_levels(self, node: TableStore) -> dict[str, np.ndarray]:
-        return {
-            variable.gap.column: np.hstack([variable.columns(line) for line in variable.drawn])
-            for variable in self.chain(node).variables
-            if variable.gap.levels
-        }
+    def drawn(self, node: TableStore) -> dict[str, np.ndarray]:
+        return drawn_sets(self.chain(node), list(map(Design.from_json, self.designs)))
 
 
 class CompletedStore(TableStore):
@@ -147,9 +144,7 @@ class OnCompleted(SourceTask):
             seen_as = functools.partial(self.impute.completed, imputation=call.imputation)
             declared += [replace(each, seen_as=seen_as, others=()) for each in (own, *own.others)]
         whole = self.impute.disclosure()
-        return replace(
-            whole, others=(*whole.others, *declared), drawn=(repr(self.impute), self.impute.drawn_levels)
-        )
+        return replace(whole, others=(*whole.others, *declared), drawn=(repr(self.impute), self.impute.drawn))
 
     def client(self, source: Source, calls: list[Call]) -> Parts:
         def total(call: Call) -> Any:

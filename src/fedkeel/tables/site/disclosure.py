@@ -48,6 +48,6 @@ class Disclosure:
     seen_as: Callable[[Source], Source] | None = None
     """The site as the sums see it, where one imputation has filled it in."""
     drawn: tuple[str, Callable[[TableStore], Mapping[str, np.ndarray]]] | None = None
-    """A name for some imputations, and their levels: for each column, the rows that lack it × the draws."""
+    """A name for some imputations, and the sets of incomplete rows by which their sums differ."""
     shows_rows: str = ""
     """Why the reply amounts to single rows, if it does."""
