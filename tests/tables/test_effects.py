@@ -90,6 +90,7 @@ def test_each_class_has_the_mean_of_its_predictions(family):
     risk, error = fit.effect.loc["II: b", ["estimate", "std_error"]]
     reach = np.log(row["upper"] / (1 - row["upper"]) * (1 - risk) / risk)
     assert reach == pytest.approx(1.959964 * error / (risk * (1 - risk)), rel=1e-6)
+    assert fit.effect["upper"]["II: b"] == pytest.approx(row["upper"], rel=1e-6)
 
 
 def test_the_filter_chooses_patients_by_the_values_that_they_have():

@@ -13,8 +13,8 @@ from fedkeel.tables.agree.agreement import drafted
 from fedkeel.tables.analyses.by_site import FitAlone
 from fedkeel.tables.analyses.curve_errors import SquareInfluences
 from fedkeel.tables.analyses.curves import curves_study
-from fedkeel.tables.analyses.effects import Compared
 from fedkeel.tables.analyses.nested import rival_study
+from fedkeel.tables.analyses.standardised import Compared
 from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.analyses.validation import design_elsewhere
 from fedkeel.tables.combinations import check_combinations

@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL, gather
 from fedkeel.tables.agree.levels import find_level
 from fedkeel.tables.agree.values import reads, values_of
+from fedkeel.tables.analyses.standardised import Compared, Standardised
 from fedkeel.tables.design import Design
 from fedkeel.tables.files.cells import tidy, to_number
 from fedkeel.tables.fitting import inference, rank
+from fedkeel.tables.fitting.links import link_of
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.profile import elimination
 from fedkeel.tables.fitting.recipe import TableRecipe
@@ -37,52 +38,6 @@ Effect = str | Mapping[str, Sequence[str | float]]
 MOST_LEVELS = 20
 NUDGE = 1e-5
 """On the predictor's scale. Central differences then have an error near 1e-10."""
-
-
-class Compared(NamedTuple):
-    column: str
-    levels: tuple[str, ...]
-    """The reference comes first."""
-
-
-class Standardised(NamedTuple):
-    compared: Compared
-    classes: tuple[str, ...]
-    """Those of an outcome with several, each of which has a probability."""
-    means: np.ndarray
-    """By class, then by level."""
-    uncertainty: Uncertainty
-
-    def table(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Each level's mean, then its difference from the reference and its ratio to it."""
-        levels, units = self.compared.levels, np.eye(len(self.means))
-        parts = []
-        for place, outcome in enumerate(self.classes or [""]):
-            own = slice(place * len(levels), (place + 1) * len(levels))
-            means, mixes = self.means[own], units[own]
-            of = [f" for {level}" * (len(levels) > 2) for level in levels[1:]]
-            each = self._tests(means, mixes, levels, alpha).assign(statistic=np.nan, p_value=np.nan)
-            names = [f"difference{text}" for text in of]
-            differences = self._tests(means[1:] - means[0], mixes[1:] - mixes[0], names, alpha)
-            part = pd.concat([each, differences, self._ratios(means, mixes, of, alpha)])
-            parts.append(part.rename(index=f"{outcome}: {{}}".format) if outcome else part)
-        return pd.concat(parts).drop(columns="statistic").rename_axis(self.compared.column)
-
-    def _tests(
-        self, values: np.ndarray, mixes: np.ndarray, names: Sequence[str], alpha: float
-    ) -> pd.DataFrame:
-        estimate, error = (pd.Series(v, list(names)) for v in (values, self.uncertainty.errors(mixes)))
-        return inference.wald(estimate, error, self.uncertainty.degrees(mixes), alpha)
-
-    @np.errstate(all="ignore")
-    def _ratios(self, means: np.ndarray, mixes: np.ndarray, of: list[str], alpha: float) -> pd.DataFrame:
-        """Tests and intervals are made on the scale of logarithms. Means of unlike sign have neither."""
-        ratios, relative = means[1:] / means[0], mixes / means[:, None]
-        table = self._tests(
-            np.log(ratios), relative[1:] - relative[0], [f"ratio{text}" for text in of], alpha
-        )
-        ends = {name: np.exp(table[name]) for name in ("lower", "upper")}
-        return table.assign(estimate=ratios, std_error=np.abs(ratios) * table["std_error"], **ends)
 
 
 def compared(federation: Federation, design: Design, effect: Effect) -> Compared:
@@ -240,7 +195,7 @@ def standardise(model: Model, solution: Solution, errors: str, compared: Compare
     classes = design.outcome.levels if design.outcome.kind == "levels" else ()
     moves = slopes @ changes(end) @ slopes.T / np.outer(sums.rows, sums.rows) if design.random else None
     uncertainty = Uncertainty(covariance, inference.degrees_of_freedom(model, errors), changes=moves)
-    return Standardised(compared, classes, sums.predictions / sums.rows, uncertainty)
+    return Standardised(compared, classes, sums.predictions / sums.rows, uncertainty, link_of(design))
 
 
 def _check_estimable(model: Model, column: str) -> None:

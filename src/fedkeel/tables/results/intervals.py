@@ -1,14 +1,13 @@
 """Confidence intervals for predictions, by the delta method on the scale of the link."""
 
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from fedkeel.errors import InputError
 from fedkeel.tables.design import NewRows
 from fedkeel.tables.fitting import inference
+from fedkeel.tables.fitting.links import link_of
 from fedkeel.tables.results.estimates import Estimates
 from fedkeel.tables.results.prediction import predict
 
@@ -27,14 +26,7 @@ def intervals(fit: Estimates, rows: NewRows, alpha: float) -> np.ndarray:
         )
     names = pd.Index(design.parameter_names(design.columns))
     params, places = fit.params.reindex(names, fill_value=0.0).to_numpy(), names.get_indexer(fit.params.index)
-    link: Callable[[np.ndarray], np.ndarray]
-    inverse: Callable[[np.ndarray], np.ndarray]
-    if design.family.least_squares:
-        link = inverse = np.asarray
-    elif design.outcome.kind in ("number", "survival"):
-        link, inverse = np.log, np.exp
-    else:
-        link, inverse = special.logit, special.expit
+    link, inverse, _ = link_of(design)
     errors = np.sqrt(np.diag(fit.covariance))
     errors = np.where(errors > 0, errors, 1)
     nudges = np.zeros((len(places), len(params)))

@@ -60,6 +60,12 @@ def _coefficients(fit: Estimates) -> str:
     if len(sites) > MOST_SITES:
         table = table.drop(design.coefficient_names(sites), errors="ignore")
         more = f"\nThe {len(sites)} site intercepts are not shown; see --json or --out."
+    curved = {block.term for block in design.blocks if any(design.factors[i].basis for i in block.factors)}
+    if curved and fit.ratio_name:  # one column of a spline cannot change alone, so it has no ratio
+        pairs = zip(design.columns, design.terms_of_columns, strict=True)
+        names = design.coefficient_names([column for column, term in pairs if term in curved])
+        table.loc[table.index.isin(names), table.columns.str.startswith("ratio")] = np.nan
+        more += "\nFor the ratio between two values of a curve, use fedkeel contrast; the report draws them."
     columns = {"term": list(table.index), "estimate": [number(value) for value in table["estimate"]]}
     if "std_error" in table:
         columns["std. error"] = [number(value) for value in table["std_error"]]

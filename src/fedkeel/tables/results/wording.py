@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fedkeel.tables.analyses.effects import is_spare
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN
 from fedkeel.tables.fitting.solve import NEWTON_ROUNDS, Solution
@@ -115,8 +116,8 @@ def description(model: Model, errors: str, collinear: list[str], excluded: list[
         sentences.append(f"A site is set aside if {reason}: {listing(names, 5 * MOST_NAMES)}.")
     if excluded:
         sentences.append(f"Left out at the analyst's request: {listing(excluded, MOST_NAMES)}.")
-    if collinear:
-        sentences.append(f"Dropped as collinear with the other columns: {listing(collinear, MOST_NAMES)}.")
+    if lost := [name for name in collinear if not is_spare(design, name)]:
+        sentences.append(f"Dropped as collinear with the other columns: {listing(lost, MOST_NAMES)}.")
     if design.study.firth:
         sentences.append(
             "The estimates have Firth's correction. Tests and intervals are Wald's, which are rough for a "
