@@ -44,6 +44,13 @@ def test_standardised_risks_in_the_stroke_trial_are_those_of_r(data):
     assert fit.effect["std_error"]["difference"] == pytest.approx(0.006348774, abs=1e-8)
 
 
+def test_a_robust_difference_in_days_is_that_of_r_s_sandwich(data):
+    formula = "los ~ hmo * C(type) + white"
+    effect = fk.fit(formula, data / "medpar.csv", "poisson", "provnum", errors="robust", effect="hmo").effect
+    np.testing.assert_allclose(effect["estimate"][:3], [9.955266530, 8.886179409, -1.069087122], atol=1e-6)
+    assert effect["std_error"]["difference"] == pytest.approx(0.514735408, abs=1e-6)
+
+
 def test_a_contrast_and_a_term_s_test_in_gusto_are_those_of_r(data, tmp_path):
     age = "cr(age, knots=[50, 60, 70], lower_bound=19, upper_bound=111)"
     formula = f"day30 ~ tx + {age} + Killip + minimum(sysbp, 120) + pulse + miloc + pmi"

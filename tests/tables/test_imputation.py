@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import stats
-from tables.oracles import assert_same, glm, heart, patients
+from tables.oracles import assert_same, glm, heart, patients, read
 
 import fedkeel as fk
 from fedkeel.cli import main
@@ -73,6 +73,17 @@ def test_a_cox_model_agrees_with_mice_given_the_cumulative_hazard(data):
         [0.010348, 0.18754, 0.00026692, 0.0067717],
     )
     assert (np.abs(fit.params - estimates) < 0.4 * np.array(errors)).all()
+    np.testing.assert_allclose(fit.bse, errors, rtol=0.15)
+
+
+def test_categories_agree_with_mice_s_polyreg(data):
+    table, row = read(data / "tbi.csv")[:3000], np.arange(3000)
+    table["pupil"] = table["pupil"].mask((row % 3 == 0) & ((table["mort"] == 1) | (row % 2 == 0)))
+    table["motor_score"] = table["motor_score"].mask(row % 5 == 0)
+    fit = fk.fit("mort ~ age + motor_score + pupil + hypox", table, site="name", impute=20)
+    estimates = [-2.13067, 0.029015, -0.35366, -0.68053, -0.93485, 1.33059, 0.84563, 0.43340]
+    errors = np.array([0.17840, 0.0032408, 0.16125, 0.15308, 0.15915, 0.13939, 0.14146, 0.11337])
+    assert (np.abs(fit.params - estimates) < 0.4 * errors).all()
     np.testing.assert_allclose(fit.bse, errors, rtol=0.15)
 
 

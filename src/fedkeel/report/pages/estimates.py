@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import pandas as pd
 
@@ -58,7 +59,7 @@ def what_was_fitted(fit: Fit) -> list[tuple[str, str]]:
         fit.imputations and "pooled by Rubin's rules",
     ]
     rules = [*map(str, study.rules), *(f"--rename {old}={new}" for old, new in study.rename)]
-    parts = {
+    parts: dict[str, Sequence[object]] = {
         "Outcome": [outcome.name + (f" = {outcome.event}" if outcome.event else ""), events + weighted],
         "Patients": [used, where, fit.excluded_sites and f"without {listing(fit.excluded_sites)}"],
         "Sites": [between],

@@ -114,7 +114,7 @@ def _sentences(gaps: Gaps, designs: Sequence[Design], imputations: int) -> list[
         f"Missing values of {counts} were imputed {imputations} times, by {SWEEPS} sweeps of chained "
         f"equations with the outcome and the other terms{within}. The fits are pooled by Rubin's rules. "
         "This assumes that values are missing at random.",
-        *gaps.notes,
+        *(note for note in gaps.notes if note not in designs[0].notes),
     ]
     design, numbers = designs[0], [gap.column for gap in gaps.study.imputed if not gap.levels]
 

@@ -1,6 +1,5 @@
 """Confidence intervals for predictions, by the delta method on the scale of the link."""
 
-
 import numpy as np
 import pandas as pd
 

@@ -52,7 +52,7 @@ def term_lines(fit: Estimates) -> pd.DataFrame:
         columns.setdefault(term, []).append(column)
     classes = design.outcome.levels[1:] if design.family.blocks(design.outcome.levels) > 1 else [""]
 
-    def line(kind: str, label: str, name: str = "", **more: float) -> dict[str, Any]:
+    def line(kind: str, label: str, name: str = "", /, **more: float) -> dict[str, Any]:
         return {"kind": kind, "label": label, **(table.loc[name] if name in table.index else {}), **more}
 
     def lines(term: str, prefix: str) -> Iterator[dict[str, Any]]:
@@ -102,7 +102,8 @@ def _counts(fit: Estimates, column: str, others: list[str]) -> dict[str, float]:
 
 def curves(fit: Estimates) -> list[Curve]:
     """One for each spline or polynomial, and for each number that several terms bend, as x + I(x**2) do."""
-    design, found = fit.design, []
+    design = fit.design
+    found: list[Curve] = []
     if fit.covariance is None:
         return []
     for block in (block for block in design.blocks if len(block.factors) == 1):
@@ -144,11 +145,8 @@ def _curve(
     fit: Estimates, design: Design, name: str, alone: list[Block], low: float, high: float, at: float
 ) -> Curve:
     """With a line for each level of a category that it interacts with. Other partners are at zero."""
-    blocks, values, groups = (
-        blocks_of(design, [name]),
-        np.append(at, np.linspace(low, high, POINTS)),
-        {"": {}},
-    )
+    blocks, values = blocks_of(design, [name]), np.append(at, np.linspace(low, high, POINTS))
+    groups: dict[str, dict[str, str]] = {"": {}}
     partners = [column for column in inputs(design, blocks) if column != name]
     by = next((f for f in design.factors if f.category and [f.column] == partners), None)
     if by and len(by.levels) <= MOST_CURVES:
