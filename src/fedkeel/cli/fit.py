@@ -17,7 +17,7 @@ from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
-    from fedkeel.tables.fit import Analysis
+    from fedkeel.tables.estimating import Analysis
 
 NOT_REACHED = 3
 
@@ -63,7 +63,7 @@ class AnalysisOptions:
     """The times at which a saved Cox model is to predict absolute risks, such as 365,730."""
 
     def analysis(self) -> "Analysis":
-        from fedkeel.tables.fit import Analysis
+        from fedkeel.tables.estimating import Analysis
 
         curves, risk_at = _times("curves", self.curves), _times("risk_at", self.risk_at)
         return dataclasses.replace(Analysis(**vars(self)), curves=curves, risk_at=risk_at)

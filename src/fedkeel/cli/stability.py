@@ -56,7 +56,7 @@ def stability(
         out: A folder for report.html, verdict.json and map.csv.
         json: Print one JSON object in place of the text.
     """
-    from fedkeel.tables.fit import Analysis
+    from fedkeel.tables.estimating import Analysis
     from fedkeel.tables.fitting.model import specify
     from fedkeel.tables.foresight import foresee_fit
     from fedkeel.values import check_number

@@ -21,7 +21,7 @@ from fedkeel.tables.combinations import check_combinations
 from fedkeel.tables.describe.plan import agree_plan
 from fedkeel.tables.describe.tally import AskTally
 from fedkeel.tables.design import Design, Weighting
-from fedkeel.tables.fit import Analysis
+from fedkeel.tables.estimating import Analysis
 from fedkeel.tables.fitting.likelihood import AskTrend, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.shared_baseline import ShareRisk

@@ -12,8 +12,8 @@ from fedkeel.exchange.ledger import Ledger
 from fedkeel.tables.analyses.curves import Curves
 from fedkeel.tables.analyses.nested import Comparison
 from fedkeel.tables.analyses.propensity import Propensity
-from fedkeel.tables.analyses.validation_result import Validation
 from fedkeel.tables.analyses.standardised import Standardised
+from fedkeel.tables.analyses.validation_result import Validation
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.assumptions import CAUTION
