@@ -126,6 +126,12 @@ def test_a_treatment_may_be_true_or_false_and_name_its_reference():
     assert plain["estimate"]["difference"] == pytest.approx(-turned["estimate"]["difference"])
 
 
+def test_a_weighted_model_is_scored_elsewhere_without_its_weights():
+    fit, others = fk.fit("binomial ~ arm + z", TABLE, propensity=TREATMENT), TABLE.drop(columns="x")
+    scores = fit.validate(others).overall[["observed", "predicted"]]
+    np.testing.assert_allclose(scores, [others["binomial"].mean(), fit.predict(others).mean()])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_any_split_of_the_rows_gives_the_same_fit(seed):
     table = TABLE.assign(z=TABLE["z"].mask(TABLE.index % 9 == 0))

@@ -45,7 +45,8 @@ def what_was_fitted(fit: Fit) -> list[tuple[str, str]]:
     missing = [
         fit.imputed and f"{listing(list(fit.imputed), 12)} imputed {fit.imputations} times",
         study.missing_as_level and f"a level of {listing(study.missing_as_level)}",
-        (dropped := sum(flow.missing for flow in design.sites)) and f"{dropped:,} incomplete rows left out",
+        (dropped := sum(flow.missing for flow in design.sites))
+        and f"{dropped:,} incomplete row{'s' * (dropped > 1)} left out",
     ]
     weights = [
         study.weights,
@@ -55,6 +56,7 @@ def what_was_fitted(fit: Fit) -> list[tuple[str, str]]:
         study.firth and "Firth's correction",
         fit.l2 and f"a ridge penalty of {fit.l2:g}",
         fit.covariance is not None and f"standard errors {ERRORS[fit.errors]}",
+        fit.privacy and "allowing for the privacy noise",
         fit.propensity and "allowing for the estimated weights",
         fit.imputations and "pooled by Rubin's rules",
     ]
@@ -76,7 +78,7 @@ def add_effect(page: Page, fit: Fit) -> None:
         page.heading("Effect", f"{effect_title(fit)}: the mean prediction, had they all had each value.")
         # Means and their differences share their digits, which the narrowest interval decides.
         ratios = effect.index.str.match(r"(.*: )?ratio( for |$)")
-        width = (effect["upper"] - effect["lower"])[~ratios].min()
+        width = (effect["upper"] - effect["lower"])[~ratios].min() / 3
         texts = [
             with_interval(line.estimate, line.lower, line.upper, ratio, None if ratio else width)
             for line, ratio in zip(effect.itertuples(), ratios, strict=True)

@@ -143,7 +143,7 @@ def log_scale(axes: Any, which: str = "y") -> None:
     axis = getattr(axes, f"{which}axis")
     low, high = sorted(axis.get_view_interval())
     if high < 4 * low:
-        axis.set_major_locator(ticker.MaxNLocator(4))
+        axis.set_major_locator(ticker.MaxNLocator(4, min_n_ticks=3))
     else:
         subs = (1, 2, 5) if high < 120 * low else (1, 3) if high < 1000 * low else (1,)
         axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=7 if len(subs) == 1 else 12))

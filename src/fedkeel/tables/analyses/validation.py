@@ -105,7 +105,7 @@ def design_elsewhere(federation: Federation, saved: Design, given: Study) -> Des
     )
     draft = drafted(federation, study)  # which checks the new tables as those of a fit are checked
     found = {name: getattr(draft, name) for name in ("study", "sites", "pooled_sites", "unplaced", "notes")}
-    return replace(saved, **found)
+    return replace(saved, **found, weighting=None)  # the patients there are scored as they come
 
 
 def at_other_sites(federation: Federation, design: Design, params: np.ndarray, by_site: bool) -> Validation:
