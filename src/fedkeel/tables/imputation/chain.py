@@ -56,6 +56,7 @@ class Chain:
         self, node: TableStore, designs: Sequence[Design], imputations: int, secret: bytes, name: bytes
     ) -> None:
         self.rows = rows = designs[0].used_rows(node)
+        self.table = node.table(designs[0].study)
         self.imputations, self.secret, self.name = imputations, secret, name
         self.hospitals = rows.table.site_codes[rows.positions]
         self.within_sites = any(design.compares_within_sites for design in designs)
@@ -168,7 +169,7 @@ class Chain:
         coefficients = np.zeros((len(shares), len(predictors)))
         if variable.gap.levels:
             coefficients[:, 0] = np.log(np.maximum(shares, 1e-6) / max(1 - shares.sum(), 1e-6))
-        intercepts = np.zeros((len(shares), len(self.rows.table.sites))) if self.within_sites else None
+        intercepts = np.zeros((len(shares), len(self.table.sites))) if self.within_sites else None
         return Equation(predictors, coefficients, not variable.gap.levels, intercepts)
 
     def _draw(self, imputation: int, index: int) -> None:
@@ -192,7 +193,7 @@ class Chain:
 
     def _lasting(self, variable: Variable, imputation: int) -> np.ndarray:
         """A row's last noise is the same in every study, so that no series of studies can average it away."""
-        table, column = self.rows.table, variable.gap.column
+        table, column = self.table, variable.gap.column
         place = table.names.index(str(table.spelling(column))) if table.has(column) else name_key(column)
         return self._random(place, imputation).random(len(table.site_codes))[
             self.rows.positions[variable.lacking]
@@ -210,7 +211,7 @@ class Chain:
         """The table's columns in one imputation. A row outside the study keeps its gap."""
         columns: dict[str, Column] = {}
         for variable in self.variables:
-            gap, drawn, table = variable.gap, variable.drawn[imputation], self.rows.table
+            gap, drawn, table = variable.gap, variable.drawn[imputation], self.table
             lacking, places = lacking_rows(table, gap.column), self.rows.positions[variable.lacking]
             if gap.levels:
                 levels = table.category(gap.column)

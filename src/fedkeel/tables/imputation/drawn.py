@@ -49,7 +49,7 @@ def _computed(design: Design) -> list[int]:
 
 
 def _columns(chain: Chain, design: Design, chosen: np.ndarray, imputation: int) -> np.ndarray:
-    rows = Rows(Altered(chain.rows.table, chain.completed(imputation)), chain.rows.positions[chosen])
+    rows = Rows(Altered(chain.table, chain.completed(imputation)), chain.rows.positions[chosen])
     matrix = np.zeros((len(rows), len(design.columns)))
     for _, at, columns, values in entries(design, rows) if len(rows) else ():
         matrix[at, columns] = values
