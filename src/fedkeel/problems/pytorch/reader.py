@@ -149,7 +149,7 @@ def _stacked(name: str, rows: list[Any]) -> Any:
 
 def _rows_of(name: str, loader: DataLoader) -> Any:
     """The rows that a pass over the loader gives. The run draws its own batches of them."""
-    dataset = loader.dataset
+    dataset: Any = loader.dataset
     if not _is_indexed(dataset):
         raise InputError(f"the Dataset of client {name} needs a length and items by index")
     if loader.batch_sampler is None:
