@@ -53,16 +53,20 @@ def load(data, name):
     return table, {"formula": f"{outcome} ~ {' + '.join(terms.split())}", "family": family, "bounds": bounds}
 
 
+def pooled_fit(table, call):
+    return fk.fit(call["formula"], table, call["family"], accept=list(table))
+
+
 def distance(params, pooled):
     return np.sqrt((((params - pooled.params) / pooled.bse)[1:] ** 2).mean())
 
 
 def outcomes(table, call, epsilon, samples):
     """For each sample: the error, the share of intervals that hold, and their width over the pooled ones'."""
-    truth = fk.fit(call["formula"], table, call["family"]).params
+    truth = pooled_fit(table, call).params
     for seed in range(samples):
         sample = table.sample(frac=1, replace=True, random_state=seed)
-        pooled = fk.fit(call["formula"], sample, call["family"])
+        pooled = pooled_fit(sample, call)
         fit = fk.fit(data=sample, **call, privacy=fk.Privacy(epsilon=epsilon), seed=seed)
         if not fit.reached or fit.covariance is None:
             yield distance(fit.last_params, pooled), np.nan, np.nan
@@ -78,7 +82,7 @@ def gradient_descent(table, call, epsilon, trials=4):
     design, bounds, _ = public_design(study, Bounds.of(call["bounds"]))
     (source,) = open_node(table).values()
     X, y, _ = map(np.float32, model_rows(design, BoundedRows.of_node(source.node, design.study, bounds)))
-    pooled = fk.fit(call["formula"], table, call["family"])
+    pooled = pooled_fit(table, call)
     noise, lengths = single_sum(fk.Privacy(epsilon=epsilon)).noise, np.linalg.norm(X, axis=1)
 
     def setting(point):
