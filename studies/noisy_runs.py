@@ -11,9 +11,9 @@ import numpy as np
 import fedkeel as fk
 from studies.real_tables import load
 
-TABLES = ("heart", "burn", "indo", "medpar", "math", "tbi")
+TABLES = ("heart", "burn", "indo", "medpar") * 6 + ("math", "tbi")  # the last two are large, and slow
 ROUNDS = 1200
-STEPS_TRIED = 4  # for each draw of the other settings, which share a compilation
+STEPS_TRIED = 6  # for each draw of the other settings, which share a compilation
 
 
 class Setting(NamedTuple):
@@ -43,7 +43,7 @@ def method_of(kind, step, **settings):
 
 def table_settings(folder, count, seed) -> Iterator[Setting]:
     rng = np.random.default_rng(seed)
-    problems = {name: load(folder, name) for name in TABLES}
+    problems = {name: load(folder, name) for name in set(TABLES)}
     smoothness = {name: fk.stability(problem, fk.Newton()).smoothness for name, problem in problems.items()}
     for number in range(count // STEPS_TRIED):
         name = TABLES[number % len(TABLES)]

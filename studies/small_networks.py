@@ -12,7 +12,7 @@ import fedkeel as fk
 from studies.noisy_runs import Setting, method_of
 
 ROUNDS = 100
-STEPS_TRIED = 5  # for each draw of the other settings, which share a compilation
+STEPS_TRIED = 10  # for each draw of the other settings, which share a compilation
 
 
 class Attention(nn.Module):
