@@ -64,14 +64,29 @@ def table_settings(folder, count, seed) -> Iterator[Setting]:
             yield Setting(name, problems[name], method, options)
 
 
+def with_pooled_losses(result):
+    """A table run's rows up to the first loss that is not finite. One product gives all the losses."""
+    design, outcome = (np.concatenate([rows[part] for rows in result.problem.clients]) for part in (0, 1))
+    with np.errstate(all="ignore"):
+        losses = result.problem.objective.row_loss.loss(np.array(result.iterates) @ design.T, outcome).mean(1)
+    finite = losses[np.logical_and.accumulate(np.isfinite(losses))]
+    return [row | {"loss": float(loss)} for row, loss in zip(result.rows, finite, strict=False)]
+
+
 def true_run(setting, rounds, cache, seed):
     """The rows of a run that nothing stops early, and whether it blew up. `cache` is a folder, or None."""
     path = cache and Path(cache) / f"{setting.label}, {rounds}, {seed}.json"
     if path and path.exists():
         return json.loads(path.read_text())
     problem, method = setting.problem, setting.method
-    result = fk.run(problem, method, rounds, seed=seed, stop_early=False, progress=False, **setting.options)
-    run = {"rows": result.rows, "blew_up": result.rounds < rounds}
+    options = {"seed": seed, "stop_early": False, "progress": False, **setting.options}
+    if problem.has_closed_form_hessian:
+        rows = with_pooled_losses(
+            fk.run(problem, method, rounds, eval_every=0, keep_iterates=True, **options)
+        )
+    else:
+        rows = fk.run(problem, method, rounds, **options).rows
+    run = {"rows": rows, "blew_up": len(rows) <= rounds}
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(run))
