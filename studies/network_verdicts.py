@@ -3,6 +3,7 @@
     python -m studies.network_verdicts DATA [--settings 160] [--seed 0] [--cache FOLDER]
 
 A run has collapsed if it blows up, or if its median loss over the last ten rounds is above 90% of its first.
+One whose loss has fallen in every tenth of the run is only slow.
 """
 
 import time
@@ -21,12 +22,17 @@ def study(folder, settings, seed, cache=None):
         run = true_run(setting, ROUNDS, cache, seed)
         losses = [row["loss"] for row in run["rows"]]
         left = np.inf if run["blew_up"] else np.median(losses[-10:]) / losses[0]
+        slow = (
+            not run["blew_up"]
+            and (np.diff([np.median(part) for part in np.array_split(losses, 10)]) < 0).all()
+        )
+        collapsed = bool(left > 0.9 and not slow)
         began = time.process_time()  # the true run has compiled the rounds for both
         result = fk.run(setting.problem, setting.method, ROUNDS, seed=seed, progress=False, **setting.options)
         between = time.process_time()
         verdict = fk.stability(setting.problem, setting.method, seed=seed, **setting.options)
         took = (time.process_time() - between) / (between - began)
-        row = {"network": setting.name, "setting": setting.label, "left": left, "collapsed": left > 0.9}
+        row = {"network": setting.name, "setting": setting.label, "left": left, "collapsed": collapsed}
         row |= {"stable": verdict.stable, "cost": verdict.training.rounds / ROUNDS, "time": took}
         rows.append(row | {"diverged": result.status == "diverged", "advised": "Try " in result.message})
     return pd.DataFrame(rows)

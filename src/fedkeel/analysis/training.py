@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fedkeel.analysis.pilots import pooled_loss
 from fedkeel.driver.advice import SHRINK, can_try, largest_step
-from fedkeel.driver.gain import NOTHING, Gain
+from fedkeel.driver.gain import FAR, NOTHING, Gain
 from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
 from fedkeel.vector import as_float
@@ -60,6 +60,9 @@ def training(plan: Plan, finished: Result | None) -> Training:
         evidence += f"; one with 1/{SHRINK} of the step {_did(smaller)}."
         # A schedule may warm up to its largest step, or fall from it in time.
         return Training(False if fails and not plan.work.scheduled else None, evidence, 2 * rounds)
+    if plan.sampled and plan.work.controls and own.stride > FAR:
+        stale = "Its clients go far on controls that will grow staler than so short a run can show."
+        return Training(None, f"{evidence}. {stale}", rounds)
     larger = pilot(MARGIN)
     holds = own.share > 0 and larger.share > (own.share / 2 if own.share > CLEAR else 0.9 * own.share)
     evidence += f"; one with {MARGIN} times the step {_did(larger)}."
