@@ -20,7 +20,7 @@ POINTS = 15
 LONGEST_STEP = 3.0
 """Where the loss in Λ turns from convex to concave, Newton's step has no bound."""
 FOLDED = 0.01
-"""A negative eigenvalue of Λ that is smaller is left to fade."""
+"""A smaller negative eigenvalue of Λ, or one at the end of a shorter step, is left as it is."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class MixedLikelihood(CoordinatedLikelihood):
         # Where two eigenvalues of Λ cancel, the parameters cannot move its square every way.
         factor = layout.factor(params + step)
         folded = np.append(step[: -layout.size], layout.root(factor @ factor) - params[-layout.size :])
-        return folded if np.linalg.eigvalsh(factor)[0] < -FOLDED and gradient @ folded < 0 else step
+        far = min(-np.linalg.eigvalsh(factor)[0], np.abs(step).max()) > FOLDED
+        return folded if far and gradient @ folded < 0 else step
 
     def degrees(self, sums: MixedSums) -> int:
         """Those of a gaussian model's σ²."""
