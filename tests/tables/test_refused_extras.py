@@ -74,6 +74,7 @@ def test_separation_at_real_sites_is_no_fit_and_says_where_to_look(tmp_path):
     fit = fk.fit("I(x > 0) ~ x + z", sites)
     assert fit.status in ("separated", "steep")
     assert "perfectly" in fit.message
+    assert fit.exchanges < 120
 
 
 def test_a_dry_run_foresees_what_only_two_requests_together_expose_and_spends_nothing(tmp_path, capsys):

@@ -81,6 +81,11 @@ class Federation(ABC):
         self.shown_apart = 0
         """The requests whose replies showed the sites' own figures."""
 
+    @property
+    def held_back(self) -> int:
+        """The replies so far that real sites have held back, since one patient would have carried them."""
+        return 0
+
     def ask(self, client: ClientFunction, *message: Any) -> Any:
         """Run `client(source, *message) -> reply` at every site, and reduce with equal weights.
 

@@ -110,6 +110,10 @@ class RemoteFederation(Federation):
                 holders = " and ".join(site for site, held in self.hospitals.items() if hospital in held)
                 raise InputError(f"{holders} both hold a hospital named {hospital}; one must rename it")
 
+    @property
+    def held_back(self) -> int:
+        return self.sites.held_back
+
     def _answers(self, request: Request, sites: Sequence[str] | None = None, **terms: Any) -> Answers:
         """Those of all the sites asked, or an error that names those missing."""
 

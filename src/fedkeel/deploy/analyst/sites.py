@@ -56,6 +56,7 @@ class Sites:
         self.session, self._greetings = session, dict[str, Greeting]()
         self.quorum = quorum
         self.absences: list[Absence] = []
+        self.held_back = 0
         """Each round that went on without a site."""
         self.memories: list[Versions] = []  # of the runs whose sites remember anything
         self._greet([site for site in invited if site not in excluded])
@@ -131,6 +132,7 @@ class Sites:
             if answers.flaw == Flaw.UNSURE.value and not self._jointly:
                 self._jointly, spent = True, answers.cost.plus(Ledger(exchanges=1))
                 continue
+            self.held_back += answers.flaw == Flaw.STEEP.value
             lost = [site for site in present if site in answers.missing]
             if not trips.strangers or attempt >= MOST_MEETINGS:
                 if lost and needed is None:  # the others may have got further

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -25,6 +26,9 @@ AT_REST = 1e-12
 """The share of a run's first move below which it has settled."""
 
 NEWTON_ROUNDS, OTHER_ROUNDS = 50, 1000
+
+AT_EDGE = 3
+"""Rounds in a row. A first step or two may overshoot an ordinary answer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +63,7 @@ def solve(
         model = conditioned(model, model.reference)
     separation = SeparationTest(model, stop_if_separated)
     if isinstance(method, Newton):
-        method = replace(method, tolerance=method.tolerance or REACHED, no_minimum=separation.after_step)
+        method = replace(method, tolerance=method.tolerance or REACHED, no_minimum=_ending(model, separation))
         method = replace(method, steer=model.likelihood.steer)
     with gram.threads_for(model.totals.rows, model.recipe.size) if newton else contextlib.nullcontext():
         result = _run(model, method, options)
@@ -85,6 +89,22 @@ def solve(
     # A search for a shorter step stops at the edge of the models at which real sites answer.
     at_edge = newton and model.likelihood.federation.engine and _steep_ahead(end)
     return Solution(result, end, "steep" if at_edge else _shortfall(result, end.distance), unbounded)
+
+
+def _ending(model: Model, separation: SeparationTest) -> Callable[[np.ndarray, np.ndarray], bool]:
+    """Newton also ends where real sites hold back step after step, as it would creep along that edge."""
+    federation = model.likelihood.federation
+    before, in_a_row = federation.held_back, 0
+
+    def after_step(params: np.ndarray, step: np.ndarray) -> bool:
+        nonlocal before, in_a_row
+        in_a_row = in_a_row + 1 if federation.held_back > before else 0
+        ended = separation.after_step(params, step)
+        ended = ended or (in_a_row >= AT_EDGE and _steep_ahead(Iterate.at(model, params)))
+        before = federation.held_back
+        return ended
+
+    return after_step
 
 
 def _steep_ahead(end: Iterate) -> bool:
