@@ -51,8 +51,10 @@ def noisy_outcome(result, twin, loss_at_zero):
     It is "swamped" if it ends above, or with moves a hundred times its first. That may be noise, or an
     instability that only sampling brings.
     """
+    if result.status == "diverged":
+        return "fails"
     late, first = result.history.tail(NOISY_ROUNDS // 4).mean(), result.history["move"][:4].max()
-    if result.status == "diverged" or not (settles(twin) or late["move"] < first / 100):
+    if not (settles(twin) or late["move"] < first / 100):
         return "fails"
     calm = late["move"] < max(100 * first, 1e-9)
     return "converges" if late["loss"] < loss_at_zero and calm else "swamped"
