@@ -73,8 +73,12 @@ class Network:
     def connections(self):
         return dict(self.links)
 
+    def under_way(self):
+        return {}
+
     def send(self, payloads):
-        for site, payload in payloads.items():
+        for site, pieces in payloads.items():
+            payload = bytes(pieces)
             reply = self.nodes[site].answer(payload)
             if self.record is not None:
                 self.record += [payload, reply]

@@ -7,7 +7,6 @@ import socket
 import ssl
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import httpx
 import numpy as np
 import pytest
 from deploy.hospitals import FORMULA, table, written
+from deploy.lines import PATIENCE, until
 
 import fedkeel as fk
 from fedkeel.cli import main
@@ -31,20 +31,11 @@ pytestmark = pytest.mark.xdist_group("flower")
 HEART = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"
 SCAFFOLD = fk.Scaffold(step=0.5, local_steps=5)
 MARKER = "Zebedee Quux"
-PATIENCE = 240  # seconds, for a busy machine
 INTERRUPTIBLE = """
 import signal, sys, fedkeel.cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner in the background passes on "ignore"
 sys.exit(fedkeel.cli.main())
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
 
 
 def children_of(pid):

@@ -67,6 +67,7 @@ def join(
         header_line: The line that holds the columns' names.
     """
     import fedkeel.deploy.flower  # noqa: F401  (says so if Flower is not installed)
+    from fedkeel.deploy.site.claim import claimed
 
     Invitation.read(invitation)
     allowed = [name.strip() for listed in allow for name in listed.split(",") if name.strip()]
@@ -96,6 +97,7 @@ def join(
         train=train,
         load=list(load),
     )
-    if forget and (released := Path(settings.folder, RELEASED)).exists():
-        shutil.rmtree(released)
+    with claimed(Path(settings.folder)):
+        if forget and (released := Path(settings.folder, RELEASED)).exists():
+            shutil.rmtree(released)
     return stay_joined(settings)

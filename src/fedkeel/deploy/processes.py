@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import subprocess
 import sys
 import time
@@ -9,9 +10,8 @@ from pathlib import Path
 
 from fedkeel.deploy.site.settings import SiteSettings
 
-BAD_INPUT, TURNED_AWAY = 2, 4  # exit statuses of a child
+BAD_INPUT = 2  # the exit status of a child that it would not help to start again
 STOP_SECONDS = 10
-REJOIN_SECONDS = 60
 
 log = logging.getLogger("fedkeel")
 
@@ -32,16 +32,19 @@ class Child:
                 stdout=sink,
                 stderr=sink,
                 bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
+                env=None if output is None else os.environ | {"PYTHONIOENCODING": "utf-8"},
+                # Ctrl-C is for the parent, which then stops its children. Windows takes the second form.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
 
     def tell(self, settings: str) -> None:
         assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # it has ended, as its status will show
+        with contextlib.suppress(OSError):  # it has ended, as its status will show
             self.process.stdin.write(settings.encode() + b"\n")
 
     def said(self) -> str:
-        return "" if self.output is None else self.output.read_text(errors="replace").strip()
+        return "" if self.output is None else self.output.read_text("utf-8", errors="replace").strip()
 
     def dismiss(self) -> None:
         assert self.process.stdin is not None
@@ -57,12 +60,7 @@ class Child:
 
 
 def stay_joined(settings: SiteSettings) -> int:
-    """Keep a site connected until interrupted. Returns an exit status if it cannot join.
-
-    Flower's SuperNode ends when a restarted SuperLink no longer knows it, so it is started again.
-    """
-    # A first refusal is final; a later one may be a stale connection.
-    refused_since: float | None = float("-inf")
+    """Keep a site running until interrupted. Returns an exit status if it cannot join."""
     while True:
         child = Child("supernode")
         try:
@@ -70,8 +68,7 @@ def stay_joined(settings: SiteSettings) -> int:
             status = child.process.wait()
         finally:
             child.stop()
-        refused_since = (refused_since or time.monotonic()) if status == TURNED_AWAY else None
-        if status == BAD_INPUT or (refused_since and time.monotonic() - refused_since > REJOIN_SECONDS):
+        if status == BAD_INPUT:
             return BAD_INPUT
-        log.warning("the connection ended; joining again")
+        log.warning("the site's process ended with status %d; starting it again", status)
         time.sleep(1)

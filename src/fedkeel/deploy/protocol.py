@@ -12,10 +12,14 @@ import numpy as np
 import fedkeel
 from fedkeel.engines.federation import Recipe
 from fedkeel.errors import InputError
+from fedkeel.exchange.pieces import Buffer, Pieces
 from fedkeel.exchange.task import ClientFunction, Task, task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.privacy.budget import Balance
 from fedkeel.privacy.roster import Member
+
+LINE_UNIT = 256
+"""An envelope's line is padded to this, so that a body's arrays are aligned, and alike for every site."""
 
 
 class Malformed(InputError):
@@ -33,21 +37,29 @@ class Envelope:
     kind: str
     """Of a request, what is asked for. Of a reply: "answer", "refusal" (it broke a guard), "failure", or
     "stranger" (the site does not have this session's keys, as after a restart)."""
-    body: bytes = field(default=b"", repr=False)
+    body: Any = field(default=b"", repr=False)
+    """A `Buffer`, or on its way out `Pieces`."""
     data: str = ""
     """The seal of the site's file: in a reply the present one, and in a request the one expected."""
     reasons: tuple[str, ...] = ()
     """Why a reply holds no answer."""
     version: str = field(default_factory=lambda: fedkeel.__version__)
 
-    def pack(self) -> bytes:
+    def pieces(self) -> Pieces:
         header = dict(vars(self))
         body = header.pop("body")
-        return json.dumps(header).encode() + b"\n" + body
+        line = json.dumps(header).encode()
+        return Pieces(line + b" " * (-(len(line) + 1) % LINE_UNIT) + b"\n", body)
+
+    def pack(self) -> bytes:
+        return bytes(self.pieces())
 
     @classmethod
-    def unpack(cls, payload: bytes) -> "Envelope":
-        line, _, body = payload.partition(b"\n")
+    def unpack(cls, payload: bytes | bytearray) -> "Envelope":
+        """The body of a `bytearray` is a view of it."""
+        end = payload.find(b"\n") % (len(payload) + 1)
+        line = payload[:end]
+        body = (payload if isinstance(payload, bytes) else memoryview(payload))[end + 1 :]
         try:
             header = json.loads(line)
             session, kind, data, version = (
@@ -160,7 +172,7 @@ class Farewell(NamedTuple):
     keep: dict[str, list[str]]
 
 
-def digest(body: bytes) -> str:
+def digest(body: Buffer) -> str:
     return hashlib.sha256(body).hexdigest()
 
 

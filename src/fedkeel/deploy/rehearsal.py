@@ -11,8 +11,10 @@ from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
 from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Absent, Transport
 from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.interrupts import heeding_ctrl_c
+from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site.settings import SiteSettings, stated_budget
 from fedkeel.errors import InputError
+from fedkeel.exchange.pieces import Pieces
 from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 
 File = str | PathLike[str]
@@ -111,8 +113,11 @@ class _InProcess:
     def connections(self) -> Mapping[str, object]:
         return self.nodes
 
-    def send(self, payloads: Mapping[str, bytes]) -> None:
-        self.replies += [(site, self.nodes[site].answer(payload)) for site, payload in payloads.items()]
+    def under_way(self) -> Mapping[str, Transfer]:
+        return {}
+
+    def send(self, payloads: Mapping[str, Pieces]) -> None:
+        self.replies += [(site, self.nodes[site].answer(bytes(sent))) for site, sent in payloads.items()]
 
     def receive(self) -> list[tuple[str, bytes]]:
         replies, self.replies = self.replies, []

@@ -20,6 +20,7 @@ import safetensors.numpy
 
 from fedkeel.errors import InputError
 from fedkeel.exchange.integers import Integers, pack, unpack
+from fedkeel.exchange.pieces import Buffer
 from fedkeel.exchange.stable_names import kind_named, stable_name
 from fedkeel.exchange.task import Task
 from fedkeel.values import fields
@@ -77,7 +78,7 @@ def encode(value: Any, model: Vector | None = None) -> bytes:
     return safetensors.numpy.save({**arrays, "outline": np.frombuffer(text, np.uint8)})
 
 
-def decode(data: bytes, model: Vector | None = None) -> Any:
+def decode(data: Buffer, model: Vector | None = None) -> Any:
     """The inverse of `encode`. Vectors other than a single array take the structure of `model`."""
 
     def structure(count: int) -> Any:
@@ -114,7 +115,7 @@ def decode(data: bytes, model: Vector | None = None) -> Any:
         raise ValueError("an unknown kind of value")
 
     try:
-        arrays = safetensors.numpy.load(data)
+        arrays = safetensors.numpy.load(bytes(data))
         return build(json.loads(arrays["outline"].tobytes()))
     except WireError:
         raise

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from fedkeel.exchange import wire
+from fedkeel.exchange.pieces import Buffer
 from fedkeel.exchange.reduce import EACH, UNION, by_field
 from fedkeel.vector import Vector
 
@@ -16,7 +17,7 @@ MALFORMED = "its reply was malformed"
 
 
 def well_formed(
-    bodies: Mapping[str, bytes],
+    bodies: Mapping[str, Buffer],
     form: Callable[[str, Any], Hashable],
     model: Vector | None = None,
     kind: Callable[[Any], Hashable] = lambda reply: None,

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import fedkeel
+from fedkeel.deploy.progress import Progress, Transfer
 from fedkeel.deploy.protocol import Envelope, Malformed
 from fedkeel.errors import Unanswered
+from fedkeel.exchange.pieces import Buffer, Pieces
 
 TIMEOUT_SECONDS = 300.0
 FIRST_RESEND_SECONDS = 20.0
@@ -29,9 +31,12 @@ class Transport(Protocol):
     def connections(self) -> Mapping[str, object]:
         """The sites now connected, each with a value that changes when what was sent to it may be lost."""
 
-    def send(self, payloads: Mapping[str, bytes]) -> None: ...
+    def under_way(self) -> Mapping[str, Transfer]:
+        """The sites whose request or reply is known not to be lost, each with how far the two have come."""
 
-    def receive(self) -> list[tuple[str, bytes]]:
+    def send(self, payloads: Mapping[str, Pieces]) -> None: ...
+
+    def receive(self) -> Sequence[tuple[str, bytes | bytearray]]:
         """What has arrived, and from whom. Waits about a second if nothing has."""
 
     def close(self) -> None: ...
@@ -77,7 +82,7 @@ class Refused(Unanswered):
 
 
 class Replies(NamedTuple):
-    bodies: dict[str, bytes]
+    bodies: dict[str, Buffer]
     """In the order of the request, whatever the order of arrival."""
     missing: dict[str, str]
     """Why each of the others has none."""
@@ -100,11 +105,11 @@ class Session:
         self,
         kind: str,
         sites: Sequence[str],
-        body: bytes,
+        body: Buffer | Pieces,
         quorum: int | None = None,
         timeout: float | None = None,
     ) -> Replies:
-        """Send the sites one body, and wait for all of them or for the time-out.
+        """Send the sites one body, and wait for all of them, or until nothing has moved for the time-out.
 
         With a `quorum`, do not wait again for a site that was silent last time and is still not connected.
         Raises where waiting cannot help: a refusal, another version, or a file that has changed.
@@ -138,7 +143,10 @@ class Session:
     def _gather(
         self, requests: Mapping[str, Envelope], quorum: int | None, timeout: float
     ) -> tuple[dict[str, Envelope], dict[str, str]]:
-        began = self.clock()
+        began = stirred = self.clock()
+        furthest: dict[str, int] = {}
+        progress = Progress(self.clock)
+        under_way: Mapping[str, Transfer] = {}
         replies: dict[str, Envelope] = {}
         sent: dict[str, tuple[object, float]] = {}  # over which connection, and when
         garbled: set[str] = set()
@@ -151,11 +159,16 @@ class Session:
             if site not in sent or sent[site][0] != connections[site]:
                 return True
             when = sent[site][1]
-            return self.clock() - when >= max(min(FIRST_RESEND_SECONDS, timeout / 3), when - began)
+            return site not in under_way and self.clock() - when >= max(
+                min(FIRST_RESEND_SECONDS, timeout / 3), when - began
+            )
 
         while True:
             if due := [site for site in waiting if site in connections and is_due(site)]:
-                self.transport.send({site: requests[site].pack() for site in due})
+                before = self.clock()
+                self.transport.send({site: requests[site].pieces() for site in due})
+                if not sent:  # the analyst's own upload is no site's silence
+                    stirred += self.clock() - before
                 sent.update({site: (connections[site], self.clock()) for site in due})
 
             arrived = self.transport.receive()
@@ -174,13 +187,19 @@ class Session:
             waiting = [site for site in waiting if site not in replies]
             if not waiting:
                 break
+            under_way = {site: far for site, far in self.transport.under_way().items() if site in waiting}
+            if further := {
+                site: far.done for site, far in under_way.items() if far.done > furthest.get(site, 0)
+            }:
+                furthest, stirred = furthest | further, self.clock()
+                progress.show(under_way)
             if not arrived:
                 connections = self.transport.connections()
             gone = all(site in self._silent and site not in connections for site in waiting)
-            if self.clock() - began >= timeout or (gone and quorum is not None and len(replies) >= quorum):
+            if self.clock() - stirred >= timeout or (gone and quorum is not None and len(replies) >= quorum):
                 break
             away = not arrived and any(site not in connections for site in waiting)
-            if not noticed and (away or self.clock() - began >= NOTICE_SECONDS):
+            if not noticed and (away or self.clock() - stirred >= NOTICE_SECONDS):
                 log.warning("waiting up to %g s (--timeout) for %s", timeout, ", ".join(waiting))
                 noticed = True
 

@@ -1,5 +1,6 @@
 """The child that `deploy.processes` starts: `python -m fedkeel.deploy.flower superlink|supernode`."""
 
+import io
 import json
 import logging
 import os
@@ -12,17 +13,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedkeel.deploy.credentials import Invitation
-from fedkeel.deploy.processes import BAD_INPUT, TURNED_AWAY
+from fedkeel.deploy.processes import BAD_INPUT
+from fedkeel.deploy.site.claim import claimed
 from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.errors import InputError
 
 cleanups: list[Callable[[], object]] = []
 
 
-def follow_parent(settings: "queue.Queue[str]") -> None:
+def private_input() -> int:
+    """Move the parent's pipe to a descriptor that only this module knows, and leave standard input empty.
+
+    On Windows a library that looks at standard input as it loads, as NumPy's and SciPy's do, would wait
+    for the thread that is reading from it.
+    """
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def follow_parent(pipe: int, settings: "queue.Queue[str]") -> None:
     """Pass on the parent's one line, and end this process when the parent lets go."""
-    # Not sys.stdin, whose lock this thread would hold while the interpreter exits.
-    with open(0, "rb", buffering=0, closefd=False) as parent:
+    with open(pipe, "rb", buffering=0) as parent:
         for line in parent:
             settings.put(line.decode())
     for cleanup in cleanups:
@@ -48,24 +61,27 @@ def run_supernode(told: Callable[[], str]) -> int:
     console.setLevel(logging.INFO)
     settings = SiteSettings.from_json(told())
     invitation = Invitation.read(Path(settings.invitation))
-    try:
-        node = settings.node(invitation.site, invitation.sites)
-    except (InputError, OSError):
-        raise
-    except Exception:  # in the operator's own code; starting again would not help
-        traceback.print_exc()
-        return BAD_INPUT
-    try:
-        supernode.serve(invitation, node.answer, lambda news: print(f"{news}; the log is {node.log.path}"))
-    except supernode.TurnedAway as error:
-        print(f"fedkeel: {error}", file=sys.stderr)
-        return TURNED_AWAY
-    return 0
+    with claimed(Path(settings.folder)):
+        try:
+            node = settings.node(invitation.site, invitation.sites)
+        except (InputError, OSError):
+            raise
+        except Exception:  # in the operator's own code; starting again would not help
+            traceback.print_exc()
+            return BAD_INPUT
+
+        def ready(news: str) -> None:
+            console.info("%s; the log is %s", news, node.log.path)
+
+        supernode.SuperNode(invitation, node.respond, ready).serve()
 
 
 def main(role: str) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a console that lacks a letter must not end the site
+            stream.reconfigure(errors="backslashreplace")
     settings: queue.Queue[str] = queue.Queue()
-    threading.Thread(target=follow_parent, args=[settings], daemon=True).start()
+    threading.Thread(target=follow_parent, args=[private_input(), settings], daemon=True).start()
     try:
         return {"superlink": run_superlink, "supernode": run_supernode}[role](settings.get)
     except (InputError, OSError) as error:

@@ -1,21 +1,23 @@
-"""Two layers around Flower's SuperLink: one admits the analyst, the other makes its polls prompt."""
+"""Layers around Flower's SuperLink: they admit the analyst, count traffic, and make its polls prompt."""
 
 import asyncio
 import hashlib
 import hmac
-from collections import defaultdict
-from collections.abc import Hashable
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, SUPERLINK_NODE_ID
 from flwr.proto import fleet_pb2, message_pb2, runtime_pb2
 from flwr.server.superlink.linkstate import LinkState
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fedkeel.deploy.flower.messages import PART_BYTES
+from fedkeel.deploy.flower.headers import PROCESS, TRAFFIC
 
+LARGEST_REQUEST = 8 * 2**20
 SITE_HOLD_SECONDS = 15.0  # Flower's clients give up on a request after 30
 ANALYST_HOLD_SECONDS = 1.0  # the analyst has deadlines to watch
 ANALYST = "analyst"
@@ -38,7 +40,7 @@ class AnalystOnly:
     def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
         if path.startswith("/v1/fleet/"):
             # Flower reads a whole body before it asks who sent it.
-            if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 2 * PART_BYTES:
+            if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > LARGEST_REQUEST:
                 return JSONResponse({"detail": "the request is too large"}, 413)
             return None
         token = headers.get("authorization", "").removeprefix("Bearer ")
@@ -47,21 +49,48 @@ class AnalystOnly:
         return JSONResponse({"detail": "only the analyst may do this"}, 403)
 
 
+class Traffic:
+    """Tell the analyst how much each site has moved, so that it can tell a slow line from a dead one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        self.moved: Counter[int] = Counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[TRAFFIC] = json.dumps(self.moved)
+            await send(message)
+
+        request = scope.get("state", {}).get("protobuf_request")
+        await self.app(
+            scope, receive, stamped if isinstance(request, runtime_pb2.PullAppMessagesRequest) else send
+        )
+        match request, scope.get("state", {}).get("protobuf_response"):
+            case message_pb2.PullObjectRequest(), message_pb2.PullObjectResponse() as response:
+                self.moved[request.node.node_id] += len(response.object_content)
+            case message_pb2.PushObjectRequest(), _:
+                self.moved[request.node.node_id] += len(request.object_content)
+
+
 class HeldPolls:
     """Hold a poll that finds nothing until there is something, as the innermost layer.
 
-    A SuperNode sleeps 3 s after an empty poll and 1 s after asking for an object still on its way, which
-    would be nearly all of an exchange. A held poll also shows that its site is alive, so a site that was
-    killed is seen to be gone and can come back at once, where Flower alone would take a minute.
+    A held poll also shows that its site is alive. So a site that was killed is seen to be gone and can come
+    back at once, where Flower alone would take a minute, and a second process with its key is turned away.
     """
 
     def __init__(self, app: ASGIApp, state: LinkState) -> None:
         self.app = app
         self.state = state
         self.waiting: defaultdict[Hashable, set[asyncio.Event]] = defaultdict(set)
+        self.processes: dict[int, str] = {}  # the one that answers for each node
+        self.polls: dict[int, object] = {}  # the one that each node's process is waiting on
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = scope.get("state", {}).get("protobuf_request")
+        if scope.get("path", "").startswith("/v1/fleet/") and not self._admits(request, Headers(scope=scope)):
+            return await JSONResponse({"detail": "the invitation is in use"}, 409)(scope, receive, send)
         match request:
             case fleet_pb2.PullMessagesRequest():
                 return await self._hold_site(request.node.node_id, scope, receive, send)
@@ -71,10 +100,10 @@ class HeldPolls:
             case message_pb2.PullObjectRequest():
                 await self._hold(request.object_id, ANALYST_HOLD_SECONDS, scope, receive, send)
                 return None
-            case fleet_pb2.ActivateNodeRequest():
-                node = self.state.get_node_id_by_public_key(request.public_key)
-                if node is not None and node not in self.waiting:
-                    self.state.deactivate_node(node)
+            case message_pb2.ConfirmMessageReceivedRequest() if request.node.node_id == SUPERLINK_NODE_ID:
+                self.state.delete_messages(
+                    {request.message_object_id}
+                )  # a request that the analyst withdraws
         await self.app(scope, receive, send)
         match request:
             case runtime_pb2.PushAppMessagesRequest():
@@ -84,6 +113,20 @@ class HeldPolls:
             case message_pb2.PushObjectRequest():
                 self._wake(request.object_id)
 
+    def _admits(self, request: object, headers: Headers) -> bool:
+        """A process takes a node's place unless another is waiting there. The one before is then shut out."""
+        process = headers.get(PROCESS, "")
+        if not isinstance(request, fleet_pb2.ActivateNodeRequest):
+            node = request.node.node_id if hasattr(request, "node") else getattr(request, "node_id", 0)
+            return self.processes.get(node, process) == process
+        if (node := self.state.get_node_id_by_public_key(request.public_key)) is not None:
+            if node in self.polls and self.processes.get(node) != process:
+                return False
+            self.processes[node] = process
+            self.polls.pop(node, None)
+            self.state.deactivate_node(node)
+        return True
+
     def _wake(self, *keys: Hashable) -> None:
         for key in keys:
             for event in self.waiting.get(key, ()):
@@ -91,11 +134,27 @@ class HeldPolls:
 
     async def _hold_site(self, node: int, scope: Scope, receive: Receive, send: Send) -> None:
         self.state.acknowledge_node_heartbeat(node, HEARTBEAT_DEFAULT_INTERVAL)
-        stayed = await self._hold(node, SITE_HOLD_SECONDS, scope, receive, send)
-        if not stayed and node not in self.waiting:
-            self.state.deactivate_node(node)
+        poll = self.polls[node] = object()
+        stayed = False
+        try:
+            stayed = await self._hold(
+                node, SITE_HOLD_SECONDS, scope, receive, send, lambda: self.polls.get(node) is poll
+            )
+        finally:
+            if self.polls.get(node) is poll:
+                del self.polls[node]
+                if not stayed:
+                    self.state.deactivate_node(node)
 
-    async def _hold(self, key: Hashable, seconds: float, scope: Scope, receive: Receive, send: Send) -> bool:
+    async def _hold(
+        self,
+        key: Hashable,
+        seconds: float,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        current: Callable[[], bool] = lambda: True,
+    ) -> bool:
         """Poll once; if that finds nothing, wait for news of `key` and let a second poll be the answer.
 
         Returns whether the caller stayed on the line.
@@ -115,7 +174,7 @@ class HeldPolls:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), seconds)
                 # Flower hands a message out once, so never to a caller that has gone.
-                if not hang_up.done():
+                if current() and not hang_up.done():
                     await self.app(scope, receive, send)
                     return True
             for message in first:

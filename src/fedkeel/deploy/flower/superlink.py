@@ -1,6 +1,8 @@
 """The coordinator's server: Flower's SuperLink, with TLS, that admits the invited sites and the analyst."""
 
 import socket
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +13,9 @@ from flwr.common.constant import (
     NOOP_ACCOUNT_NAME,
     NOOP_FLWR_AID,
     TRANSPORT_TYPE_GRPC_RERE,
+    Status,
 )
+from flwr.server.superlink.linkstate import LinkState
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME
 from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
@@ -20,8 +24,10 @@ from flwr.superlink.main import create_app
 from starlette.middleware import Middleware
 
 from fedkeel.deploy.credentials import Roster, split_address
-from fedkeel.deploy.flower.gate import AnalystOnly, HeldPolls
+from fedkeel.deploy.flower.gate import AnalystOnly, HeldPolls, Traffic
 from fedkeel.errors import InputError
+
+SWEEP_SECONDS = 15.0
 
 
 def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] = print) -> None:
@@ -50,7 +56,8 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
             NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), HEARTBEAT_DEFAULT_INTERVAL, name=site
         )
     app.user_middleware.insert(0, Middleware(AnalystOnly, token_hash=roster.analyst))
-    app.user_middleware.append(Middleware(HeldPolls, state=state))
+    app.user_middleware += [Middleware(Traffic), Middleware(HeldPolls, state=state)]
+    threading.Thread(target=_sweep, args=[state], daemon=True).start()
 
     config = uvicorn.Config(
         app,
@@ -63,6 +70,18 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
     config.load()
     ready(f"listening on {address} for {', '.join(roster.sites)}")
     uvicorn.Server(config).run([listener])
+
+
+def free_ended_runs(state: LinkState) -> None:
+    """Flower ends the run of an analyst who has been silent for a minute, but would keep its messages."""
+    for run in state.get_run_info(statuses=[Status.FINISHED]):
+        state.cleanup_run(run.run_id)
+
+
+def _sweep(state: LinkState) -> None:
+    while True:
+        time.sleep(SWEEP_SECONDS)
+        free_ended_runs(state)
 
 
 def _config(host: str, port: int) -> SuperLinkLifespanConfig:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import textwrap
 from datetime import datetime
 from pathlib import Path
@@ -18,12 +19,15 @@ from fedkeel.values import fields
 from fedkeel.vector import Vector
 
 LARGEST_ARRAY_SHOWN = 2500  # the Hessian of 50 coefficients
+OWNER_ONLY = 0o600  # it holds the site's own sums, which no other party sees
 
 
 class SiteLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._model = ""
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            path.chmod(OWNER_ONLY)
 
     def write(self, request: Envelope | None, **entries: str) -> None:
         """Add one request's entry. It raises if the log cannot be written, and then nothing must be sent."""
@@ -37,9 +41,13 @@ class SiteLog:
         if model == self._model:
             entries["model"] = "as before"
         lines = [f"{label}: {text}" for label, text in entries.items() if text]
-        with self.path.open("a", encoding="utf-8") as file:
+        with open(self.path, "a", encoding="utf-8", opener=_private) as file:
             file.write(f"{when}{title}\n" + textwrap.indent("\n".join(lines), "    ") + "\n")
         self._model = model or self._model
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, OWNER_ONLY)
 
 
 def asked(task: Task, client: str, message: tuple[Any, ...], recipe: Recipe | None = None) -> dict[str, str]:

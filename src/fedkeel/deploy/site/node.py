@@ -1,5 +1,7 @@
 """A site's side of every message: decode it, answer it, log what is sent, and only then reply."""
 
+import contextlib
+import errno
 import logging
 import traceback
 from collections.abc import Callable, Mapping
@@ -14,6 +16,7 @@ from fedkeel.deploy.site.membership import Membership, Stranger
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.site.runs import Runs
 from fedkeel.exchange import wire
+from fedkeel.exchange.pieces import Pieces
 from fedkeel.privacy.budget import Budget
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined, Refusal
@@ -23,6 +26,7 @@ from fedkeel.privacy.shares import Garbled
 console = logging.getLogger("fedkeel")
 
 BUDGET = "budget.json"
+DISK_FULL = "its disk is full; it answers again once there is room"
 
 MakeGuard = Callable[[Mapping[str, Any], Pool, dict[Any, Any], bool], Guard]
 
@@ -51,20 +55,33 @@ class Node:
         )
         self.memory_store = MemoryStore(data.folder / "memory")
         self.runs = Runs(data, self.memory_store)
-        self._last: tuple[object, bytes] = None, b""
+        self._last: tuple[object, Pieces] = None, Pieces()
         self._open: tuple[Answering, Pooling[None]] | None = None  # the request that awaits a sum
 
     def answer(self, payload: bytes) -> bytes:
+        return bytes(self.respond(payload))
+
+    def respond(self, payload: bytes | bytearray) -> Pieces:
         """The reply to any bytes at all."""
         try:
             request = Envelope.unpack(payload)
         except Malformed:
-            self.log.write(None, ignored=f"{len(payload)} bytes that are no request of fedkeel's")
-            return b"?"
-        if self._last[0] == (request.session, request.number):
-            self.log.write(request, repeated="the same reply was sent again")
-        else:
-            self._last = (request.session, request.number), self._reply(request).pack()
+            with contextlib.suppress(OSError):
+                self.log.write(None, ignored=f"{len(payload)} bytes that are no request of fedkeel's")
+            return Pieces(b"?")
+        try:
+            if self._last[0] == (request.session, request.number):
+                self.log.write(request, repeated="the same reply was sent again")
+            else:
+                self._last = None, Pieces()  # it may be as large as the model
+                self._last = (request.session, request.number), self._reply(request).pieces()
+        except OSError as error:  # what is not in the log does not leave
+            self._open = None
+            console.warning("cannot write %s (%s), so nothing was sent", self.log.path, error.strerror)
+            cause = DISK_FULL if _is_full(error) else "it cannot write its log"
+            return Envelope(
+                request.session, request.number, "failure", b"", self.data.seal, (cause,)
+            ).pieces()
         return self._last[1]
 
     def _reply(self, request: Envelope) -> Envelope:
@@ -140,8 +157,14 @@ class Node:
         return wire.encode(message, answering.model)
 
 
+def _is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def public_cause(error: Exception) -> str:
     """What the analyst may be told of an error."""
+    if _is_full(error):
+        return DISK_FULL
     if isinstance(error, Declined | wire.WireError | Flawed | Garbled):
         return str(error)
     return getattr(error, "public", None) or f"it met a {type(error).__name__}, which its own log describes"

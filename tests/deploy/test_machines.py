@@ -1,0 +1,106 @@
+"""A site's machine: a full disk, its files, and what Linux can show of Windows."""
+
+import ast
+import errno
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from deploy.simulated import Mean, Network, constant_sites
+
+import fedkeel as fk
+from fedkeel.cli import main
+from fedkeel.deploy.analyst.session import Absent
+from fedkeel.deploy.progress import Transfer
+from fedkeel.deploy.site import claim, log
+
+QUIET = {"eval_every": 0, "stop_early": False}
+
+
+@pytest.fixture
+def network(tmp_path):
+    return Network.of(constant_sites([1, 2, 3], rows=[10, 30, 60]), tmp_path)
+
+
+@pytest.mark.parametrize("writer", ["log.write", "memory_store.write"])
+def test_a_site_outlasts_a_full_disk_and_names_it(network, monkeypatch, writer):
+    problem, (part, method) = network.problem(), writer.split(".")
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    monkeypatch.setattr(getattr(network.nodes["b"], part), method, full)
+    with pytest.raises(Absent, match=r"^site b: its disk is full"):
+        fk.run(problem, Mean(), rounds=1, **QUIET)
+    monkeypatch.undo()
+    assert fk.run(problem, Mean(), rounds=1, **QUIET).params.item() == pytest.approx(2.5)
+
+
+def test_a_log_is_readable_by_its_owner_alone_also_an_older_one(network, tmp_path):
+    (old := tmp_path / "old.log").touch(0o644)
+    log.SiteLog(old)
+    assert {path.stat().st_mode & 0o777 for path in (old, tmp_path / "a" / "site.log")} == {0o600}
+
+
+def test_a_folder_in_use_admits_no_second_process_and_keeps_its_memory(tmp_path, monkeypatch, capsys):
+    from fedkeel.deploy.flower import enrolment
+
+    monkeypatch.setattr(claim, "ENDING_SECONDS", 0)
+    (invitation,) = enrolment.create(tmp_path, ["york"], "127.0.0.1:1")
+    (released := invitation.with_suffix(".site") / "released").mkdir(parents=True)
+    with claim.claimed(released.parent):
+        assert main(["join", str(invitation), "york.csv", "--allow", "age", "--forget"]) == 2
+    assert ("another process is answering" in capsys.readouterr().err, released.exists()) == (True, True)
+
+
+def test_the_time_out_counts_from_the_last_progress_and_nothing_is_sent_again(network):
+    problem, held = network.problem(), []
+    network.fault = lambda site, request, reply: held.append((site, reply)) or []
+
+    def under_way():
+        if network.now == 500:
+            network.on_the_way += held
+        return dict.fromkeys("abc", Transfer(int(network.now) // 50, 10))
+
+    network.under_way = under_way
+    assert fk.run(problem, Mean(), rounds=1, **QUIET).params.item() == pytest.approx(2.5)
+    assert (len(held), network.now) == (3, 500)
+
+
+def test_a_child_under_a_windows_code_page_names_any_site_and_leaves_standard_input_empty(
+    tmp_path, monkeypatch
+):
+    from deploy.lines import until
+
+    from fedkeel.deploy.flower import enrolment
+    from fedkeel.deploy.flower.loopback import free_port
+    from fedkeel.deploy.processes import Child
+
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    enrolment.create(tmp_path / "federation", ["Łódź"], f"127.0.0.1:{free_port()}")
+    child = Child("superlink", tmp_path / "out")
+    try:
+        child.tell(
+            json.dumps({"federation": str(tmp_path / "federation"), "scratch": str(tmp_path / "none")})
+        )
+        assert until(child.said).endswith("for Łódź")
+        if sys.platform == "linux":
+            assert Path(f"/proc/{child.process.pid}/fd/0").readlink() == Path(os.devnull)
+    finally:
+        child.stop()
+    assert child.process.returncode == 0
+
+
+def test_the_package_uses_nothing_that_only_posix_has():
+    modules = {"fcntl", "grp", "pwd", "pty", "resource", "termios"}
+    calls = {"fork", "kill", "killpg", "setsid", "getuid", "fchmod", "statvfs", "sysconf", "uname", "symlink"}
+    names = {f"os.{call}" for call in calls} | {f"signal.SIG{s}" for s in ("KILL", "HUP", "ALRM", "PIPE")}
+    found = []
+    for path in Path(fk.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            match node:
+                case ast.alias(name=name) | ast.ImportFrom(module=name) if name in modules:
+                    found.append((path.name, name))
+                case ast.Attribute(ast.Name(owner), name) if f"{owner}.{name}" in names:
+                    found.append((path.name, name))
+    assert found == []
