@@ -5,17 +5,25 @@ import errno
 import json
 import os
 import sys
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from deploy.simulated import Mean, Network, constant_sites
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy.analyst.session import Absent
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site import claim, log
+from fedkeel.exchange import tensors
+from fedkeel.exchange.pieces import Pieces
 
 QUIET = {"eval_every": 0, "stop_early": False}
 
@@ -104,3 +112,60 @@ def test_the_package_uses_nothing_that_only_posix_has():
                 case ast.Attribute(ast.Name(owner), name) if f"{owner}.{name}" in names:
                     found.append((path.name, name))
     assert found == []
+
+
+def test_the_analysts_memory_does_not_grow_with_the_sites(tmp_path):
+    size = 250_000  # a 2 MB model
+
+    def peak(names):
+        (folder := tmp_path / names).mkdir()
+        rows = np.random.default_rng(0).normal(size=(1, size)) / 1e3
+        problem = fk.glm(dict.fromkeys(names, (rows, [1.0])), family="gaussian")
+        network, files = Network.of(problem, folder, secure=True), []
+
+        def keep(site, request, reply):
+            files.append((site, folder / f"{site}.reply"))
+            files[-1][1].write_bytes(reply)
+            return []
+
+        def receive():  # the sites have done their work, so what is allocated from here is the analyst's
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+            site, path = files.pop()
+            payload = bytearray(path.stat().st_size)
+            with path.open("rb") as file:
+                file.readinto(payload)
+            return [(site, payload)]
+
+        def send(payloads, send=network.send):
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+            send(payloads)
+
+        peaks, remote = [], network.problem()
+        network.fault, network.receive, network.send = keep, receive, send
+        try:
+            fk.run(remote, fk.FedAvg(step=0.1, local_steps=1), rounds=2, **QUIET)
+        finally:
+            tracemalloc.stop()
+        return max(peaks) / (8 * size)
+
+    assert 2 <= peak("abcdefgh") < peak("abc") + 0.25
+
+
+@given(st.lists(st.binary(max_size=5), max_size=5), st.integers(0, 30), st.integers(0, 30))
+def test_pieces_read_as_their_bytes_do(parts, start, stop):
+    assert Pieces(*parts).read(start, stop) == b"".join(parts)[start:stop]
+
+
+@given(
+    st.dictionaries(
+        st.text("abc", min_size=1),
+        arrays(st.sampled_from("?bBhHiIqQefd"), array_shapes(min_dims=0, min_side=0)),
+    )
+)
+def test_arrays_are_laid_out_as_safetensors_reads_and_writes_them(given):
+    ours = bytes(tensors.write({name: array.T for name, array in given.items()}))
+    for name, array in given.items():
+        np.testing.assert_array_equal(safetensors.numpy.load(ours)[name], array.T, strict=True)
+        np.testing.assert_array_equal(tensors.read(safetensors.numpy.save(given))[name], array, strict=True)

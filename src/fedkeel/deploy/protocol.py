@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import fedkeel
 from fedkeel.engines.federation import Recipe
 from fedkeel.errors import InputError
@@ -140,8 +138,8 @@ class Work(NamedTuple):
 class Call(NamedTuple):
     """Every request for a figure. All sites are sent the same bytes, on which their masks depend."""
 
-    work: np.ndarray
-    """Encoded apart, since only the site's problem knows the structure of a model."""
+    work: Any
+    """Encoded apart, as only the site knows a model's structure. `Pieces` arrive as an array of bytes."""
     run: Run | None = None
     """None for a request to the sites' tables."""
     dry: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -37,10 +38,7 @@ class BlockRows:
     def __init__(self, sums: RunningSums, done: int, block: RoundBlock) -> None:
         self.models, self.done = block.models, done
         self.moves = self.models - _shifted(sums.last, self.models)
-        self.totals = np.empty(self.models.shape, sums.total.dtype)
-        total = sums.total
-        for model, line in zip(self.models, self.totals, strict=True):
-            total = np.add(total, model, out=line)
+        self._total = sums.total
 
         before = _shifted(sums.move, self.moves)
         lengths, earlier = np.sqrt(_dots(self.moves, self.moves)), np.sqrt(_dots(before, before))
@@ -51,12 +49,27 @@ class BlockRows:
             for number, (observed, ledger, length, cosine) in enumerate(lines, done + 1)
         ]
 
+    @functools.cached_property
+    def totals(self) -> np.ndarray:
+        totals, total = np.empty(self.models.shape, self._total.dtype), self._total
+        for model, line in zip(self.models, totals, strict=True):
+            total = np.add(total, model, out=line)
+        return totals
+
     def averages(self, lines: list[int]) -> np.ndarray:
         counts = (self.done + 1 + np.array(lines)).astype(self.totals.dtype)
         return (self.totals[lines] / counts[:, None]).astype(self.models.dtype)
 
     def sums(self, line: int) -> RunningSums:
-        return RunningSums(self.models[line], self.moves[line], self.totals[line])
+        """It uses up the earlier sums. A block of one round may be of a large model, so it adds in place."""
+        in_place = len(self.models) == 1
+        total = np.add(self._total, self.models[0], out=self._total) if in_place else self.totals[line]
+        return RunningSums(self.models[line], self.moves[line], total)
+
+
+def mean(total: np.ndarray, count: int, like: np.ndarray) -> np.ndarray:
+    """The average of `count` models, in the type of the last, `like`. Of none, it is that one."""
+    return np.divide(total, count, out=np.empty_like(like), casting="unsafe") if count else like.copy()
 
 
 def first_row() -> Row:

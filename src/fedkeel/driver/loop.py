@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from fedkeel.driver.checkpoint import Checkpoints
-from fedkeel.driver.history import BlockRows, Row, RunningSums, first_row, from_callback, wants_result
+from fedkeel.driver.history import BlockRows, Row, RunningSums, first_row, from_callback, mean, wants_result
 from fedkeel.driver.identity import identity
 from fedkeel.driver.minimum import check_minimum
 from fedkeel.driver.own_models import finished, own_models, scores_at_sites
@@ -73,7 +73,8 @@ class Loop:
 
     def _begin(self, stepper: Stepper) -> None:
         flat = self.start.flat()
-        self.rows, self.sums, self.iterates = [first_row()], RunningSums.at(flat), [flat]
+        self.rows, self.sums = [first_row()], RunningSums.at(flat)
+        self.iterates = [flat] if self.settings.keep_iterates else []
         try:
             self.rounds = stepper(self.engine, on_host(self.engine.method.start(self.engine, self.start)))
         except NonFiniteReply as error:
@@ -239,11 +240,10 @@ class Loop:
         return "budget" if cause else "converged", message
 
     def _result(self) -> Result:
-        last, start = self.sums.last.copy(), self.start
-        average = (self.sums.total / self.done).astype(last.dtype) if self.done else last.copy()
+        last, start = self.sums.last, self.start
         if not self.settings.evaluates(self.done):  # the last round always has its scores
             if self.settings.eval_every:
-                self._evaluate(self.rows[-1:], last[None], average[None])
+                self._evaluate(self.rows[-1:], last[None], mean(self.sums.total, self.done, last)[None])
             self._score(self.rows[-1], last)
         status, message = self.ending or ("budget", f"Used all {self.done} rounds.")
         if status == "converged" and self.rows[-1].get("converged") and self.settings.verify:
@@ -253,7 +253,7 @@ class Loop:
 
     def _so_far(self, last: np.ndarray, total: np.ndarray) -> Result:
         engine, start, common = self.engine, self.start, self._common(last)
-        average = (total / self.done).astype(last.dtype) if self.done else last.copy()
+        average = mean(total, self.done, last)
         own: Sequence[OwnModel] | None = ()
         if engine.method.personal:
             own = own_models(engine, common) if engine.problem.simulated else None

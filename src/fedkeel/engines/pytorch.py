@@ -44,12 +44,14 @@ class TorchSite(EagerSite):
                     network.seed(key)
                 gradients = replica.gradients(scaled(replica.loss(next(next_batch)), scale))
                 if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
-                    for leaves in (gradients, *(offset.leaves for offset in offsets)):
-                        torch._foreach_add_(replica.values, leaves, alpha=-optimizer.step)
+                    torch._foreach_add_(replica.values, gradients, alpha=-optimizer.step)
+                    for offset in offsets:
+                        torch._foreach_add_(replica.values, offset.leaves, alpha=-optimizer.step)
                 else:
                     gradient = Vector(gradients, model.structure)
                     state = optimizer.advance(state._replace(model=model), gradient, objective.unused)
                     torch._foreach_copy_(replica.values, state.model.leaves)
+                del gradients  # before the next are made, as they are as large as the model
                 replica.round_values()
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
         end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))

@@ -47,6 +47,8 @@ class Rounds:
         model = state.model.flat()
         if not is_finite(model):
             return self._failed(SERVER_NOT_FINITE)
+        if "model" in getattr(state, "_fields", ()):  # so that the state and the history hold one copy
+            state = state._replace(model=state.model.like(model))
         self.state = state
         return RoundBlock(model[None], [observed | engine.observed()], [engine.ledger])
 

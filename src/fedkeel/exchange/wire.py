@@ -16,11 +16,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 
 from fedkeel.errors import InputError
+from fedkeel.exchange import tensors
 from fedkeel.exchange.integers import Integers, pack, unpack
-from fedkeel.exchange.pieces import Buffer
+from fedkeel.exchange.pieces import Buffer, Pieces
 from fedkeel.exchange.stable_names import kind_named, stable_name
 from fedkeel.exchange.task import Task
 from fedkeel.values import fields
@@ -37,11 +37,19 @@ class WireError(InputError):
 
 def encode(value: Any, model: Vector | None = None) -> bytes:
     """`model` is needed only where `value` holds pytrees of the user's own classes outside a `Vector`."""
-    arrays: dict[str, np.ndarray] = {}
+    return bytes(in_pieces(value, model))
+
+
+def in_pieces(value: Any, model: Vector | None = None) -> Pieces:
+    """What `encode` gives, without a copy of the arrays. `Pieces` in `value` arrive as an array of bytes."""
+    arrays: dict[str, np.ndarray | Pieces] = {}
 
     def outline(node: Any) -> Any:
+        if isinstance(node, Pieces):
+            arrays[name := str(len(arrays))] = node
+            return ["array", name]
         if isinstance(node, np.ndarray | np.generic | jax.Array) and not isinstance(node, str):
-            array = np.asarray(node, order="C")  # safetensors scrambles any other order
+            array = np.asarray(node)
             if array.dtype.kind in "OU":
                 return ["objects", array.shape, [outline(v) for v in array.ravel().tolist()]]
             arrays[name := str(len(arrays))] = array
@@ -74,12 +82,19 @@ def encode(value: Any, model: Vector | None = None) -> bytes:
             return ["tree", [outline(leaf) for leaf in jax.tree.leaves(node)]]
         raise TypeError(f"a {type(node).__name__} cannot be sent or saved")
 
-    text = json.dumps(outline(value), separators=(",", ":")).encode()
-    return safetensors.numpy.save({**arrays, "outline": np.frombuffer(text, np.uint8)})
+    try:
+        text = json.dumps(outline(value), separators=(",", ":")).encode()
+        return tensors.write({**arrays, "outline": np.frombuffer(text, np.uint8)})
+    finally:
+        arrays.clear()  # `outline` refers to itself, and would keep them until the collector ran
 
 
 def decode(data: Buffer, model: Vector | None = None) -> Any:
-    """The inverse of `encode`. Vectors other than a single array take the structure of `model`."""
+    """The inverse of `encode`. Vectors other than a single array take the structure of `model`.
+
+    Large arrays are views of `data` if that is writable.
+    """
+    arrays: dict[str, np.ndarray] = {}
 
     def structure(count: int) -> Any:
         if model is not None and count == len(model.leaves):
@@ -115,12 +130,14 @@ def decode(data: Buffer, model: Vector | None = None) -> Any:
         raise ValueError("an unknown kind of value")
 
     try:
-        arrays = safetensors.numpy.load(bytes(data))
+        arrays |= tensors.read(data)
         return build(json.loads(arrays["outline"].tobytes()))
     except WireError:
         raise
     except Exception as error:  # damaged bytes can fail in any of the libraries above
         raise WireError(f"a message is malformed ({type(error).__name__})") from error
+    finally:
+        arrays.clear()  # as in `in_pieces`
 
 
 def _name(value: Any) -> str:

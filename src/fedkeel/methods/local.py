@@ -12,7 +12,7 @@ from fedkeel.methods.local_optimizers import LOCAL_OPTIMIZERS
 from fedkeel.methods.local_work import LocalWork, Step
 from fedkeel.methods.site import Path, Site
 from fedkeel.values import check_choice, check_count, check_number
-from fedkeel.vector import Scalar, Tree, Vector, is_traced, maximum, on_host, sqrt
+from fedkeel.vector import Scalar, Tree, Vector, is_traced, maximum, on_host, scalar_for, sqrt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +122,8 @@ class LocalMethod(Method):
             rule = jax.jit(self.optimizer.update) if from_optax else self.optimizer.update
             update, optimizer = on_host(rule((-change).tree, optimizer, model.tree))
             change = Vector.of(update)
-        return model + self.server_step * change, optimizer
+        # Leaf by leaf, so that the scaled change is never a whole copy of the model.
+        return model.map(lambda x, move: x + move * scalar_for(move, self.server_step), change), optimizer
 
 
 def spread(change: Vector, square: Scalar) -> Observed:

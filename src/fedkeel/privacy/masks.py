@@ -36,6 +36,7 @@ class Keys:
         self.last_number = 0
 
     def masked(self, share: Share, present: Collection[str], number: int, context: bytes) -> Share:
+        """`share` is used up, so that a model's words are not held twice."""
         if number <= self.last_number:
             raise Refusal("a mask would be used twice")
         self.last_number = number
@@ -69,12 +70,11 @@ class Keys:
 
 
 def _padded(share: Share, pads: Sequence[tuple[bool, bytes]]) -> Share:
-    """Add or subtract the AES-CTR stream of each key."""
+    """Add or subtract the AES-CTR stream of each key. The results take their places in the share's list."""
     streams = [(adds, Cipher(algorithms.AES(key), modes.CTR(NONCE)).encryptor()) for adds, key in pads]
     size = min(CHUNK_BYTES, max(array.nbytes for array in share.words))
     zeros, noise = memoryview(bytes(size)), bytearray(size + len(NONCE))
-    padded = []
-    for array in share.words:
+    for place, array in enumerate(share.words):
         total = array.astype(array.dtype if array.ndim == 1 else np.int64, order="C")
         flat, length = total.reshape(-1), size // array.itemsize
         for start in range(0, len(flat), length):
@@ -83,5 +83,5 @@ def _padded(share: Share, pads: Sequence[tuple[bool, bytes]]) -> Share:
             for adds, stream in streams:
                 stream.update_into(plain, noise)
                 (np.add if adds else np.subtract)(chunk, mask, out=chunk)
-        padded.append(total if array.ndim == 1 else words.carried(total))
-    return share._replace(words=padded)
+        share.words[place] = total if array.ndim == 1 else words.carried(total)
+    return share

@@ -134,5 +134,5 @@ class SecurePool(Pool):
 
     def _send(self, message: Masked) -> Pooling[Continuation]:
         continuation, self.number, payload = yield message
-        self.context = hashlib.sha256(self.context + payload).digest()
+        self.context = hashlib.sha256(self.context + bytes(payload)).digest()
         return continuation

@@ -38,6 +38,12 @@ def add(a: Array, b: Array) -> Array:
     return a + b if a.ndim == 1 else carried(a.astype(np.int64) + b)
 
 
+def add_to(total: Array, part: Array) -> Array:
+    """`add`, in the memory of `total` where that saves a copy of a model."""
+    flat = isinstance(total, np.ndarray) and total.ndim == 1
+    return np.add(total, part, out=total) if flat else add(total, part)
+
+
 def _units() -> np.ndarray:
     return 2.0 ** (LIMB_BITS * (np.arange(WIDE_LIMBS) - WIDE_LIMBS // 2))
 

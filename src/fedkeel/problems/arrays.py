@@ -61,7 +61,11 @@ def has_floats(tree: Any) -> bool:
 
 def nudged(start: Vector) -> Vector:
     """A fixed model near the start, where zero weights no longer hide what a loss does."""
-    return start + start.like(np.sin(np.arange(1, start.size + 1, dtype=np.float32))) * 0.05
+    leaves, first = [], 1
+    for leaf in start.leaves:  # one at a time, since a model may fill much of the memory
+        wave = np.sin(np.arange(first, first := first + leaf.size, dtype=np.float32))
+        leaves.append(leaf + wave.reshape(leaf.shape).astype(leaf.dtype) * 0.05)
+    return Vector(leaves, start.structure)
 
 
 def digest(tree: Any) -> str:

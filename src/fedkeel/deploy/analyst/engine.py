@@ -189,7 +189,7 @@ class RemoteEngine(Engine):
         remember = request.recall and self.remembers
         buffers, method = jax.tree.leaves(self.buffers), self.method if remember else None
         work = Work(*task_and_name(request.client), request.message, request.key, buffers, method)
-        encoded = np.frombuffer(wire.encode(work, problem.start), np.uint8)
+        encoded = wire.in_pieces(work, problem.start)
         while True:
             indices = {hospital: index for held in asked.values() for hospital, index in held.items()}
             run = Run(

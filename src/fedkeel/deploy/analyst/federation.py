@@ -12,8 +12,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from fedkeel.deploy.analyst.engine import RemoteProblem
 from fedkeel.deploy.analyst.replies import reply_form, require
 from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, Session, Transport
@@ -122,7 +120,7 @@ class RemoteFederation(Federation):
             return reply_form(reply, lambda each: require(type(each) is list and len(each) == count))
 
         task, name = task_and_name(request.client)
-        work = np.frombuffer(wire.encode(Work(task, name, request.message)), np.uint8)
+        work = wire.in_pieces(Work(task, name, request.message))
         answers = self.sites.request(Call(work, **terms), sites or self.sites.names, form)
         spoilt = [
             site for site, reply in answers.clear.items() if not (answers.flaw or is_finite(_sums(reply)))

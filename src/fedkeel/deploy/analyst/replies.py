@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,23 +16,35 @@ from fedkeel.vector import Vector
 MALFORMED = "its reply was malformed"
 
 
-def well_formed(
-    bodies: Mapping[str, Buffer],
+class Read(NamedTuple):
+    """A decoded reply, with what must be alike in the replies of its kind."""
+
+    reply: Any
+    form: Hashable
+    kind: Hashable = None
+
+
+def read(
+    site: str,
+    body: Buffer,
     form: Callable[[str, Any], Hashable],
     model: Vector | None = None,
     kind: Callable[[Any], Hashable] = lambda reply: None,
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The decoded replies that have the form of most of their kind, and a cause for each of the others.
+) -> Read | None:
+    """None for a reply that has no form, for which `form(site, reply)` may raise anything."""
+    try:
+        reply = wire.decode(body, model)
+        return Read(reply, form(site, reply), kind(reply))
+    except (ValueError, TypeError, AttributeError, KeyError, IndexError, NameError):
+        return None
 
-    `form(site, reply)` may raise anything for a reply that has none.
-    """
+
+def well_formed(bodies: Mapping[str, Read | None]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The replies that have the form of most of their kind, and a cause for each of the others."""
     replies, kinds = {}, defaultdict[Hashable, dict[str, Hashable]](dict)
-    for site, body in bodies.items():
-        try:
-            reply = wire.decode(body, model)
-            kinds[kind(reply)][site], replies[site] = form(site, reply), reply
-        except (ValueError, TypeError, AttributeError, KeyError, IndexError, NameError):
-            continue
+    for site, each in bodies.items():
+        if each is not None:
+            replies[site], kinds[each.kind][site] = each.reply, each.form
     causes = {site: MALFORMED for site in bodies if site not in replies}
     for forms in filter(None, kinds.values()):
         (usual, count), *others = Counter(forms.values()).most_common(2)

@@ -4,7 +4,8 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import fedkeel
 from fedkeel.deploy.progress import Progress, Transfer
@@ -17,6 +18,8 @@ FIRST_RESEND_SECONDS = 20.0
 NOTICE_SECONDS = 60.0
 MOST_NAMED = 6
 NEEDS_ALL = "The result needs every site, so there is none."
+
+Take = Callable[[str, Buffer], Any]
 
 log = logging.getLogger("fedkeel")
 
@@ -82,8 +85,8 @@ class Refused(Unanswered):
 
 
 class Replies(NamedTuple):
-    bodies: dict[str, Buffer]
-    """In the order of the request, whatever the order of arrival."""
+    bodies: dict[str, Any]
+    """As they were taken. In the order of the request, whatever the order of arrival."""
     missing: dict[str, str]
     """Why each of the others has none."""
     strangers: list[str]
@@ -108,17 +111,19 @@ class Session:
         body: Buffer | Pieces,
         quorum: int | None = None,
         timeout: float | None = None,
+        take: Take = lambda site, body: body,
     ) -> Replies:
         """Send the sites one body, and wait for all of them, or until nothing has moved for the time-out.
 
         With a `quorum`, do not wait again for a site that was silent last time and is still not connected.
+        `take(site, body)` is called once for each answer as it arrives, and gives what is kept of it.
         Raises where waiting cannot help: a refusal, another version, or a file that has changed.
         """
         self.number += 1
         requests = {
             site: Envelope(self.id, self.number, kind, body, self.seals.get(site, "")) for site in sites
         }
-        replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout)
+        replies, silent = self._gather(requests, quorum, self.timeout if timeout is None else timeout, take)
         self._silent = self._silent - set(replies) | set(silent)
         replies = {site: replies[site] for site in sites if site in replies}
         self._check(replies)
@@ -141,7 +146,7 @@ class Session:
             raise Refused(refusals)
 
     def _gather(
-        self, requests: Mapping[str, Envelope], quorum: int | None, timeout: float
+        self, requests: Mapping[str, Envelope], quorum: int | None, timeout: float, take: Take
     ) -> tuple[dict[str, Envelope], dict[str, str]]:
         began = stirred = self.clock()
         furthest: dict[str, int] = {}
@@ -163,6 +168,20 @@ class Session:
                 min(FIRST_RESEND_SECONDS, timeout / 3), when - began
             )
 
+        def receive() -> bool:
+            arrived = self.transport.receive()
+            for site, payload in arrived:
+                try:
+                    reply = Envelope.unpack(payload)
+                except Malformed:
+                    garbled.add(site)
+                    continue
+                belongs = site in requests and (reply.session, reply.number) == (self.id, self.number)
+                if belongs and site not in replies:
+                    readable = (reply.kind, reply.version) == ("answer", fedkeel.__version__)
+                    replies[site] = replace(reply, body=take(site, reply.body) if readable else b"")
+            return bool(arrived)
+
         while True:
             if due := [site for site in waiting if site in connections and is_due(site)]:
                 before = self.clock()
@@ -171,19 +190,7 @@ class Session:
                     stirred += self.clock() - before
                 sent.update({site: (connections[site], self.clock()) for site in due})
 
-            arrived = self.transport.receive()
-            for site, payload in arrived:
-                try:
-                    reply = Envelope.unpack(payload)
-                except Malformed:
-                    garbled.add(site)
-                    continue
-                if (
-                    site in requests
-                    and site not in replies
-                    and (reply.session, reply.number) == (self.id, self.number)
-                ):
-                    replies[site] = reply
+            arrived = receive()
             waiting = [site for site in waiting if site not in replies]
             if not waiting:
                 break

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fedkeel.deploy.analyst.replies import require, well_formed
-from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent, Replies, Session
+from fedkeel.deploy.analyst.replies import Read, read, require, well_formed
+from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent, Session
 from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.protocol import Call, Greeting, Hello, Meeting, Withheld, digest, printable
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.pieces import Buffer, Pieces
+from fedkeel.privacy import words
 from fedkeel.privacy.budget import Balance
 from fedkeel.privacy.pool import Continuation, Masked
 from fedkeel.privacy.roster import LEAST_SITES, Member, fingerprint, groups
@@ -99,8 +101,9 @@ class Sites:
 
     def _greet(self, sites: Sequence[str]) -> None:
         if sites:
-            replies = self.session.call("hello", sites, wire.encode(Hello()))
-            greetings, malformed = well_formed(replies.bodies, _greeting_form)
+            take = functools.partial(read, form=_greeting_form)
+            replies = self.session.call("hello", sites, wire.encode(Hello()), take=take)
+            greetings, malformed = well_formed(replies.bodies)
             if replies.missing or malformed:
                 raise Absent(replies.missing | malformed, NEEDS_ALL)
             self._greetings |= greetings
@@ -125,7 +128,7 @@ class Sites:
         for attempt in itertools.count(1):
             if present and not self.meeting:
                 self._meet(present)
-            body = wire.encode(call._replace(meeting=self.meeting, present=present, jointly=self._jointly))
+            body = wire.in_pieces(call._replace(meeting=self.meeting, present=present, jointly=self._jointly))
             trips = _Trips(self.session, present, form, model, call.steps)
             answers = trips.run(sites, body, needed)
             answers = answers._replace(cost=answers.cost.plus(spent))
@@ -155,12 +158,12 @@ class _Trips:
         self.strangers: list[str] = []
         self.cost, self.flaw = Ledger(), ""
 
-    def run(self, sites: Sequence[str], body: bytes, needed: int | None) -> Answers:
-        masked, number = self._sort(self.session.call("request", sites, body, needed)), self.session.number
+    def run(self, sites: Sequence[str], body: Pieces, needed: int | None) -> Answers:
+        masked, number = self._call("request", sites, body, needed), self.session.number
         value = None
         while masked and len(masked) == len(self.present):
             first = masked[min(masked)]
-            total = functools.reduce(Share.plus, (message.share for message in masked.values()))
+            total = first.share
             self.cost = self.cost.plus(Ledger(bytes_up=payload_bytes(total.words) * len(masked)))
             if first.sealed:
                 continuation = Continuation(Share(None, total.words), first.boxes)
@@ -177,18 +180,25 @@ class _Trips:
                     break
                 continuation = Continuation(steps=best)
             self.cost = self.cost.plus(Ledger(1, bytes_down=payload_bytes(continuation) * len(masked)))
-            masked = self._sort(self.session.call("sum", self.present, wire.encode(continuation)))
+            del masked, first, total  # the next sum is as large
+            masked = self._call("sum", self.present, wire.in_pieces(continuation))
         if masked and value is None and not (self.flaw or self.missing.keys() & set(self.present)):
             self.strangers = list(self.present)  # they are not at the same point of the request
             self.missing |= dict.fromkeys(masked, "its reply did not fit the others'")
         return Answers(self.clear, value, self.missing, self.flaw, self.cost, number, self.steps)
 
-    def _sort(self, replies: Replies) -> dict[str, Masked]:
-        """Keep the replies that are complete, and return those that are parts of a sum."""
+    def _call(
+        self, name: str, sites: Sequence[str], body: Pieces, needed: int | None = None
+    ) -> dict[str, Masked]:
+        """Keep the replies that are complete, and return those that are parts of a sum.
+
+        Shares are added as they arrive, which is exact in any order. Each then holds the sum of its form.
+        """
+        sums: dict[Hashable, Share] = {}
 
         def form(site: str, reply: Any) -> Hashable:
             if isinstance(reply, Masked):
-                require(site in self.present)
+                require(site in self.present and type(reply.share.words) is list)
                 shapes = tuple((array.shape, array.dtype) for array in reply.share.words)
                 return Masked, reply.sealed, jax.tree.structure(reply.share.template), shapes
             return None if reply is None or isinstance(reply, Withheld) else self.form(site, reply)
@@ -196,7 +206,17 @@ class _Trips:
         def kind(reply: Any) -> type:
             return type(reply) if reply is None or isinstance(reply, Masked | Withheld) else object
 
-        good, malformed = well_formed(replies.bodies, form, self.model, kind)
+        def take(site: str, body: Buffer) -> Read | None:
+            taken = read(site, body, form, self.model, kind)
+            if taken is None or not isinstance(taken.reply, Masked):
+                return taken
+            share = taken.reply.share
+            if (total := sums.setdefault(taken.form, share)) is not share:
+                total.words[:] = map(words.add_to, total.words, share.words)
+            return taken._replace(reply=taken.reply._replace(share=total))
+
+        replies = self.session.call(name, sites, body, needed, take=take)
+        good, malformed = well_formed(replies.bodies)
         self.missing |= replies.missing | malformed
         self.strangers += replies.strangers
         for site, reply in good.items():

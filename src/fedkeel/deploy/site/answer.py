@@ -51,6 +51,7 @@ class Answering:
         """Each message for the analyst, of which the last holds the reply."""
         call, pool = self.call, self.guard.pool
         reply, masked, flaw = yield from (self._of_sources() if call.run is None else self._of_run(call.run))
+        call = self.call = call._replace(work=None)  # it holds a model, and this may wait for long
         if call.dry or (call.only not in (None, pool.name) and not masked):
             reply, masked, flaw = None, False, None
         if masked and isinstance(pool, SecurePool) and pool.secure:
@@ -63,7 +64,7 @@ class Answering:
             yield reply
 
     def _of_sources(self) -> Pooling[Computed]:
-        work: Work = wire.decode(self.call.work.tobytes())
+        work: Work = wire.decode(self.call.work)
         self.entry |= asked(work.task, work.client, work.message)
         task, client, guard = work.task, work.function, self.guard
         if not isinstance(task, SourceTask):
@@ -99,7 +100,7 @@ class Answering:
     def _of_run(self, run: Run) -> Pooling[Computed]:
         self.entry["model"] = shown(run.recipe)
         if isinstance(run.recipe, PrivateRows):
-            work: Work = wire.decode(self.call.work.tobytes())
+            work: Work = wire.decode(self.call.work)
             self.entry |= asked(work.task, work.client, work.message)
             sites = len(self.guard.pool.hospitals)
             return Computed(private_round(self.sources, work.message, sites, self._spend), True)
@@ -109,7 +110,7 @@ class Answering:
         disclosure, guard = run.recipe.disclosure(), self.guard
         yield from guard.admit(disclosure)
         self.model = self.runs.start(run.recipe, guard)
-        work = wire.decode(self.call.work.tobytes(), self.model)
+        work = wire.decode(self.call.work, self.model)
         self.entry |= asked(work.task, work.client, work.message, run.recipe)
         partial, apart, models = self.runs.serve(self.request, run, work, guard)
         if apart:

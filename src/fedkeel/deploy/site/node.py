@@ -5,6 +5,7 @@ import errno
 import logging
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import fedkeel
@@ -86,7 +87,8 @@ class Node:
 
     def _reply(self, request: Envelope) -> Envelope:
         entry: dict[str, str] = {}
-        kind, body = "failure", b""
+        kind = "failure"
+        body: bytes | Pieces = b""
         reasons: tuple[str, ...] = ()
         try:
             kind, body = "answer", self._body(request, entry)
@@ -105,7 +107,7 @@ class Node:
         self.log.write(request, **entry)
         return Envelope(request.session, request.number, kind, body, self.data.seal, reasons)
 
-    def _body(self, request: Envelope, entry: dict[str, str]) -> bytes:
+    def _body(self, request: Envelope, entry: dict[str, str]) -> bytes | Pieces:
         if request.version != fedkeel.__version__:
             raise Declined(f"it runs fedkeel {fedkeel.__version__}, not {request.version}")
         seal = self.data.seal
@@ -128,7 +130,9 @@ class Node:
             case Call() as call:
                 pool, admitted = self.membership.pool(request, call, hospitals)
                 guard = self.make_guard(self.data.sources, pool, admitted, call.dry)
-                answering = Answering(request, call, self.data.sources, self.runs, guard, self.budget, {})
+                answering = Answering(
+                    replace(request, body=b""), call, self.data.sources, self.runs, guard, self.budget, {}
+                )
                 self._open = answering, answering.messages()
                 return self._next(None, entry)
             case Continuation() as continuation:
@@ -142,7 +146,7 @@ class Node:
                 return wire.encode(None)
         raise Declined("it does not know this kind of request")
 
-    def _next(self, received: Any, entry: dict[str, str]) -> bytes:
+    def _next(self, received: Any, entry: dict[str, str]) -> bytes | Pieces:
         """The open request's next message."""
         assert self._open is not None
         (answering, messages), self._open = self._open, None
@@ -154,7 +158,7 @@ class Node:
         if isinstance(message, Masked):
             self._open = answering, messages
             entry.setdefault("sent", "a masked part of a sum" + " that only the sites read" * message.sealed)
-        return wire.encode(message, answering.model)
+        return wire.in_pieces(message, answering.model)
 
 
 def _is_full(error: BaseException) -> bool:

@@ -58,6 +58,7 @@ class TorchProblem(Problem):
         self.in_torch = TorchLoss(self.network, random=True, separable=False)
         rows = {name: self.in_torch.client(name, value) for name, value in zip(names, values, strict=True)}
         super().__init__(self.in_torch, rows, self.network.params(), weights)
+        self.start = Vector.of(self.network.params())  # the private module never changes, so one copy serves
         self.clients = private(self.clients)
         lazy = any(isinstance(client, data.Lazy) for client in self.clients)
         self.network.reads_rows = lazy
