@@ -179,8 +179,10 @@ class Finding:
         compressed = self.plan.settings.compression is not None
         if self.plan.problem.personal or (compressed and stable and not self.can_pilot):
             return None, None
-        # Clipping, Adam or a falling step can keep a run close by where the radius is above 1.
-        if stable is False and not (self.can_pilot and (not local.linear or self._step_falls)):
+        # Clipping, Adam or a falling step can keep a run close by where the radius is above 1. So can a
+        # loss that flattens out, where noise keeps the run from the minimiser anyway.
+        hovers = self.noisy and not (self.rests or self.curvature.constant)
+        if stable is False and not (self.can_pilot and (not local.linear or self._step_falls or hovers)):
             return False, (local.spectrum and local.spectrum.cause) or "method"
         if not self.can_pilot or self.rate is None:
             return None if self.training else stable, None
