@@ -13,9 +13,9 @@ OPEN = Limits(own_figures=True)
 
 
 def wards(seed=0):
-    """With two more of a single patient."""
+    """With three more of a single patient."""
     table = test_mixed.wards(seed)
-    return pd.concat([table, test_mixed.wards(seed + 1)[:2].assign(ward=[24, 25])], ignore_index=True)
+    return pd.concat([table, test_mixed.wards(seed + 1)[:3].assign(ward=[24, 25, 26])], ignore_index=True)
 
 
 def hospitals(table):

@@ -8,8 +8,6 @@ from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_codes
 
 ROUNDING = 1e-9
-FEWEST_ALONE = 2
-"""As in a pair of cells, a second patient is taken to hide the first."""
 
 
 def _by_group(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -54,7 +52,7 @@ def by_size(design: Design, rows: Rows, counted: np.ndarray) -> np.ndarray:
 def too_few(design: Design, counts: np.ndarray, min_cell: int) -> tuple[int, str] | None:
     """The line of `by_size` whose pooled count would show its rows, and why."""
     name = design.random and design.random.name
-    if 0 < counts[0] < FEWEST_ALONE:
+    if 0 < counts[0] < min_cell:  # the sums and products of two rows are those rows
         return 0, f"too few groups of {name} have a single patient to hide each other; leave those groups out"
     if 0 < counts[1] < min_cell:  # a pair's sum and its difference would give both its rows
         return 1, f"{name} joins so few rows into groups that they would show; leave out its random effects"

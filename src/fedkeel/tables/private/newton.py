@@ -32,6 +32,8 @@ HESSIAN_NOISE = 0.25
 """The noise on its eigenvalues that is aimed at. The rest of a row's length goes to the gradient."""
 LONGEST_MEAN_STEP, LONGEST_STEP = 1.2, 2.0
 """Of the predictor, over the rows and for one column. From afar, Newton overshoots in rare groups."""
+LONGEST_STRAY = 0.18
+"""Of a typical row's predictor at the last steps from the estimate. Its weight changes by that share."""
 CUT_ROWS, LEAST_TAIL = 5, 3.0
 """The rows whose residual may be cut, and how far past the visible residuals the cut lies at least."""
 LEAST_COUNT_RESIDUAL = 7.0
@@ -160,6 +162,9 @@ def estimate(ask: AskStep, family: Family, public: ModelRows, size: Size, interc
     variances += (way * (1 - used * rows / values)) ** 2 + (radius * rows / 2 / values) ** 2 * np.mean(way**2)
     last = np.linalg.solve(axes, params - before)
     settled = (last**2 / variances).sum() < stats.chi2.isf(1e-3, columns)
+    if not family.least_squares:  # the errors take the Hessian to be the same wherever the steps were taken
+        strays = np.linalg.solve(axes, (params - np.array(starts)).T) ** 2
+        known &= np.average(values @ strays, 0, precisions) / (rows * variance) < LONGEST_STRAY**2
     return Estimate(params, (axes * variances) @ axes.T if known else None, settled, dispersion)
 
 
