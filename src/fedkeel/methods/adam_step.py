@@ -10,6 +10,8 @@ from fedkeel.methods.whitening import unfolded
 from fedkeel.vector import Array, Scalar, Vector, maximum, minimum, quotient, where
 
 CHANGE = 0.5  # of the gradient, in one step
+REACH = 0.7  # the longest step, as a share of a weight matrix's typical singular value
+NOISY_GROWTH = 5  # weights that have grown by more began too small to be a scale
 USUAL_STEP = 1e-3  # Adam's own default, where neither curvature nor weights give a scale
 
 
@@ -28,10 +30,15 @@ def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Scalar, Scal
     return loss, Scale(_length(change), _length(gradient) ** 2)
 
 
-def step(x: Vector, own: Scale, pooled: Scale, pace: Pace) -> Scalar:
-    """A new head or adapter starts where the loss is flat, so the weights' own size bounds the step too."""
+def step(x: Vector, start: Vector | None, own: Scale, pooled: Scale, pace: Pace) -> Scalar:
+    """A new head or adapter starts where the loss is flat, so the weights' own size bounds the step too.
+
+    `start` is given until the run has gained. Weights that have grown by then have mostly grown by noise,
+    and a bound that followed them would feed on itself.
+    """
     change, square = map(maximum, own, pooled)
-    by_curvature, by_weights = quotient(CHANGE * square**0.5, change), _typical(x)
+    size = _typical(x) if start is None else maximum(_typical(start), _typical(x) / NOISY_GROWTH)
+    by_curvature, by_weights = quotient(CHANGE * square**0.5, change), REACH * size
     unbounded = where(by_weights > 0, by_weights, USUAL_STEP)
     # A round of few clients is noisier, and their controls are older.
     step = pace.gain * pace.share ** (1 / 3) * where(by_curvature > 0, by_curvature, unbounded)

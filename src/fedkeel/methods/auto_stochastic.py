@@ -109,7 +109,8 @@ class StochasticAuto(Method):
             own = own._replace(scale=scale)
         terms: dict[str, Any] = {"offset": control - own.control, "mean_gradient": True}
         if adam:
-            step, terms["local_optimizer"] = adam_step.step(x, own.scale, pooled, pace), "damped-adam"
+            step = adam_step.step(x, models[0][0] if models else None, own.scale, pooled, pace)
+            terms["local_optimizer"] = "damped-adam"
         else:
             step, terms["clip"] = curvature_step.step_and_clip(x, own.scale, pooled, pace)
         path = site.descend(x, step, self.steps, batch_size=self.batch_size, **terms)
