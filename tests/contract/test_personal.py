@@ -169,6 +169,18 @@ def test_fedbn_equals_plain_pytorch(compile, engine):
     assert not result.module[1].running_mean.any()
 
 
+def test_ditto_without_a_pull_trains_each_client_alone_buffers_included():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    clients = [(torch.randn(12, 3) + i, torch.randn(12, 2)) for i in range(2)]
+    both, second = (
+        fk.from_torch(module, torch.nn.MSELoss(), c, compile=False) for c in (clients, clients[1:])
+    )
+    ditto, alone = fk.run(both, fk.Ditto(**LOCAL, mu=0), 3), fk.run(second, fk.FedAvg(**LOCAL), 3)
+    torch.testing.assert_close(ditto.module_for(1).state_dict(), alone.module.state_dict())
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -222,3 +234,27 @@ def test_the_trimmed_mean_is_scipys():
     np.testing.assert_allclose(
         fk.FedTrimmedMean(step=1, trim=0.2).middle(values), stats.trim_mean(values, 0.2)
     )
+
+
+def test_a_client_with_absurd_rows_does_not_make_the_median_look_diverged():
+    clients = [rows(0, 20) for _ in range(4)] + [tuple(1e30 * RNG.normal(size=v.shape) for v in TRAIN["a"])]
+    result = fk.run(fk.Problem(loss, clients, START), fk.FedMedian(**LOCAL), 40, engine="eager")
+    assert result.status == "budget"
+    np.testing.assert_allclose(result.params["slope"], SLOPE, atol=1e-6)
+
+
+def test_a_comparison_keeps_the_personal_arrays_except_in_its_centralised_baseline():
+    last = fk.compare(PERSONAL, [fk.FedAvg(**LOCAL)], 10, progress=False).history.groupby("method").loss.min()
+    assert last["FedAvg"] < 1e-3 < 1 < last["Centralised descent"]
+
+
+def test_the_median_combines_shared_buffers_and_sends_no_personal_one():
+    def with_means(params, batch, buffers):
+        return loss(params, batch), dict.fromkeys(buffers, batch[1].mean())
+
+    buffers = {"own": np.zeros(()), "shared": np.zeros(())}
+    problem = fk.Problem(with_means, TRAIN, START, buffers=buffers, personal="own")
+    result = fk.run(problem, fk.FedMedian(step=0.1), 1)
+    means = [y.mean() for _, y in TRAIN.values()]
+    assert [result.buffers_for(name)["own"] for name in TRAIN] == pytest.approx(means)
+    assert result.buffers == pytest.approx({"own": 0, "shared": np.median(means)})

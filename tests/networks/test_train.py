@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -124,3 +125,23 @@ def test_a_diverged_run_exits_with_3_and_spares_an_earlier_model(models, tmp_pat
 def test_bad_usage_exits_with_2_and_the_cause(models, capsys, line, message):
     assert train(line) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_flags_of_compression_and_personal_models_give_the_run_of_python(models, capsys):
+    pytest.importorskip("torch")
+    flags = "--compression quantize --bits 6 --personal 3 --personal 4.bias --fine-tune 2 --dropout 0.3"
+    assert train(f"my_models:in_torch north.txt south.txt {FEDADAM} {flags} --json --out out") == 0
+    record = json.loads(capsys.readouterr().out)
+    problem = models.in_torch([Path("north.txt"), Path("south.txt")])
+    problem.keep_personal(["3", "4.bias"])
+    result = fk.run(problem, METHOD, 3, compression=fk.Quantize(bits=6), fine_tune=2, dropout=0.3)
+    assert (record["compression"], record["bytes_up"]) == ("Quantize(bits=6)", result.ledger.bytes_up)
+    own = safetensors.numpy.load_file("out/clients/south.safetensors")
+    np.testing.assert_equal(own, {k: v.numpy() for k, v in result.module_for("south").state_dict().items()})
+    assert own.keys() - safetensors.numpy.load_file("out/weights.safetensors") == set(record["personal"])
+
+
+@pytest.mark.parametrize("flags", ["--rank 2", "--bits 4", "--compression quantize --rank 2"])
+def test_a_setting_of_compression_without_its_compressor_is_refused(models, capsys, flags):
+    assert train(f"my_models:in_jax {flags}") == 2
+    assert "needs --compression" in capsys.readouterr().err

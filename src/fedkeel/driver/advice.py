@@ -127,7 +127,7 @@ def _gain(plan: Plan, result: Result) -> Gain:
 def _may_have_collapsed(plan: Plan, result: Result) -> bool:
     """Whether a network ends about where it began, or has stalled with most of its weights out of use."""
     settings, losses = plan.settings, [row["loss"] for row in result.rows if "loss" in row]
-    watched = settings.verify and len(losses) > 1 and result.rounds >= 10
+    watched = settings.verify and not plan.method.robust and len(losses) > 1 and result.rounds >= 10
     if plan.problem.has_closed_form_hessian or not (watched and can_try(plan)):
         return False
     if _gain(plan, result).share < LITTLE:

@@ -43,14 +43,12 @@ class HeldOut:
             )
         problem.count_every_row()
         self.clients, self.metrics = problem.names, named_metrics(metrics)
-        self._lone = {
-            name for name, rows in [("validation", validation), ("test", test)] if _is_one_client(rows)
-        }
         work = (method and method.local_work) or LocalWork()
         objective = problem.objective.for_scoring().after_batches_of(work.batch_size)
         given = {
             name: rows for name, rows in [("validation", validation), ("test", test)] if rows is not None
         }
+        self._lone = {name for name, rows in given.items() if _is_one_client(rows, objective)}
         self.sets = {name: _like(problem, objective, name, rows) for name, rows in given.items()} or {
             "train": problem.replaced(objective=objective, cache={})
         }
@@ -128,17 +126,16 @@ def _naming(held_out_set: str) -> Iterator[None]:
 
 def _like(problem: Problem, objective: Objective, name: str, given: Any) -> Problem:
     with _naming(name):
-        is_one = _is_one_client(given) or objective.holds_rows(given)
-        names, clients = (["0"], [given]) if is_one else named(given)
+        names, clients = (["0"], [given]) if _is_one_client(given, objective) else named(given)
         data = {client: objective.client(client, rows) for client, rows in zip(names, clients, strict=True)}
         held = Problem(objective, data, problem.start.tree)
     held.buffers = problem.buffers
     return held
 
 
-def _is_one_client(given: Any) -> bool:
+def _is_one_client(given: Any, objective: Objective) -> bool:
     """A client holds arrays or is a data set; several clients are a container of such."""
-    if not isinstance(given, list | tuple | Mapping):
+    if not isinstance(given, list | tuple | Mapping) or objective.holds_rows(given):
         return True
     return any(hasattr(part, "shape") for part in (given.values() if isinstance(given, Mapping) else given))
 

@@ -163,7 +163,7 @@ class Loop:
             self._blow_up(block.failure)
 
     def _add(self, row: Row, model: np.ndarray) -> None:
-        if not math.isfinite(row.get("loss", 0)):
+        if not (math.isfinite(row.get("loss", 0)) or self.engine.method.robust):
             self._blow_up(f"the loss is not finite{self._at_which_site(model)}")
             return
         self.rows.append(row)

@@ -90,6 +90,8 @@ def run(
     personal = bool(problem.personal) or method.personal
     if tol is not None and personal:
         raise InputError("tol is for one pooled model, and here each client has its own; give rounds")
+    if secants and (problem.personal or compression is not None):
+        raise InputError("secants are not measured with compression or personal arrays; leave them out")
     scores = None
     if any(given is not None for given in (validation, test, metrics)):
         from fedkeel.driver.held_out import HeldOut

@@ -44,6 +44,7 @@ class DivergenceMonitor:
     ) -> None:
         """`turnout` is the share of clients in a round. `blind_loss()` is that of the problem's own start."""
         work = method.local_work or LocalWork()
+        self.trusts_loss = not method.robust  # the pooled loss counts the clients that such a method ignores
         self.guarded, self.convex = method.adaptive, problem.has_closed_form_hessian
         self.sampled = turnout < 1 or (work.selects_client and len(work.among or problem.names) > 1)
         batched = any(not problem.simulated or size < problem.rows.max() for size in work.batch_sizes)
@@ -76,7 +77,7 @@ class DivergenceMonitor:
         if row.get("replied") == 0:  # nothing happened, and the windows below do not count such a round
             return None
         self.rounds = row["round"]
-        if (loss := row.get("loss")) is not None:
+        if (loss := row.get("loss") if self.trusts_loss else None) is not None:
             self.losses[len(self.moves) + bool(self.rounds)] = loss
             self.least_loss = min(loss, self.least_loss)
         if not self.rounds:

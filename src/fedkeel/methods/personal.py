@@ -86,13 +86,15 @@ class WithOwn(Relay):
                 "call; use a method such as FedAvg or Auto"
             )
         params = memory.params if site.path_end is None else picked(site.path_end, self.params)
-        buffers = memory.buffers
+        buffers = picked(site.buffers if site.new_buffers is None else site.new_buffers, self.buffers)
         if site.new_buffers is not None:
-            buffers = picked(site.new_buffers, self.buffers)
             site.new_buffers = emptied(site.new_buffers, self.buffers)
 
         def shared(node: Any) -> Any:
-            return emptied(node, self.params) if isinstance(node, Vector) else node
+            if isinstance(node, Vector):
+                return emptied(node, self.params)
+            # A method may send the buffers itself, to combine them in its own way.
+            return np.zeros(0, node.dtype) if any(node is own for own in buffers) else node
 
         reply = jax.tree.map(shared, reply, is_leaf=lambda node: isinstance(node, Vector))
         return reply, Memory(inner, params, buffers)

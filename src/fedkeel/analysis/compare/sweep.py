@@ -101,8 +101,9 @@ class Sweep:
     def _plan(self, trial: Trial) -> Plan:
         cohort, dropout = trial.clients_per_round, self._dropout(trial)
         settings = replace(self.settings, seed=trial.seed, clients_per_round=cohort, dropout=dropout)
-        method = checked_method(self.problem, trial.method, cohort, dropout)
-        return Plan(self.problem, method, settings, self.keywords["start"])
+        problem = self.problem.replaced(personal=()) if trial.name == CENTRALISED else self.problem
+        method = checked_method(problem, trial.method, cohort, dropout)
+        return Plan(problem, method, settings, self.keywords["start"])
 
     def carry_out(self, batch: Batch) -> list[Finished]:
         plans = [self._plan(self.trials[index]) for index in batch]

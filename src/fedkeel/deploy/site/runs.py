@@ -26,11 +26,10 @@ from fedkeel.exchange import wire
 from fedkeel.exchange.reduce import not_summed
 from fedkeel.exchange.request import Request
 from fedkeel.exchange.task import Task
-from fedkeel.methods.base import OwnModel
+from fedkeel.methods.base import Method, OwnModel
 from fedkeel.methods.compression.release import Release
-from fedkeel.methods.personal import WithOwn
+from fedkeel.methods.personal import Begin, WithOwn
 from fedkeel.methods.site import Batches, Path
-from fedkeel.methods.wrapper import Relay
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined
 from fedkeel.problems.problem import Problem
@@ -145,7 +144,9 @@ def _check_personal(problem: Problem, task: Task) -> None:
         return
     task = task.task if isinstance(task, Release) else task
     kept = (
-        task.params + task.buffers if isinstance(task, WithOwn) and not isinstance(task.task, Relay) else ()
+        task.params + task.buffers
+        if isinstance(task, WithOwn) and isinstance(task.task, Method | Begin)
+        else ()
     )
     if len(kept) != len(problem.personal) or any(map(operator.gt, problem.personal, kept)):
         raise Declined("the request would send arrays that its model keeps as personal")

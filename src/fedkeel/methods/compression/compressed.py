@@ -35,6 +35,9 @@ from fedkeel.methods.compression.release import (
 from fedkeel.methods.wrapper import RelayedClients, Wrapped, Wrapper
 from fedkeel.vector import Tree, Vector
 
+FROM_EXACT_MEANS = {"disagreement", "movement", "smoothness", "dissimilarity", "eta_L", "K_eta_delta"}
+"""Columns of the history that would be wrong if they were worked out from compressed replies."""
+
 
 @saved_as("compression.Link")
 class Link(NamedTuple):
@@ -92,6 +95,7 @@ class Compressed(Wrapper):
     def round(self, clients: Clients, state: Wrapped) -> tuple[Wrapped, Observed]:
         coding = Coding(clients, self, self.shared(state.model), state.own)
         inner, observed = self.method.round(coding, state.inner)
+        observed = {name: value for name, value in observed.items() if name not in FROM_EXACT_MEANS}
         return Wrapped(inner.model, inner, coding.link), observed
 
 

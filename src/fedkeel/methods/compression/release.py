@@ -127,7 +127,7 @@ class Release(Relay):
         apart: dict[str, Coded] = {}
         for name, how, value in zip(reply._fields, reductions(kind), reply, strict=True):
             listed = declared is None or name in declared
-            if not (listed and isinstance(value, Vector)) or how in (MAX, MIN):
+            if not (listed and isinstance(value, Vector) and value.size) or how in (MAX, MIN):
                 whole[how][name] = value
                 continue
             weight, models = site.weight if how in (MEAN, SUM) else 1.0, None

@@ -106,6 +106,7 @@ def plot_scores(result: Result) -> Figure:
     history = result.history
     if not (names := score_names(history)):
         raise InputError("this run has no held-out scores; give fk.run validation= or test=")
+    names = [name for name in names if not name.startswith("fine_tuned_")]  # which only the last round has
     figure, axes = panels(len(names), 3, 3.1)
     entries = {}
     for panel, name in zip(axes, names, strict=True):
