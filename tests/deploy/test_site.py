@@ -105,8 +105,10 @@ def test_nothing_is_sent_if_the_log_cannot_be_written(tmp_path, tables):
     network = network_of(tmp_path, tables)
     (tmp_path / "york" / "site.log").unlink()
     (tmp_path / "york" / "site.log").mkdir()
-    with pytest.raises(OSError, match=r"site\.log"):
+    reply = Envelope.unpack(
         network.nodes["york"].answer(Envelope("s", 1, "hello", wire.encode(Hello())).pack())
+    )
+    assert (reply.kind, reply.body, reply.reasons) == ("failure", b"", ("it cannot write its log",))
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,7 @@ def test_the_heart_fit_passes_the_default_guards(data):
         (lambda sites: fk.fit("Surv(days, died) ~ poly(age, 2) + ward", sites), set()),
         (lambda sites: fk.describe(sites), set()),
         # The shapes and names of the arrays, and the untrained model of one site.
-        (None, {"Form.shapes", "Form.about", "Start.model", "Start.buffers"}),
+        (None, {"Form.shapes", "Form.about", "Form.scores", "Start.model", "Start.buffers"}),
     ],
 )
 def test_by_default_all_but_names_and_types_is_a_sum(tmp_path, tables, monkeypatch, job, fields):

@@ -159,6 +159,7 @@ class Loop:
                 self.sums = entries.sums(kept - 1)
             if kept < len(entries.rows):
                 self.rounds.rewind(kept)
+            self.rounds.settle()
         if self.ending is None and block.failure is not None:
             self._blow_up(block.failure)
 

@@ -56,6 +56,10 @@ class Rounds:
         self.rewind(0)
         return RoundBlock(self.state.model.flat()[None][:0], [], [], failure)
 
+    def settle(self) -> None:
+        """The last block stands, so the state before it, which holds a model, need not be kept."""
+        self._before = self.state, self.engine.buffers
+
     def rewind(self, kept: int) -> None:
         """Go back to the server's state after only `kept` rounds of the last block."""
         self.state, self.engine.buffers = self._before
