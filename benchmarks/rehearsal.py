@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import fedkeel as fk
-from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.specify import specify
 from fedkeel.tables.study import Study
 
 FORMULA = "disease ~ age + sex + C(cp) + trestbps + thalach + exang + oldpeak"

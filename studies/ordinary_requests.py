@@ -13,8 +13,8 @@ import pandas as pd
 
 import fedkeel as fk
 from fedkeel.deploy.analyst.federation import open_federation
-from fedkeel.deploy.analyst.session import Refused
 from fedkeel.deploy.rehearsal import local_sites
+from fedkeel.errors import Refused
 
 STROKE = "RXASP + AGE + SEX + RSBP + RCONSC"
 FOLLOWED = "OCCODE in [1, 2, 3, 4]"

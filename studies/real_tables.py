@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fedkeel.tables.fitting.model import specify
 from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.specify import specify
 from fedkeel.tables.study import Study
 
 TABLES = {

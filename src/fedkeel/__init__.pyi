@@ -1,11 +1,11 @@
 from .analysis.advice import max_local_steps as max_local_steps
 from .analysis.advice import step_rule as step_rule
-from .analysis.compare.compare import compare as compare
-from .analysis.compare.comparison import Comparison as Comparison
 from .analysis.stability import stability as stability
 from .analysis.stability_map import StabilityMap as StabilityMap
 from .analysis.stability_map import stability_map as stability_map
 from .analysis.verdict import Verdict as Verdict
+from .comparing.compare import compare as compare
+from .comparing.comparison import Comparison as Comparison
 from .deploy.analyst.federation import connect as connect
 from .deploy.rehearsal import rehearse as rehearse
 from .driver.metrics import Metric as Metric

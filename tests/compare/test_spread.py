@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 import fedkeel as fk
-from fedkeel.analysis.compare.spread import HELD
-from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.analysis.compare.sweep import HELD, Sweep
 from fedkeel.cli import main
 
 GRID = fk.grid(fk.FedAvg, step=[0.1, 0.3], local_steps=[1, 2, 3, 4, 5, 6])

@@ -9,13 +9,14 @@ from deploy.hospitals import FORMULA, written
 
 import fedkeel as fk
 from fedkeel.deploy.analyst.federation import RemoteFederation
-from fedkeel.deploy.analyst.session import Refused, Session
+from fedkeel.deploy.analyst.session import Session
 from fedkeel.deploy.protocol import Envelope
 from fedkeel.deploy.site.data import SiteData
 from fedkeel.deploy.site.membership import Membership
 from fedkeel.deploy.site.node import Node
 from fedkeel.deploy.site.settings import SiteSettings
 from fedkeel.engines.federation import Recipe
+from fedkeel.errors import Refused
 from fedkeel.exchange import wire
 from fedkeel.privacy.limits import Limits
 

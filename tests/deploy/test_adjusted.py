@@ -7,9 +7,9 @@ from deploy.simulated import network_of, refusal
 from tables.oracles import heart, patients, read
 
 import fedkeel as fk
-from fedkeel.deploy.analyst.session import Refused
+from fedkeel.errors import Refused
 from fedkeel.tables.agree.agreement import agree
-from fedkeel.tables.imputation.gaps import agree_gaps
+from fedkeel.tables.agree.gaps import agree_gaps
 from fedkeel.tables.imputation.tasks import Impute
 from fedkeel.tables.site.source import open_sites
 from fedkeel.tables.study import Study

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedkeel as fk
-from fedkeel.deploy.analyst.session import Absent
 from fedkeel.deploy.protocol import Envelope
 from fedkeel.engines.choice import connect
+from fedkeel.errors import Absent
 
 QUIET = {"eval_every": 0, "stop_early": False}
 

@@ -23,7 +23,7 @@ from fedkeel.deploy.credentials import Invitation, Pass, Roster
 from fedkeel.deploy.flower import analyst, enrolment
 from fedkeel.deploy.flower.loopback import free_port
 from fedkeel.deploy.interrupts import postponing_ctrl_c
-from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.specify import specify
 from fedkeel.tables.study import Study
 
 pytestmark = pytest.mark.xdist_group("flower")

@@ -11,7 +11,7 @@ from deploy.simulated import network_of, refusal
 import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.privacy.limits import Limits
-from fedkeel.tables.fitting.model import specify
+from fedkeel.tables.specify import specify
 from fedkeel.tables.study import Study
 
 OWN_FIGURES = Limits(own_figures=True)

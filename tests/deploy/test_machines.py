@@ -19,9 +19,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.analyst.session import Absent
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site import claim, log
+from fedkeel.errors import Absent
 from fedkeel.exchange import tensors
 from fedkeel.exchange.pieces import Pieces
 

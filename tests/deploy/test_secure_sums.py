@@ -13,10 +13,10 @@ from deploy.simulated import AsGiven, Network, logistic_sites
 from deploy.test_engine import METHODS
 
 import fedkeel as fk
-from fedkeel.deploy.analyst.session import Absent, Refused
 from fedkeel.deploy.protocol import Call, Envelope, Meeting, Memory, Run, Work, digest, version_name
 from fedkeel.deploy.site.membership import Membership
 from fedkeel.engines.engine import PartialSum
+from fedkeel.errors import Absent, Refused
 from fedkeel.exchange import wire
 from fedkeel.privacy import masks
 from fedkeel.privacy.limits import Limits

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.analyst.session import Absent
 from fedkeel.deploy.protocol import Call, Envelope, Farewell, Hello, Work
 from fedkeel.deploy.site import answer
 from fedkeel.deploy.training import OwnModel
 from fedkeel.engines import eager
 from fedkeel.engines.federation import SourceTask
+from fedkeel.errors import Absent
 from fedkeel.exchange import reduce, wire
 from fedkeel.privacy.limits import Limits
 from fedkeel.tables.agree.survey_task import AskTypes

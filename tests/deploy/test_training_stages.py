@@ -8,8 +8,8 @@ import safetensors.numpy
 from deploy.simulated import Network
 
 import fedkeel as fk
-from fedkeel.deploy.analyst.session import Absent, Refused
 from fedkeel.deploy.protocol import Envelope
+from fedkeel.errors import Absent, Refused
 from fedkeel.methods.personal import Personalised
 from fedkeel.privacy.limits import Limits
 

@@ -14,7 +14,7 @@ from scipy import optimize, stats
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.analyst.session import Refused
+from fedkeel.errors import Refused
 from fedkeel.privacy.accounting import Mechanism, single_sum
 from fedkeel.privacy.budget import Charge, Plan
 from fedkeel.tables.describe.private import PrivateTally

@@ -16,13 +16,13 @@ from safetensors import safe_open
 import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy import rehearsal
-from fedkeel.deploy.analyst.session import Absent, Refused
 from fedkeel.deploy.site.data import SiteData
 from fedkeel.deploy.site.membership import Membership
 from fedkeel.deploy.site.node import Node
 from fedkeel.deploy.site.private import private_round
 from fedkeel.engines.choice import connect
 from fedkeel.engines.private import PrivateRows
+from fedkeel.errors import Absent, Refused
 from fedkeel.methods.private import COUNT, Noisy, Query
 from fedkeel.privacy.accounting import Mechanism
 from fedkeel.privacy.budget import Balance, Budget, Charge, Plan

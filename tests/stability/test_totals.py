@@ -10,9 +10,9 @@ from stability.closed_forms import radius, random_clients, round_matrix
 import fedkeel as fk
 from fedkeel import report
 from fedkeel.analysis.curvature import Hessians
-from fedkeel.deploy.analyst.session import Refused
-from fedkeel.tables.fitting.model import specify
+from fedkeel.errors import Refused
 from fedkeel.tables.site.source import open_sites
+from fedkeel.tables.specify import specify
 from fedkeel.tables.study import Study
 
 LAGGED = fk.Scaffold(step=0.8, local_steps=9, controls="lagged")

@@ -19,7 +19,7 @@ from tables.oracles import patients, read
 
 import fedkeel as fk
 from fedkeel.cli import main
-from fedkeel.deploy.analyst.session import Refused
+from fedkeel.errors import Refused
 from fedkeel.privacy.limits import Limits
 from fedkeel.tables.analyses.life_table import CENSORED, EVENT, Cells, LifeTable
 from fedkeel.tables.analyses.time_counts import CountTimes

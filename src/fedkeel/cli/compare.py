@@ -16,7 +16,7 @@ from fedkeel.cli.table_options import TableOptions
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
-    from fedkeel.analysis.compare.comparison import Comparison
+    from fedkeel.comparing.comparison import Comparison
     from fedkeel.methods.base import Method
 
 DEFAULTS: dict[str, list[Any]] = {"local_steps": [1, 4, 16], "controls": ["path", "lagged"], "mu": [0.1]}
@@ -106,7 +106,7 @@ def compare(
     """
     from fedkeel.analysis.compare.baselines import likely_steps
     from fedkeel.tables.export import plain
-    from fedkeel.tables.fitting.model import specify
+    from fedkeel.tables.specify import specify
 
     study = table.study(formula, family=family)
     model = specify(table.open(files, study), study, l2)

@@ -57,8 +57,8 @@ def stability(
         json: Print one JSON object in place of the text.
     """
     from fedkeel.tables.estimating import Analysis
-    from fedkeel.tables.fitting.model import specify
     from fedkeel.tables.foresight import foresee_fit
+    from fedkeel.tables.specify import specify
     from fedkeel.values import check_number
 
     check_number("--exchange-cost", exchange_cost, zero=True)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
-from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Absent, Transport
+from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Transport
 from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.interrupts import heeding_ctrl_c
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site.settings import SiteSettings, stated_budget
-from fedkeel.errors import InputError
+from fedkeel.errors import Absent, InputError
 from fedkeel.exchange.pieces import Pieces
 from fedkeel.privacy.limits import MIN_CELL, MIN_ROWS_PER_PARAMETER, Limits
 

@@ -24,7 +24,7 @@ from fedkeel.tables.analyses.nested import compare
 from fedkeel.tables.analyses.propensity import allow_for_weights, weighted
 from fedkeel.tables.analyses.validation import check_validation, leave_one_site_out
 from fedkeel.tables.fitting import assumptions, inference, rank
-from fedkeel.tables.fitting.model import Model, specify_agreed
+from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.fitting.tallies import tallies
 from fedkeel.tables.mixed import estimates as mixed
@@ -34,6 +34,7 @@ from fedkeel.tables.private.spending import Spending, spending_for
 from fedkeel.tables.refusals import Refusals
 from fedkeel.tables.results import wording
 from fedkeel.tables.results.result import Fit
+from fedkeel.tables.specify import specify_agreed
 from fedkeel.tables.study import Study
 from fedkeel.values import check_choice
 

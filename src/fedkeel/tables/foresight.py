@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.deploy.analyst.session import Refused
 from fedkeel.engines.federation import Federation, SourceTask
+from fedkeel.errors import Refused
 from fedkeel.methods.base import Method
 from fedkeel.tables.agree.agreement import drafted
 from fedkeel.tables.analyses.by_site import FitAlone
@@ -21,6 +21,7 @@ from fedkeel.tables.combinations import check_combinations
 from fedkeel.tables.describe.plan import agree_plan
 from fedkeel.tables.describe.tally import AskTally
 from fedkeel.tables.design import Design, Weighting
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.estimating import Analysis
 from fedkeel.tables.fitting.likelihood import AskTrend, Total
 from fedkeel.tables.fitting.recipe import TableRecipe
@@ -28,7 +29,6 @@ from fedkeel.tables.fitting.shared_baseline import ShareRisk
 from fedkeel.tables.formula.terms import parse_formula
 from fedkeel.tables.plan import Plan, planned
 from fedkeel.tables.private.fit import foresee_private_fit
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import Study, names_of
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.agreement import Agreeing, agree
+from fedkeel.tables.agree.gaps import Gaps, agree_gaps
 from fedkeel.tables.analyses.effects import Effect, compared
 from fedkeel.tables.analyses.propensity import agree_treatment
 from fedkeel.tables.analyses.standardised import Compared
 from fedkeel.tables.design import Design
 from fedkeel.tables.formula import syntax
-from fedkeel.tables.imputation.gaps import Gaps, agree_gaps
 from fedkeel.tables.study import Study
 
 

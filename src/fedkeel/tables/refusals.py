@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fedkeel.deploy.analyst.session import Refused
-from fedkeel.errors import NonFiniteReply
+from fedkeel.errors import NonFiniteReply, Refused
 
 
 class Refusals(dict[str, str]):

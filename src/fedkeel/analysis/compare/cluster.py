@@ -10,8 +10,7 @@ from typing import Any
 
 from distributed import Client, WorkerPlugin
 
-from fedkeel.analysis.compare.spread import HELD
-from fedkeel.analysis.compare.sweep import Sweep
+from fedkeel.analysis.compare.sweep import HELD, Sweep
 
 
 class Holder(WorkerPlugin):

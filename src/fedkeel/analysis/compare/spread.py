@@ -9,13 +9,10 @@ from typing import Any
 
 import joblib
 
-from fedkeel.analysis.compare.sweep import Batch, Finished, Sweep
+from fedkeel.analysis.compare.sweep import HELD, Batch, Finished, Sweep
 from fedkeel.errors import InputError
 
 CONNECT_SECONDS = 10
-
-HELD: dict[str, Sweep] = {}
-"""The sweeps that this process has been given, by token."""
 
 
 def spread(

@@ -115,3 +115,7 @@ class Sweep:
                 results = run_in_lockstep(engines, self.keywords["start"], self.settings)
         # The other settings of the grid are all the advice that a run needs.
         return [Finished.of(reviewed(*pair, advise=False)) for pair in zip(plans, results, strict=True)]
+
+
+HELD: dict[str, Sweep] = {}
+"""The sweeps that this process has been given, by token."""

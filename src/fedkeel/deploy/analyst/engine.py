@@ -13,7 +13,7 @@ import numpy as np
 
 from fedkeel import randomness
 from fedkeel.deploy.analyst.replies import reply_form, require, tree_form
-from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent
+from fedkeel.deploy.analyst.session import NEEDS_ALL
 from fedkeel.deploy.analyst.sites import Absence, Answers, Sites
 from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.building import Size
@@ -21,7 +21,7 @@ from fedkeel.deploy.protocol import Call, Run, Work
 from fedkeel.engines.engine import Engine, PartialSum
 from fedkeel.engines.evaluation import Evaluation
 from fedkeel.engines.federation import Recipe
-from fedkeel.errors import InputError
+from fedkeel.errors import Absent, InputError
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.request import Request

@@ -14,14 +14,14 @@ from typing import Any, Self
 
 from fedkeel.deploy.analyst.engine import RemoteProblem
 from fedkeel.deploy.analyst.replies import reply_form, require
-from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Absent, Session, Transport
+from fedkeel.deploy.analyst.session import NEEDS_ALL, TIMEOUT_SECONDS, Session, Transport
 from fedkeel.deploy.analyst.sites import Answers, Sites, every
 from fedkeel.deploy.building import AskForm, AskSize, AskStart, Size
 from fedkeel.deploy.credentials import Pass
 from fedkeel.deploy.protocol import Call, Farewell, Work
 from fedkeel.deploy.training import OwnModel
 from fedkeel.engines.federation import Federation, Recipe
-from fedkeel.errors import InputError, NonFiniteReply
+from fedkeel.errors import Absent, InputError, NonFiniteReply
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.reduce import MEAN, SUM, TOTAL, by_field, merge, not_summed

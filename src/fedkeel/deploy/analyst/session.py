@@ -3,20 +3,19 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import fedkeel
 from fedkeel.deploy.progress import Progress, Transfer
 from fedkeel.deploy.protocol import Envelope, Malformed
-from fedkeel.errors import Unanswered
+from fedkeel.errors import Absent, Refused
 from fedkeel.exchange.pieces import Buffer, Pieces
 
 TIMEOUT_SECONDS = 300.0
 FIRST_RESEND_SECONDS = 20.0
 NOTICE_SECONDS = 60.0
-MOST_NAMED = 6
 NEEDS_ALL = "The result needs every site, so there is none."
 
 Take = Callable[[str, Buffer], Any]
@@ -43,45 +42,6 @@ class Transport(Protocol):
         """What has arrived, and from whom. Waits about a second if nothing has."""
 
     def close(self) -> None: ...
-
-
-def _by_text(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """The sites that gave each text. Those of a secure sum mostly speak with one voice."""
-    sites: dict[str, list[str]] = {}
-    for site, text in pairs:
-        sites.setdefault(text, []).append(site)
-    return sites
-
-
-def _named(sites: Sequence[str]) -> str:
-    if len(sites) > MOST_NAMED:
-        return f"sites {', '.join(sites[:MOST_NAMED])} and {len(sites) - MOST_NAMED} more"
-    return f"site{'s' * (len(sites) > 1)} {', '.join(sites)}"
-
-
-class Absent(Unanswered):
-    """Sites that a result needs gave no answer. `causes` has the cause for each."""
-
-    def __init__(self, causes: Mapping[str, str], consequence: str) -> None:
-        lines = (f"{_named(sites)}: {cause}\n" for cause, sites in _by_text(causes.items()).items())
-        super().__init__("".join(lines) + consequence)
-        self.causes, self.consequence = dict(causes), consequence
-
-
-class Refused(Unanswered):
-    """Sites declined a request under their own rules. `reasons` lists each one's."""
-
-    def __init__(self, reasons: Mapping[str, Sequence[str]]) -> None:
-        pairs = ((site, reason) for site, listed in reasons.items() for reason in listed)
-        self.causes = list(by_reason := _by_text(pairs))
-        """The different reasons."""
-        lines = [
-            f"{_named(sites)} refuse{'s' * (len(sites) == 1)}: {text}" for text, sites in by_reason.items()
-        ]
-        super().__init__(
-            "\n".join(lines) + "\nThere is no result. --dry-run tries a request and spends nothing."
-        )
-        self.reasons = {site: list(listed) for site, listed in reasons.items()}
 
 
 class Replies(NamedTuple):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 
 from fedkeel.deploy.analyst.replies import Read, read, require, well_formed
-from fedkeel.deploy.analyst.session import NEEDS_ALL, Absent, Session
+from fedkeel.deploy.analyst.session import NEEDS_ALL, Session
 from fedkeel.deploy.analyst.versions import Versions
 from fedkeel.deploy.protocol import Call, Greeting, Hello, Meeting, Withheld, digest, printable
+from fedkeel.errors import Absent
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.pieces import Buffer, Pieces

@@ -17,11 +17,11 @@ from fedkeel.tables.agree.names import agree_dot, table_of
 from fedkeel.tables.agree.nesting import check_nesting
 from fedkeel.tables.agree.survey_task import AskTypes
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.flow import Flow, check_losses, read_flows, some_of
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.formula.terms import has_dot, parse_formula
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.matrix import column_moments
 from fedkeel.tables.site.prepared import sites_among
 from fedkeel.tables.site.source import Source

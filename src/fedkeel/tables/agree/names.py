@@ -8,9 +8,9 @@ from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.counts import Counts, joined, parted, summed
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.flow import listing, some_of
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study

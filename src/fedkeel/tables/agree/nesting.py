@@ -15,7 +15,7 @@ from fedkeel.tables.agree.names import table_of
 from fedkeel.tables.agree.survey_task import SURE_IDENTIFIER
 from fedkeel.tables.counts import Counts
 from fedkeel.tables.design import Design
-from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_codes, group_labels, names_sites
 from fedkeel.tables.site.keys import key_of

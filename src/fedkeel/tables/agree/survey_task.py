@@ -13,10 +13,10 @@ from fedkeel.tables.agree.draft import variables
 from fedkeel.tables.agree.levels import is_identifier
 from fedkeel.tables.agree.names import table_of
 from fedkeel.tables.counts import Counts, joined, parted
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.flow import read_flows, without_small_counts
 from fedkeel.tables.formula.terms import Factor, Formula, parse_formula
 from fedkeel.tables.site.columns import MAX_LEVELS
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.facts import Facts
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.spikes import find_spike

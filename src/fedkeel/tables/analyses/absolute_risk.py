@@ -10,11 +10,11 @@ from fedkeel.tables.analyses.life_table import CENSORED, ENTERED, EVENT, Cells, 
 from fedkeel.tables.analyses.time_counts import CountTimes
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.design import Design, NewRows
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution
 from fedkeel.tables.grid import Cell
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 ROWS_PER_PARAMETER = 3

@@ -13,12 +13,12 @@ from fedkeel.engines.federation import LocalFederation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import EACH
 from fedkeel.tables.analyses.meta_analysis import RandomEffects, random_effects
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.model import Model, build_model, likelihood_of
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts, site_columns
 from fedkeel.tables.fitting.solve import solve
 from fedkeel.tables.fitting.tallies import has_events
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 ROWS_PER_PARAMETER = 3

@@ -11,7 +11,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.analyses.life_table import ENTERED, FATES, Cells, LifeTable
 from fedkeel.tables.analyses.time_counts import CountTimes
-from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 MOST_WORK, FEWEST_POINTS = 2 * 10**7, 32

@@ -18,6 +18,7 @@ from fedkeel.tables.agree.levels import find_level
 from fedkeel.tables.agree.values import reads, values_of
 from fedkeel.tables.analyses.standardised import Compared, Standardised
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files.cells import tidy, to_number
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.links import link_of
@@ -30,7 +31,6 @@ from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.bases import Basis
 from fedkeel.tables.mixed.estimates import changes
 from fedkeel.tables.mixed.prediction import over_new_groups
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector
 

@@ -12,8 +12,8 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree.names import Counted
 from fedkeel.tables.analyses.life_table import EVENT, Cells, LifeTable
 from fedkeel.tables.analyses.time_counts import CountTimes, SafeCells
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.grid import bins_from
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 MOST_GROUPS = 50

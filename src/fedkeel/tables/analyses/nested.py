@@ -14,14 +14,15 @@ from fedkeel.errors import InputError
 from fedkeel.problems.gram import gram
 from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting import inference, rank
 from fedkeel.tables.fitting.likelihood import Total
-from fedkeel.tables.fitting.model import Model, specify_agreed
+from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.mixed.comparison import check_nested, comparable
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
+from fedkeel.tables.specify import specify_agreed
 from fedkeel.tables.study import Study
 
 

@@ -20,17 +20,18 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree.agreement import Agreeing
 from fedkeel.tables.agree.values import reads
 from fedkeel.tables.design import Design, Weighting
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.assumptions import CAUTION
-from fedkeel.tables.fitting.model import Model, specify_agreed
+from fedkeel.tables.fitting.model import Model
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.solve import Solution, solve
 from fedkeel.tables.flow import listing
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import has_dot, parse_formula
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.site.weighting import ESTIMANDS, Propensities
+from fedkeel.tables.specify import specify_agreed
 from fedkeel.vector import Vector
 
 IMBALANCED = 0.1

@@ -15,10 +15,10 @@ from scipy import special
 from fedkeel.engines.federation import Federation
 from fedkeel.exchange.reduce import EACH, TOTAL
 from fedkeel.tables.analyses.scoring import FEWEST_ROWS, Scoring
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.concordance import auc_and_error
 from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.formula import syntax
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source, TableStore
 
 EDGES = special.expit(np.append(np.linspace(-10, 10, 1001), np.inf))

@@ -10,12 +10,12 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import EACH, TOTAL
 from fedkeel.tables.analyses.calibration import Lines, calibrated, has_calibration, line_sums
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.base import Arrays, Scores
 from fedkeel.tables.families.concordance import auc_and_error, by_risk
 from fedkeel.tables.fitting.likelihood import OVERFLOW
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.results.prediction import predict
-from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.prediction import predict
 from fedkeel.tables.site.source import Source
 
 FEWEST_ROWS = 10

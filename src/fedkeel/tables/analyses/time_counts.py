@@ -13,10 +13,10 @@ from fedkeel.tables.agree.names import Counted
 from fedkeel.tables.analyses.life_table import CENSORED, COMPETING, ENTERED, EVENT, Cells
 from fedkeel.tables.counts import Counts
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.grid import Cell, bins_from, bins_of, count_bins, rounded_out, safe_cells
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import EVERY_COLUMN

@@ -14,6 +14,7 @@ from fedkeel.privacy.limits import Refusal
 from fedkeel.tables.agree.levels import kept_apart
 from fedkeel.tables.agree.names import Counted, Names, count_names, table_of
 from fedkeel.tables.counts import ALL_SITES, Counts, joined, parted, summed
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files import SiteError
 from fedkeel.tables.files.cells import to_number
 from fedkeel.tables.flow import (
@@ -28,7 +29,6 @@ from fedkeel.tables.flow import (
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.record import Record
 from fedkeel.tables.site.columns import Numbers
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.facts import Facts
 from fedkeel.tables.site.keys import in_order, key_of, plain_label

@@ -15,9 +15,9 @@ from fedkeel.tables.counts import Counts
 from fedkeel.tables.describe.baseline import Line
 from fedkeel.tables.describe.groups import Grouped, grouped, line_codes
 from fedkeel.tables.describe.plan import Plan
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.grid import Cell, bins_from, bins_of, count_bins, rounded_out, safe_cells
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.source import Source, TableStore
 

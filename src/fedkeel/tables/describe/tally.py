@@ -16,9 +16,9 @@ from fedkeel.tables.counts import Counts, joined, parted
 from fedkeel.tables.describe.groups import grouped, line_codes
 from fedkeel.tables.describe.plan import Plan, Variable
 from fedkeel.tables.describe.suppression import HIDDEN, blurred, one_row_carries, suppress
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.spikes import count_spikes, find_spike

@@ -17,11 +17,11 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.errors import InputError
 from fedkeel.exchange.reduce import TOTAL
 from fedkeel.problems.gram import gram
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting import rank
 from fedkeel.tables.fitting.coordinated import CoordinatedLikelihood
 from fedkeel.tables.fitting.likelihood import AskLikelihood, LikelihoodTerms
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 
 MOST_PARAMETERS = 100

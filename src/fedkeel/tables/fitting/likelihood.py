@@ -13,11 +13,11 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.methods import newton
 from fedkeel.problems.cox import Partial, RiskMoments
 from fedkeel.problems.problem import Problem
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.base import NO_SPREAD, Totals
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.site_spread import LEAST_ROWS, SiteSpread
 from fedkeel.tables.fitting.totals import AskTotals
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.times import TimeScale, on_scale
 from fedkeel.vector import Vector, is_finite

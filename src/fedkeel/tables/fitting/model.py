@@ -11,18 +11,14 @@ from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.problems.gram import threads_for
 from fedkeel.problems.problem import Problem
-from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.design import Design
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting import rank
-from fedkeel.tables.fitting.firth import FirthLikelihood, check_firth
+from fedkeel.tables.fitting.firth import FirthLikelihood
 from fedkeel.tables.fitting.likelihood import Likelihood
 from fedkeel.tables.fitting.recipe import TableRecipe, intercepts
 from fedkeel.tables.fitting.shared_baseline import SharedLikelihood
 from fedkeel.tables.fitting.totals import AskTotals, first_guess
-from fedkeel.tables.mixed.setup import mixed_likelihood
-from fedkeel.tables.study import Study
-from fedkeel.values import check_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,36 +108,6 @@ def conditioned(model: Model, curvature: np.ndarray | None) -> Model:
     change = recipe.for_parameters(change).toarray()
     start, reference = np.linalg.solve(change, model.start), change.T @ model.reference @ change
     return replace(model, likelihood=likelihood, start=start, reference=reference)
-
-
-def specify(federation: Federation, study: Study, l2: float = 0.0, shared_baseline: bool = False) -> Model:
-    """Agree on the design with the sites and ask for its totals, in three exchanges."""
-    check_number("l2", l2, zero=True)
-    return specify_agreed(federation, agree(federation, study), l2, shared_baseline)
-
-
-def specify_agreed(federation: Federation, design: Design, l2: float, shared_baseline: bool) -> Model:
-    family = design.family
-    if shared_baseline and not family.has_baseline:
-        raise InputError("only a Cox model, written Surv(time, event) ~ …, has a baseline to share")
-    if family.has_baseline and design.site_term and not shared_baseline:
-        raise InputError(
-            "each site already has its own baseline hazard; site intercepts need a shared baseline"
-        )
-    if design.offset_codes and not family.takes_offset:
-        raise InputError(f"a {family.name} model takes no offset; remove offset(…) from the formula")
-    if not design.columns and not family.has_thresholds:
-        raise InputError("the formula has no term to estimate; add one after the ~")
-    recipe = TableRecipe(design.for_sites.json, float(l2))
-    if design.study.firth:
-        check_firth(recipe)
-    if design.random:
-        likelihood: Likelihood = mixed_likelihood(federation, recipe)
-    elif shared_baseline:
-        likelihood = SharedLikelihood.agreed(federation, recipe)
-    else:
-        likelihood = likelihood_of(federation, recipe)
-    return replace(build_model(likelihood), agreed=design)
 
 
 def likelihood_of(federation: Federation, recipe: TableRecipe) -> Likelihood:

@@ -11,9 +11,9 @@ from scipy import sparse
 from fedkeel.engines.federation import Recipe
 from fedkeel.problems.problem import Problem
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.base import Arrays
 from fedkeel.tables.fitting.profile import Profile
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.prepared import SITE
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import Vector

@@ -18,12 +18,12 @@ from fedkeel.exchange.reduce import MAX, TOTAL, UNION
 from fedkeel.problems.cox import RiskMoments, ScoreTerms, SurvivalRows
 from fedkeel.problems.problem import Problem
 from fedkeel.problems.risk_sets import REACH, Efron, EventTimes, RiskSets, Sums, Ties
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting.coordinated import CoordinatedLoss
 from fedkeel.tables.fitting.likelihood import Likelihood, LikelihoodTerms, Total, Trend
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.fitting.totals import AskTotals
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.times import TimeScale, merge_ties, on_scale, slack
 

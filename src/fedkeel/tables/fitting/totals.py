@@ -8,12 +8,12 @@ import numpy as np
 
 from fedkeel.engines.federation import SourceTask
 from fedkeel.problems.gram import gram
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.base import Totals
 from fedkeel.tables.fitting import tallies
 from fedkeel.tables.fitting.profile import elimination
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.mixed.layout import Layout
-from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.random_effects import Layout
 from fedkeel.tables.site.source import Source
 
 

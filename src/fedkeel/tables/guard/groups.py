@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedkeel.tables.design import Design
-from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.random_effects import Layout
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_codes
 

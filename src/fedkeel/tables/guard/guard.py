@@ -14,6 +14,7 @@ from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.privacy.shares import Flaw
 from fedkeel.randomness import fold
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
@@ -25,7 +26,6 @@ from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.gaps import check_draws, with_gaps
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
 from fedkeel.tables.guard.steepness import steepness
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import names_sites
 from fedkeel.tables.site.prepared import PreparedSheet, sites_among

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedkeel.tables.agree.scales import Scale, scale_of
 from fedkeel.tables.design import Design
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.imputation.equation import Equation, Sums
 from fedkeel.tables.imputation.predictors import complete_columns
-from fedkeel.tables.imputation.scales import Scale, scale_of
 from fedkeel.tables.site.altered import lacking_rows
 from fedkeel.tables.site.columns import Column, Levels, Numbers
 from fedkeel.tables.site.matrix import level_codes

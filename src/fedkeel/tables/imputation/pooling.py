@@ -11,14 +11,14 @@ import pandas as pd
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.agreement import measured
+from fedkeel.tables.agree.gaps import Gaps
+from fedkeel.tables.agree.scales import is_linear, scale_of
 from fedkeel.tables.agree.values import reads
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting.assumptions import CAUTION
 from fedkeel.tables.fitting.uncertainty import Uncertainty
 from fedkeel.tables.flow import listing
 from fedkeel.tables.imputation.chain import SWEEPS
-from fedkeel.tables.imputation.gaps import Gaps
-from fedkeel.tables.imputation.scales import is_linear, scale_of
 from fedkeel.tables.imputation.tasks import Impute
 from fedkeel.tables.imputation.together import together
 from fedkeel.tables.mixed.variances import Variances

@@ -15,12 +15,12 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import TOTAL, gather, reductions
 from fedkeel.exchange.task import task_and_name
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.imputation.chain import Chain
 from fedkeel.tables.imputation.drawn import drawn_sets
 from fedkeel.tables.site.altered import Altered
 from fedkeel.tables.site.columns import Column
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.site.table import Table
 from fedkeel.tables.study import Study

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from fedkeel.tables.fitting.recipe import TableRecipe
-from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.random_effects import Layout
 from fedkeel.tables.site.groups import group_codes
 from fedkeel.tables.site.source import Source
 

@@ -14,7 +14,7 @@ from fedkeel.exchange.reduce import TOTAL
 from fedkeel.problems.gram import gram
 from fedkeel.tables.fitting import rank
 from fedkeel.tables.mixed.groups import Groups
-from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.random_effects import Layout
 
 
 class Whitened(NamedTuple):

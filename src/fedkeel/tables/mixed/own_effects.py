@@ -11,12 +11,12 @@ import pandas as pd
 from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import EACH
 from fedkeel.privacy.limits import Refusal
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.fitting.solve import Solution
 from fedkeel.tables.mixed import linear
 from fedkeel.tables.mixed.estimates import likelihood_at, unit
 from fedkeel.tables.mixed.groups import Groups, batches
 from fedkeel.tables.mixed.tasks import AskMixed
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.groups import group_labels
 from fedkeel.tables.site.source import Source

@@ -9,9 +9,9 @@ import pandas as pd
 
 from fedkeel.errors import InputError
 from fedkeel.tables.design import Design, NewRows
-from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.mixed.quadrature import hermite
 from fedkeel.tables.mixed.variances import Variances
+from fedkeel.tables.random_effects import Layout
 from fedkeel.tables.site.groups import group_labels
 from fedkeel.tables.site.keys import key_of, told_apart
 from fedkeel.values import check_choice

@@ -17,7 +17,7 @@ from fedkeel.problems.gram import gram
 from fedkeel.problems.row_losses import RowLoss
 from fedkeel.problems.shaped import ByShape, ShapedLoss
 from fedkeel.tables.mixed.groups import Groups
-from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.random_effects import Layout
 
 MOST_STEPS = 100
 SETTLED = 1e-7

@@ -7,9 +7,9 @@ from fedkeel.errors import InputError
 from fedkeel.tables.design import Design
 from fedkeel.tables.fitting.recipe import MOST_FOR_HESSIAN, TableRecipe, site_terms
 from fedkeel.tables.formula.random import INTERCEPT, Grouping
-from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.mixed.likelihood import POINTS, MixedLikelihood
 from fedkeel.tables.mixed.tasks import MOST_POINTS
+from fedkeel.tables.random_effects import Layout
 
 
 def mixed_likelihood(federation: Federation, recipe: TableRecipe) -> MixedLikelihood:

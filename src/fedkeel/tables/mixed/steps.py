@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedkeel.methods.newton import solve
-from fedkeel.tables.mixed.layout import Layout
+from fedkeel.tables.random_effects import Layout
 
 NEAR = 0.05
 """The relative change in T from which the observed curvature is checked against the expected."""

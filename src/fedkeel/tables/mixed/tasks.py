@@ -12,13 +12,13 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import TOTAL, gather
 from fedkeel.problems.gram import gram
 from fedkeel.tables.agree.names import table_of
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files import RequestError
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.mixed import linear
 from fedkeel.tables.mixed.groups import Groups, batches
-from fedkeel.tables.mixed.layout import Layout
 from fedkeel.tables.mixed.quadrature import Integral, Terms
-from fedkeel.tables.site.disclosure import Disclosure
+from fedkeel.tables.random_effects import Layout
 from fedkeel.tables.site.source import Source
 from fedkeel.vector import is_finite
 

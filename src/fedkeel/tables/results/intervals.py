@@ -7,8 +7,8 @@ from fedkeel.errors import InputError
 from fedkeel.tables.design import NewRows
 from fedkeel.tables.fitting import inference
 from fedkeel.tables.fitting.links import link_of
+from fedkeel.tables.prediction import predict
 from fedkeel.tables.results.estimates import Estimates
-from fedkeel.tables.results.prediction import predict
 
 NUDGE = 1e-4
 """In standard errors of a coefficient."""

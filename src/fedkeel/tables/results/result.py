@@ -8,11 +8,11 @@ import pandas as pd
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
+from fedkeel.tables import prediction
 from fedkeel.tables.analyses.absolute_risk import absolute_risks
 from fedkeel.tables.analyses.validation import at_other_sites, design_elsewhere
 from fedkeel.tables.analyses.validation_result import Validation
 from fedkeel.tables.mixed.prediction import over_groups
-from fedkeel.tables.results import prediction
 from fedkeel.tables.results.as_data import record
 from fedkeel.tables.results.contrasts import Patient, contrast, term_tests
 from fedkeel.tables.results.estimates import Estimates, NoFit

@@ -9,14 +9,14 @@ import numpy as np
 from fedkeel.engines.federation import Federation, SourceTask
 from fedkeel.errors import InputError
 from fedkeel.tables.agree.names import Counted, agree_dot, table_of
+from fedkeel.tables.agree.scales import scale_of
 from fedkeel.tables.agree.values import values_of
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.flow import NOTABLE_SITE, listing
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import Factor, has_dot, parse_formula
-from fedkeel.tables.imputation.scales import scale_of
 from fedkeel.tables.site.altered import lacking_rows
-from fedkeel.tables.site.disclosure import Disclosure
 from fedkeel.tables.site.source import Source
 from fedkeel.tables.study import Gap, Study
 

@@ -8,7 +8,6 @@ from os import PathLike
 from typing import Any
 
 from fedkeel.analysis.compare.baselines import Alone, centralised, each_site_alone
-from fedkeel.analysis.compare.comparison import Comparison
 from fedkeel.analysis.compare.goal import choose_goal
 from fedkeel.analysis.compare.saved import Saved
 from fedkeel.analysis.compare.spread import spread
@@ -22,6 +21,7 @@ from fedkeel.analysis.compare.trials import (
     named_methods,
     trials_of,
 )
+from fedkeel.comparing.comparison import Comparison
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.run import checked_method
 from fedkeel.errors import InputError
