@@ -133,7 +133,11 @@ class Finding:
         if settles is not None and self.local.linear and not self.noisy:
             found = Hover(*[pooled_loss(problem, settles) - least] * 3)
         elif self.can_pilot:
-            start = self.curvature.at.tree if settles is None else settles
+            # With a long step, exact rounds may have a fixed point far from where a noisy run stays.
+            near = settles is not None and not (
+                self.noisy and pooled_loss(problem, settles) > self.subject.blind_loss
+            )
+            start = settles if near else self.curvature.at.tree
             found = hover(self._in_floats(self.judged), start, least, self.rate or 0)
         else:
             return None
