@@ -16,7 +16,7 @@ from torch import nn
 import fedkeel as fk
 
 PRIVACY = fk.Privacy(epsilon=3, delta=1e-5)
-WARM_UP, STEPS, REPEATS = 2, 20, 5
+WARM_UP, STEPS, REPEATS = 2, 40, 5
 
 
 def mlp():
@@ -67,12 +67,9 @@ def ours(name, train, batch):
     method = fk.PrivateSGD(step=0.1, clip=1, sampling_rate=batch / len(train[1]))
 
     def timed():
-        times = []
-        rounds = WARM_UP + STEPS
-        fk.run(
-            problem, method, rounds, privacy=PRIVACY, callback=lambda *_: times.append(time.process_time())
-        )
-        return (times[-1] - times[WARM_UP - 1]) / STEPS
+        began = time.process_time()
+        fk.run(problem, method, STEPS, privacy=PRIVACY, progress=False)
+        return (time.process_time() - began) / STEPS
 
     return timed
 

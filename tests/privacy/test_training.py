@@ -86,10 +86,22 @@ def test_an_untuned_run_finds_the_model_of_a_rare_outcome_and_states_its_privacy
     assert result.history["validation_loss"].count() == 3
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1e3])
-def test_the_units_of_the_loss_do_not_matter(scale):
+@pytest.mark.parametrize("scale", [0.2, 1e3])
+def test_the_clip_follows_the_units_of_the_loss(scale):
     scaled = sites(loss=lambda weights, batch: scale * logistic(weights, batch))
     np.testing.assert_allclose(fk.run(scaled, privacy=PRIVACY, rounds=200).params, TRUTH, atol=0.25)
+
+
+def test_a_network_on_few_rows_does_not_deny_a_rare_outcome():
+    def scores(weights, x):
+        return jax.nn.relu(x @ weights[0]) @ weights[1]
+
+    few, generator = sites(1, 2000), np.random.default_rng(0)
+    start = [generator.uniform(-1, 1, shape).astype("f4") / shape[0] ** 0.5 for shape in [(4, 100), (100,)]]
+    (x, y), one = few.clients[0], jnp.ones(1)
+    network = fk.Problem(lambda w, b: logistic(one, (scores(w, b[0])[:, None], b[1])), few.clients, start)
+    risks = jax.nn.sigmoid(scores(fk.run(network, privacy=PRIVACY).params, x))
+    assert risks.mean() > y.mean() / 2
 
 
 @pytest.mark.parametrize("unit", ["row", "client"])
@@ -100,7 +112,9 @@ def test_with_no_gradient_the_model_takes_exactly_the_stated_noise(unit):
     method = fk.PrivateSGD(step=1, clip=3, sampling_rate=0.5)
     result = fk.run(flat, method, rounds=1, privacy=fk.Privacy(epsilon=1, unit=unit))
     batch = 0.5 * (2400 if unit == "row" else 8)
-    assert result.params.std() == pytest.approx(result.privacy.noise_multiplier * 3 / batch, rel=0.08)
+    length = {"row": 0.995, "client": 0.5**0.5}[unit]  # the rest goes to the counts
+    expected = result.privacy.noise_multiplier * 3 / length / batch
+    assert result.params.std() == pytest.approx(expected, rel=0.08)
 
 
 def test_a_seed_fixes_a_simulation_and_a_checkpoint_continues_it(problem, tmp_path):

@@ -125,6 +125,16 @@ def test_the_sum_is_that_of_each_rows_own_clipped_gradient(name, caplog):
     assert len(parts) == (ROWS if name in ("branching", "recurrent") else 1)
 
 
+def test_a_dense_module_that_is_compiled_has_the_same_sums():
+    plain, _ = built("dense")
+    compiled = fk.from_torch(plain.network.module, F.cross_entropy, plain.clients)
+    assert isinstance(row_gradients(compiled), jax_clipping.JaxRowGradients)
+    query = Query(plain.start.flat(), 3.0, EVERY_ROW)
+    np.testing.assert_allclose(
+        *(bounded_sum([p], query, SeededDraws(0)) for p in (plain, compiled)), atol=1e-5
+    )
+
+
 def test_only_the_weights_that_need_it_have_a_gradient_for_each_row():
     problem, _ = built("twice")
     layout = row_gradients(problem)._layout(problem.clients[0])

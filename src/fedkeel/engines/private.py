@@ -16,7 +16,7 @@ from fedkeel.engines.federation import Recipe
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.exchange.request import Request
 from fedkeel.methods.fedavg import FedAvg
-from fedkeel.methods.private import COUNT, GRADIENT, Noisy, PrivateRounds, Query
+from fedkeel.methods.private import Noisy, PrivateRounds, Query
 from fedkeel.privacy.sampled import Draws, SeededDraws, sensitivity
 from fedkeel.problems.clipping import Clipped
 from fedkeel.problems.problem import Problem
@@ -55,8 +55,8 @@ def _added(parts: Iterable[Clipped], query: Query) -> np.ndarray:
     )
     first = next(flats, np.zeros(len(query.model) + 2))
     total = functools.reduce(functools.partial(np.add, dtype=float), flats, first)
-    total[:-2] *= GRADIENT
-    total[-2:] *= COUNT
+    total[:-2] *= query.length
+    total[-2:] *= query.count
     return total
 
 

@@ -25,19 +25,21 @@ from fedkeel.privacy.sampled import from_grid
 from fedkeel.values import check_number
 from fedkeel.vector import Scalar, Tree, Vector
 
-COUNT = 0.07
-"""What a unit adds to each of two counts: of the units, and of those that were clipped."""
-GRADIENT = math.sqrt(1 - 2 * COUNT**2)
-"""The length that is left for its gradient."""
-LEAST_CLIP, FIRST_CLIP, MOST_CLIP = 1e-6, 1e-2, 1e6
+COUNT, MOST_COUNT = 0.07, 0.5
+"""What a row adds to each of two counts: of the units, and of those clipped. Few clients need more."""
+LEAST_CLIP, FIRST_CLIP, MOST_CLIP = 1e-6, 1.0, 1e6
 LEAST_CLIP_STEP = 0.1  # in its logarithm, so that it keeps up with a model that is still changing
+MOST_RISE = 6  # in a round
 MOST_CLIPPED = 0.2
-"""The greatest share of the units that the default clip aims to shorten."""
-MOST_FALL = 1e-3
-"""Of the default clip below its peak, since it would otherwise follow fitted rows' gradients to zero."""
+"""The greatest share of the rows that the default clip aims to shorten."""
+MOST_FALL = 0.5
+"""The clip of rows stays above this share of its peak. If it followed the fitted rows down,
+those of a rare outcome would count ever less, and the model would end by denying that outcome."""
 MOMENTUM = 0.8
 REACH = 5
 """How far the default step lets the model wander, in lengths of its start."""
+FARTHER = 0.5
+"""That grows to this share of the way that the model has come. Noise alone takes it about one reach."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,11 +79,17 @@ class Query(NamedTuple):
     charge: Charge
     local_step: Scalar = None
     """Where it follows a schedule."""
+    count: float = COUNT
+
+    @property
+    def length(self) -> float:
+        """What the counts leave of a unit's length of 1 for its gradient."""
+        return math.sqrt(1 - 2 * self.count**2)
 
 
 class Noisy(NamedTuple):
     sums: Annotated[np.ndarray, TOTAL]
-    """GRADIENT · Σ g / max(‖g‖, clip), and then COUNT times the number of units and of those clipped."""
+    """`length` · Σ g / max(‖g‖, clip), and then `count` times the number of units and of those clipped."""
 
 
 @saved_as("private.State")
@@ -91,7 +99,8 @@ class State(NamedTuple):
     iterate: np.ndarray
     optimizer: Tree
     clip: float
-    peak_clip: float
+    least_clip: float
+    start: np.ndarray
     reach: float
     square: float
     """The mean of the noisy sums' squared lengths."""
@@ -123,34 +132,39 @@ class PrivateRounds(Method):
         optimizer = method.start_server(model) if isinstance(method, FedAvg) else np.zeros_like(flat)
         reach = REACH * max(float(model.norm()), 1)
         return State(
-            model, flat, optimizer, float(clip or FIRST_CLIP), 0.0, reach, 0.0, 0.0, secrets.token_hex(16)
+            model,
+            flat,
+            optimizer,
+            float(clip or FIRST_CLIP),
+            LEAST_CLIP,
+            flat,
+            reach,
+            0.0,
+            0.0,
+            secrets.token_hex(16),
         )
 
     def client(self, site: Any, memory: None, query: Query) -> tuple[Noisy, None]:
         return site.release(query), None
 
     def round(self, clients: Clients, state: State) -> tuple[State, Observed]:
-        method, number = self.method, clients.round
-        charge = Charge(Plan(state.plan, self.delta, (self.mechanism,)))
-        local_step = method.scheduled_step(clients) if isinstance(method, FedAvg) else None
-        reply = clients.exchange(self.client, Query(state.iterate, state.clip, charge, local_step))
-        sums, observed = from_grid(reply.sums), {"clip": state.clip}
-        total = sums[:-2].astype(state.iterate.dtype, copy=False)
-        count, clipped = (sums[-2:] / COUNT).tolist()
-        if self.unit == "client":  # their number is public
+        method, number, noise = self.method, clients.round, self.mechanism.noise
+        query = Query(state.iterate, state.clip, Charge(Plan(state.plan, self.delta, (self.mechanism,))))
+        if isinstance(method, FedAvg):
+            query = query._replace(local_step=method.scheduled_step(clients))
+        if self.unit == "client":  # their number is public; aim for a tenth of it as the count's noise
             batch = divisor = self.mechanism.rate * clients.count
-        else:
+            query = query._replace(count=min(max(10 * noise / batch, COUNT), MOST_COUNT))
+        sums = from_grid(clients.exchange(self.client, query).sums)
+        total = sums[:-2].astype(state.iterate.dtype, copy=False)
+        count, clipped = (sums[-2:] / query.count).tolist()
+        if self.unit == "row":
             batch = state.batch + (count - state.batch) / number
-            divisor = max(batch, self._count_noise / math.sqrt(number))  # noise must not bring it near zero
-        state = self._stepped(state._replace(batch=batch), total, state.clip / GRADIENT / divisor, number)
+            divisor = max(batch, noise / COUNT / math.sqrt(number))  # noise must not bring it near zero
+        state = self._stepped(state._replace(batch=batch), total, state.clip / query.length / divisor, number)
         if isinstance(method, FedAvg) or method.clip is None:
-            clip = self._next_clip(state, clipped, number)
-            state = state._replace(clip=clip, peak_clip=max(clip, state.peak_clip))
-        return state, observed
-
-    @property
-    def _count_noise(self) -> float:
-        return self.mechanism.noise / COUNT
+            state = self._with_next_clip(state, clipped, noise / query.count, number)
+        return state, {"clip": query.clip}
 
     def _stepped(self, state: State, total: np.ndarray, to_mean: float, number: int) -> State:
         method, like = self.method, state.model.like
@@ -163,6 +177,8 @@ class PrivateRounds(Method):
             return state._replace(model=like(iterate), iterate=iterate)
         # D / (G √T) is the step of SGD's classical bound. G comes from the sums, and D from the start.
         square = state.square + (float(np.einsum("i,i", total, total)) - state.square) / number
+        way = state.iterate - state.start
+        state = state._replace(reach=max(state.reach, FARTHER * math.sqrt(np.einsum("i,i", way, way))))
         step = state.reach / math.sqrt(square * self.mechanism.steps)
         velocity = MOMENTUM * state.optimizer + total
         iterate = state.iterate - step * (1 - MOMENTUM) * velocity
@@ -170,12 +186,18 @@ class PrivateRounds(Method):
         average += (POWER + 1) / (number + POWER) * (iterate - average)
         return state._replace(model=like(average), iterate=iterate, optimizer=velocity, square=square)
 
-    def _next_clip(self, state: State, clipped: float, number: int) -> float:
-        """It aims to clip σ√d units, where a sum's error is least (after Amin et al., 2019).
+    def _with_next_clip(self, state: State, clipped: float, count_noise: float, number: int) -> State:
+        """It aims to clip σ√d rows (after Amin et al., 2019), or half the clients (Andrew et al., 2021).
 
-        Raising the clip by 1 adds σ√d to the noise's length, and takes up to 1 from the bias for each.
+        Raising the clip by 1 adds σ√d to the noise's length, and takes up to 1 from each such row's bias.
         """
-        aim = min(self.mechanism.noise * math.sqrt(len(state.iterate)), MOST_CLIPPED * max(state.batch, 0))
-        surplus = math.asinh((clipped - aim) / max(aim, 2 * self._count_noise))
-        clip = state.clip * math.exp(surplus * max(number**-0.5, LEAST_CLIP_STEP))
-        return min(max(clip, MOST_FALL * state.peak_clip, LEAST_CLIP), MOST_CLIP)
+        aim, least = state.batch / 2, state.least_clip
+        if self.unit == "row":
+            aim = min(
+                self.mechanism.noise * math.sqrt(len(state.iterate)), MOST_CLIPPED * max(state.batch, 0)
+            )
+            aim *= min(aim / (8 * count_noise), 1)  # where the count is vague, err towards less bias
+            least = max(least, MOST_FALL * state.clip)
+        surplus = math.asinh((clipped - aim) / max(aim, 2 * count_noise))
+        clip = state.clip * min(math.exp(surplus * max(number**-0.5, LEAST_CLIP_STEP)), MOST_RISE)
+        return state._replace(clip=min(max(clip, least), MOST_CLIP), least_clip=least)

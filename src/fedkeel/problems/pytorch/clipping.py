@@ -99,9 +99,11 @@ class TorchRowGradients(RowGradients):
         form = str(jax.tree.map(lambda v: (v.shape, v.dtype), zeros))
         if form not in self.layouts:
             hooked = any(parameter._backward_hooks for parameter in self.replica.parameters)
+            # In 16 bits a row's rounding, which may follow the size of its batch, is too large to ignore.
+            alone = hooked or self.network.half is not None
             try:
                 with self.network.own_random_state():
-                    self.layouts[form] = None if hooked else self._tried(self.network.tensors(zeros))
+                    self.layouts[form] = None if alone else self._tried(self.network.tensors(zeros))
             except Exception:  # such as a branch on a value, or an operator that `vmap` lacks
                 self.layouts[form] = None
         return self.layouts[form]
