@@ -57,6 +57,12 @@ def test_a_rare_outcome_is_refused(sites, york):
     assert "died has a value that fewer than 3" in refusal(sites(york.assign(died=york.index < 2)))
 
 
+def test_the_cure_for_an_expression_with_a_rare_value_is_another_expression(sites, york):
+    reason = refusal(sites(york), "died ~ I(age > 100)")
+    assert "cut nearer the middle" in reason
+    assert "--recode" not in reason
+
+
 def test_two_terms_may_not_share_a_cell_of_one_nor_an_interaction_have_a_small_one(sites, york):
     york.loc[york.ward == "west", "sex"] = [1] + [0] * 29
     assert "sex by C(ward) has a cell of one person" in refusal(sites(york))

@@ -103,9 +103,14 @@ class AskTypes(SourceTask):
         if facts.levels and is_identifier(len(facts.levels), facts) and not study.accepts(name):
             raise Refusal(f"{name} has nearly as many different values as rows. {IDENTIFIER}")
         if passed.traits["rare"] and not (study.accepts(WITHHELD_ROWS) and (passed.levels or passed.values)):
+            cure = (
+                "If it means nearly the same as another, merge them with --recode; if it means unknown, "
+                "declare it --missing. Otherwise keep the other values with --where"
+                if factor.column
+                else "Write it so that more rows share each value, as with a cut nearer the middle"
+            )
             raise Refusal(
-                f"{name} has a value that fewer than {least} rows share. If it means nearly the same as "
-                "another, merge them with --recode; if it means unknown, declare it --missing. Otherwise "
-                f"keep the other values with --where, or add --accept {WITHHELD_ROWS} to leave those rows out"
+                f"{name} has a value that fewer than {least} rows share. {cure}, or add --accept "
+                f"{WITHHELD_ROWS} to leave those rows out"
             )
         return passed
