@@ -54,9 +54,9 @@ def test_real_sites_give_the_effect_that_the_files_do(tmp_path, formula, options
 
 
 def test_a_value_that_nobody_had_cannot_single_out_a_patient(tmp_path):
-    """Among the treated the term is x alone. Were everyone treated, it would also hold the oldest control."""
+    """As the arms are, the term is x alone. Were everyone treated, it would also hold the oldest control."""
     table = TABLE.assign(z=TABLE["z"].mask(TABLE.index == TABLE.query("arm == 0").index[5], 99))
-    formula = "gaussian ~ arm + I(arm * (x + maximum(z - 90, 0) * 1e6))"
+    formula = "gaussian ~ arm + I(x + maximum(z - 90 - 100 * (1 - arm), 0) * 1e6)"
     fit = fk.fit(formula, sites(tmp_path, table).connect(), effect="arm")
     assert fit.reached
     assert fit.effect is None

@@ -9,6 +9,7 @@ from deploy.hospitals import written
 from deploy.simulated import network_of, refusal
 
 import fedkeel as fk
+from fedkeel.deploy.analyst.session import Refused
 from fedkeel.privacy.limits import Limits
 from studies import leak_search, ordinary_requests
 
@@ -66,6 +67,66 @@ def test_the_second_of_two_requests_that_differ_by_her_is_refused_or_has_other_r
     assert fk.fit(data=network.connect(), **second, **WITHHOLD).params.equals(after.params)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("chol ~ I(age < 70)", "I(chol * (age <= 70)) ~ 1"),
+        ("chol ~ I(age < 70)", "I(chol + (age <= 70)) ~ 1"),
+        ("chol ~ I(age < 70)", "sbp ~ I(1 * (age <= 70)):chol"),
+        ("sbp ~ I(age <= 70):chol", "chol ~ I(age < 70)"),
+        ("Surv(sbp, died) ~ chol", "Surv(I(sbp / 7 + 1000 * (age == 70)), died) ~ chol"),
+        ("Surv(age, died) ~ chol", "Surv(I(age / 7 + (age == 70)), died) ~ chol"),
+        ("Surv(minimum(sbp, 170), died) ~ chol", "Surv(I(2 - (age == 70)), died) ~ chol"),
+    ],
+)
+def test_she_is_not_set_apart_inside_a_product_or_a_time(network, first, second):
+    fk.fit(first, network.connect())
+    assert "patient" in refusal(network, second)
+
+
+def test_recoding_her_time_does_not_give_her_part_of_a_cox_model(network):
+    fk.fit("Surv(age, died) ~ chol", network.connect())
+    assert "one patient" in refusal(network, "Surv(age, died) ~ chol", recode={"age": {70: 1}})
+
+
+def test_the_sizes_of_the_groups_do_not_tell_hers(network):
+    fk.describe(network.connect(), by="died", variables=["sex"], where="age < 70")
+    second = fk.describe(network.connect(), by="died", variables=["chol"], where="age <= 70").numbers
+    assert second.query("group != 'Overall'")["count"].isna().all()
+    wider = fk.describe(network.connect(), by="sex", variables=["chol"], where="age < 80").numbers
+    assert wider["count"].notna().all()
+
+
+@pytest.mark.parametrize("new", [71, 70.000001])
+def test_recoding_her_value_does_not_show_in_which_group_a_mean_moves(network, new):
+    def means(**options):
+        table = fk.describe(network.connect(), by="died", variables=["age"], **options).numbers
+        return table.query("variable == 'age'")["mean"]
+
+    assert means().notna().all()
+    assert means(recode={"age": {70: new}}).isna().all()
+    assert means().notna().all()
+
+
+def test_two_descriptions_do_not_give_a_value_that_was_corrected(network, tmp_path, tables):
+    fk.describe(network.connect(), variables=["chol"])
+    written(tmp_path, a=tables["a"].replace({"chol": {CHOL: 278}}))
+    assert fk.describe(network.connect(), variables=["chol"]).numbers["mean"].isna().all()
+
+
+def test_the_scores_of_models_chosen_to_turn_at_each_age_do_not_give_her_outcome(network):
+    """Each Brier score is a sum of the outcome over the predictions, so enough of them give every age's."""
+
+    def scored(turn):
+        ages = np.repeat([turn - 1.0, turn + 1], 20)
+        own = pd.DataFrame({"age": ages, "died": np.repeat([1, 0, 1, 0], [6, 14, 14, 6])})
+        return fk.fit("died ~ age", own).validate(network.connect()).overall["brier"]
+
+    assert scored(60) == scored(60)
+    with pytest.raises(Refused, match="predictions"):
+        list(map(scored, sorted(range(45, 82), key=lambda age: abs(age - 70))))
+
+
 def test_a_request_may_be_repeated_and_only_the_operator_clears_the_memory(network, tmp_path):
     assert [fk.fit("chol ~ sex", network.connect()).rows for _ in range(2)] == [900, 900]
     assert refusal(network, "chol ~ sex + psa")
@@ -101,6 +162,11 @@ def test_a_description_and_a_fit_count_against_each_other(network):
     assert "earlier request" in refusal(network, "chol ~ 1", where="age <= 70")
     second = fk.describe(network.connect(), variables=["chol"], where="age <= 70")
     assert second.numbers["mean"].isna().all()
+
+
+def test_a_term_that_differs_from_a_description_by_her_is_told_of_that_description(network):
+    fk.describe(network.connect(), variables=["age"])
+    assert 'earlier request "describe"' in refusal(network, "chol ~ age", recode={"age": {70: 71}})
 
 
 def test_leaving_out_one_site_after_a_fit_with_it_needs_its_consent(tmp_path, tables):

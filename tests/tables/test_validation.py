@@ -119,7 +119,7 @@ def test_two_sites_that_answer_alone_give_tenths_but_no_auc_over_all_pairs(tmp_p
 
 def test_tenths_that_differ_from_earlier_ones_by_one_patient_are_hidden(tmp_path):
     new = patients(35, 3).assign(x=np.arange(35) / 10)
-    new["z"] = new["x"].where(new.index != 12, 1.1) + np.where(new.index > 12, new["w"] / 100, 0)
+    new["z"] = new["x"].where(new.index != 12, 1.1) + (new.index > 12) * (new.index % 5) / 4
     sites = network_of(tmp_path, by(new)).connect()
     first, second = (fk.fit(f"binomial ~ {term}", patients().assign(z=lambda t: t.x)) for term in "xz")
     assert first.validate(sites).calibration["rows"][0] == 12

@@ -18,7 +18,6 @@ FLOOR = 1e-13
 """The eigenvalue below which the cross-products of unit columns are rounding."""
 FAINT = 1e-12
 """The same after whitening. Two passes see any mix over 3e-13 of its columns, as the analyst could."""
-NEW_IN_BLOCK = 1e-9
 
 Part = tuple[np.ndarray, np.ndarray]
 """Some rows, and the columns that have been summed over them alone."""
@@ -54,17 +53,19 @@ def whitening(gram: np.ndarray, squares: np.ndarray) -> np.ndarray:
 def leverage(
     pool: Pool, columns: np.ndarray, parts: Sequence[Part], blocks: Mapping[str, np.ndarray]
 ) -> Pooling[Leverage]:
-    """`blocks` hold columns of 0 and 1, against each of which only one variable has been summed."""
-    sizes = yield from pool.total(np.array(list(map(Fraction, np.abs(columns).sum(axis=0))), object))
-    columns = columns / np.array([float(size) or 1 for size in sizes])
+    """`blocks` hold further columns, against each of which only one variable has been summed."""
+    sizes, of_blocks = yield from pool.total((_sizes(columns), {n: _sizes(b) for n, b in blocks.items()}))
+    columns, blocks = _scaled(columns, sizes), {n: _scaled(b, of_blocks[n]) for n, b in blocks.items()}
     squares, apart = _squares(columns.T), np.zeros(len(columns))
-    blocks = {name: block.astype(float) for name, block in blocks.items()}
+    lengths = {name: _squares(block.T) for name, block in blocks.items()}
     for rows, summed in parts:  # their own columns touch no other rows, so they are projected out here
         apart[rows], basis = own_leverage(columns[np.ix_(rows, summed)])
         for matrix in (columns, *blocks.values()):
             matrix[rows] -= basis @ (basis.T @ matrix[rows])
 
-    gram, squares = yield from pool.total((columns.T @ columns, squares))
+    grams = {name: (block.T @ block, lengths[name]) for name, block in blocks.items()}
+    gram, squares, grams = yield from pool.total((columns.T @ columns, squares, grams))
+    blocks = {name: block @ whitening(*grams[name]) for name, block in blocks.items()}
     first = whitening(gram, squares)
     white = columns @ first
     products = {name: (white.T @ block, block.T @ block) for name, block in blocks.items()}
@@ -75,12 +76,19 @@ def leverage(
 
     def with_block(name: str) -> np.ndarray:
         known, own = second @ products[name][0], products[name][1]
-        least = NEW_IN_BLOCK * max(own.max(initial=0), 1)
-        return common + _squares((blocks[name] - basis @ known) @ _inverse_root(own - known.T @ known, least))
+        return common + _squares((blocks[name] - basis @ known) @ _inverse_root(own - known.T @ known, FAINT))
 
     mixes = basis[common > EXPOSED] @ (first @ second).T * np.sqrt(squares)
     blame = (np.abs(mixes) / np.abs(mixes).max(axis=1, initial=FLOOR, keepdims=True)).sum(axis=0)
     return Leverage(common, {name: with_block(name) for name in blocks}, blame)
+
+
+def _sizes(columns: np.ndarray) -> np.ndarray:
+    return np.array(list(map(Fraction, np.abs(columns).sum(axis=0, dtype=float))), object)
+
+
+def _scaled(columns: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return columns / np.array([float(size) or 1 for size in sizes])
 
 
 def _inverse_root(gram: np.ndarray, least: float) -> np.ndarray:

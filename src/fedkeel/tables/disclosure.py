@@ -49,5 +49,7 @@ class Disclosure:
     """The site as the sums see it, where one imputation has filled it in."""
     drawn: tuple[str, Callable[[TableStore], Mapping[str, np.ndarray]]] | None = None
     """A name for some imputations, and the sets of incomplete rows by which their sums differ."""
+    predictions: tuple[str, Callable[[TableStore], np.ndarray]] | None = None
+    """A name for a saved model, and the columns over which its scores sum the outcome."""
     shows_rows: str = ""
     """Why the reply amounts to single rows, if it does."""

@@ -14,15 +14,13 @@ from scipy import special
 
 from fedkeel.engines.federation import Federation
 from fedkeel.exchange.reduce import EACH, TOTAL
-from fedkeel.tables.analyses.scoring import FEWEST_ROWS, Scoring
+from fedkeel.tables.analyses.scoring import EDGES, FEWEST_ROWS, Scoring
 from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.families.concordance import auc_and_error
 from fedkeel.tables.fitting.likelihood import Total
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.site.source import Source, TableStore
 
-EDGES = special.expit(np.append(np.linspace(-10, 10, 1001), np.inf))
-"""The upper ends of the bins, 0.02 apart in log odds."""
 GROUPS = 10
 ROWS, WEIGHT, PREDICTED, OBSERVED = range(4)
 
@@ -69,7 +67,7 @@ class CountRisks(Scoring):
         rows, ends = self.design.used_rows(store), np.flatnonzero(released.groups[ROWS])
         sets = np.zeros((len(rows.table.site_codes), len(ends)), bool)
         for source in store.sources(self.design.study).values():
-            if len(risks := self.predicted(source).values):
+            if len(ends) and len(risks := self.predicted(source).values):
                 own = rows.positions[rows.table.site_codes[rows.positions] == source.index]
                 sets[own, np.searchsorted(ends, np.searchsorted(EDGES, risks))] = True
         return dict.fromkeys(syntax.columns_in(self.design.outcome_code), sets)

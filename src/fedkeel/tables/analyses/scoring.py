@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
+from scipy import special, stats
 
 from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import EACH, TOTAL
@@ -16,12 +17,15 @@ from fedkeel.tables.families.concordance import auc_and_error, by_risk
 from fedkeel.tables.fitting.likelihood import OVERFLOW
 from fedkeel.tables.fitting.recipe import TableRecipe
 from fedkeel.tables.prediction import predict
-from fedkeel.tables.site.source import Source
+from fedkeel.tables.site.source import Source, TableStore
 
 FEWEST_ROWS = 10
 """A smaller site counts towards the overall scores, but its own are not given."""
 
 EVERY_SITE = ""
+
+EDGES = special.expit(np.append(np.linspace(-10, 10, 1001), np.inf))
+"""The upper ends of the bins in which real sites count risks, 0.02 apart in log odds."""
 
 
 class Predicted(NamedTuple):
@@ -56,7 +60,26 @@ class Scoring(SourceTask):
             params = params * lines[0, 1] + lines[0, 0] * self.design.intercept * (
                 np.arange(len(params)) == 0
             )
-        return replace(self.recipe.disclosure(), models=(params,))
+        return replace(self.recipe.disclosure(), models=(params,), predictions=(repr(given), self._columns))
+
+    def _columns(self, store: TableStore) -> np.ndarray:
+        """The table's rows × all that the scores take from the predictions."""
+        design, metrics, rows = self.design, self.design.family.metrics, self.design.used_rows(store)
+        sites, classes = rows.table.site_codes, np.arange(len(design.outcome.levels))
+        width = 2 * len(classes) if "accuracy" in metrics else 3
+        columns = np.zeros((len(sites), width))
+        for source in store.sources(design.study).values():
+            if not len(own := rows.positions[sites[rows.positions] == source.index]):
+                continue
+            _, weight, _, values = self.predicted(source)
+            if "accuracy" in metrics:
+                columns[own] = np.hstack([values, values.argmax(axis=1)[:, None] == classes])
+            else:
+                columns[own, 0] = values * ("predicted" in metrics)
+                columns[own, 1] = stats.rankdata(values) - (len(own) + 1) / 2 if "rmse" not in metrics else 0
+                columns[own, 2] = np.searchsorted(EDGES, values) * ("auc" in metrics)
+            columns[own] *= weight[:, None]
+        return np.clip(np.nan_to_num(columns), -OVERFLOW, OVERFLOW)
 
     def predicted(self, source: Source) -> Predicted:
         """No rows, at a site that has no fit."""

@@ -13,7 +13,7 @@ from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import TOTAL
 from fedkeel.tables.agree.names import table_of
 from fedkeel.tables.counts import Counts, joined, parted
-from fedkeel.tables.describe.groups import grouped, line_codes
+from fedkeel.tables.describe.groups import Grouped, grouped, line_codes
 from fedkeel.tables.describe.plan import Plan, Variable
 from fedkeel.tables.describe.suppression import HIDDEN, blurred, one_row_carries, suppress
 from fedkeel.tables.disclosure import Disclosure
@@ -153,22 +153,40 @@ class AskTally(SourceTask):
             if variable.levels is None:
                 shown[0] |= released.sums[index, :, 0] > 0
             sets[variable.name] = own.sets(plan, line_codes(own.rows, variable), *np.nonzero(shown))
+        whole = np.flatnonzero(released.counts[0])
+        groups = own.sets(plan, 0 * own.groups, 0 * whole, whole)
+        further = [(plan.by, groups)] if plan.by and released.counts[0, :-1].any() else []
         if plan.study.weights:  # which were themselves summed over every cell
-            whole = np.flatnonzero(released.counts[0])
-            groups = own.sets(plan, 0 * own.groups, 0 * whole, whole)
-            sets[plan.study.weights] = np.hstack(
-                [each[:, : each.shape[1] // 2] for each in (groups, *sets.values())]
-            )
+            cells = [each[:, : each.shape[1] // 2] for each in (groups, *sets.values())]
+            further.append((plan.study.weights, np.hstack(cells)))
+        # Two tables of the same rows can still differ in one value, by a --recode or a corrected file.
+        for index, variable, _ in lines_of(plan):
+            if variable.levels is None and (released.sums[index, :, 0] > 0).any():
+                further.append((variable.name, _values(own, variable, released.sums[index, :, 0] > 0)))
+        for name, columns in further:
+            sets[name] = np.hstack([sets[name], columns]) if name in sets else columns
         return sets
 
     def without(self, released: Shown, columns: Collection[str]) -> Shown:
-        kept, everything = copy.deepcopy(released), self.plan.study.weights in columns
+        kept, by = copy.deepcopy(released), self.plan.by in columns
+        everything = by or self.plan.study.weights in columns
         kept.weights[0] *= not everything
+        if by:  # the sizes of the groups would tell the patient's
+            kept.counts[0, :-1], kept.reasons[0, :-1] = 0, HIDDEN
         for index, variable, lines in lines_of(self.plan):
             if everything or variable.name in columns:
                 kept.counts[lines], kept.weights[lines], kept.reasons[lines] = 0, 0, HIDDEN
                 kept.sums[index], kept.no_mean[index], kept.exposing[index] = 0, 1, 1
         return kept
+
+
+def _values(own: Grouped, variable: Variable, has_mean: np.ndarray) -> np.ndarray:
+    """The table's rows × 1: each value that is part of a released mean."""
+    used = (line_codes(own.rows, variable) == 0) & (has_mean[own.groups] | has_mean[-1])
+    rows, values = Rows(own.rows.table, own.rows.positions[used]), np.zeros(len(own.rows.table.site_codes))
+    if len(rows):
+        values[rows.positions] = rows.numbers(syntax.quoted(variable.name))
+    return values[:, None]
 
 
 def _with_all(by_group: np.ndarray) -> np.ndarray:

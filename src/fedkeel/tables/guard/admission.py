@@ -125,6 +125,11 @@ class Admission:
 
 def _reason(found: Exposure) -> str:
     terms = [term for term in found.terms if term not in (ROWS_USED, "Intercept")][:3]
+    if found.earlier and not found.other_rows and COMMON not in found.variables:
+        return (
+            f"with the earlier request {found.earlier} it would give one patient's "
+            f"{' and '.join(found.variables)}; use that request's filter and groups, or coarser terms"
+        )
     if found.earlier and (found.other_rows or not terms):
         return (
             f"its rows differ from those of the earlier request {found.earlier} by so few patients that "
@@ -132,5 +137,5 @@ def _reason(found: Exposure) -> str:
         )
     earlier = f", with the earlier request {found.earlier}," if found.earlier else ""
     if not terms:
-        return "one patient would carry a sum"
+        return "one patient would carry a sum; widen --where"
     return f"{' with '.join(terms)}{earlier} would set one patient apart; drop {terms[0]}, or make it coarser"

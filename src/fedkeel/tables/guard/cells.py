@@ -15,7 +15,7 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.terms import Factor
 from fedkeel.tables.guard.exposure import MOST_COLUMNS
-from fedkeel.tables.site.columns import Numbers
+from fedkeel.tables.guard.operands import numbers_of
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import level_codes
 
@@ -77,7 +77,7 @@ def cells_of(pool: Pool, design: Design, rows: Rows) -> Pooling[Cells]:
     terms |= {"strata()": list(design.strata_factors)} if design.strata_factors else {}
     factors = dict.fromkeys([outcome, *(factor for term in terms.values() for factor in term)])
     codes = {
-        code: _numbers(rows, code) for factor in factors if not factor.category for code in _steps(factor)
+        code: numbers_of(rows, code) for factor in factors if not factor.category for code in _steps(factor)
     }
     flags = yield from _two_valued(pool, codes)
 
@@ -118,16 +118,6 @@ def _steps(factor: Factor) -> list[str]:
     inner = map(ast.unparse, syntax.walk(syntax.tree(factor.code)))
     whole = ast.unparse(syntax.tree(factor.code))
     return [factor.code, *dict.fromkeys(code for code in inner if code != whole and syntax.columns_in(code))]
-
-
-def _numbers(rows: Rows, code: str) -> np.ndarray:
-    """NaN for text."""
-    if not len(rows):
-        return np.zeros(0)
-    column = rows.value(code)
-    if not isinstance(column, Numbers) and isinstance(column.coded, Numbers):
-        column = column.coded
-    return column.values if isinstance(column, Numbers) else column.per_row(column.numbers)
 
 
 def _two_valued(pool: Pool, numbers: dict[str, np.ndarray]) -> Pooling[dict[str, np.ndarray]]:

@@ -7,6 +7,7 @@ import numpy as np
 from fedkeel.tables.design import Design
 from fedkeel.tables.guard.gaps import patterns
 from fedkeel.tables.guard.groups import within_groups
+from fedkeel.tables.guard.operands import operands
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries
 
@@ -58,6 +59,9 @@ def columns_of(design: Design, rows: Rows) -> Columns:
     if design.random:
         within = within_groups(design, rows, predictors, weights, values[:, 1:])
         terms, values = [*terms, *terms[1:]], np.hstack([values, within])
+    if parts := list(operands(design, rows)):
+        terms += [name for name, part in parts for _ in part.T]
+        values = np.hstack([values, *(part for _, part in parts)])
     if arrays.weights is not None:  # the rows are also counted without their weights
         terms[0] = "the propensity weights" if design.weighting else f"--weights {design.study.weights}"
         terms, values = [*terms, ROWS_USED], np.hstack([values * weights[:, None], values[:, :1]])

@@ -67,6 +67,7 @@ def exposure(
         for part, count in zip(earlier, differs, strict=True)
         if count and part.variable in (COMMON, *at_fault)
     ][::-1]
+    suspects += [part.request for part in reversed(earlier) if part.variable in at_fault and part.variable]
     places = {part.request: place for place, part in enumerate(earlier)}
     place = next((places[request] for request in suspects if request in places), None)
     cause = ("", False) if place is None else (earlier[place].label, bool(differs[place]))

@@ -119,6 +119,10 @@ class TableGuard(Guard):
         if disclosure.drawn and self.pool.limits.min_cell > 1 and disclosure.drawn[0] not in self.admitted:
             yield from check_draws(self.pool, disclosure.drawn[1](self.node))
             self.admitted[disclosure.drawn[0]] = admitted
+        brought = disclosure.predictions
+        if brought and self.pool.limits.min_cell > 1 and (key, brought[0]) not in self.admitted:
+            yield from self._admit_predictions(design, brought[1](self.node))
+            self.admitted[key, brought[0]] = admitted
         if disclosure.batch:
             self.check_batch(disclosure.batch, len(design.parameter_names(design.columns)))
         if disclosure.clustered:
@@ -253,37 +257,43 @@ class TableGuard(Guard):
         summaries, study = disclosure.summaries, disclosure.study
         if summaries is None or self.pool.limits.min_cell <= 1:
             return released
-        table = self.node.table(study)
-        patients, request = self.memory.numbers(table.sheet), self.pool.context.hex()[:16]
-        sets = summaries.summed_over(self.node, released)
+        hidden, new = yield from self._exposing(study, summaries.summed_over(self.node, released))
+        if hidden:
+            released = summaries.without(released, hidden)
+            left = summaries.summed_over(self.node, released)
+            shown = {name for name, sets in left.items() if sets.shape[1] and name not in hidden}
+            new = [part for part in new if part.terms[0] in shown]
+        self._remember(Release(new, self._excluded(study)))
+        return released
+
+    def _admit_predictions(self, design: Design, columns: np.ndarray) -> Pooling[None]:
+        """The scores of enough chosen models, or of one that ranks a patient alone, give that outcome."""
+        sets = dict.fromkeys(syntax.columns_in(design.outcome_code), columns)
+        exposing, new = yield from self._exposing(design.study, sets)
+        if exposing:
+            raise Refusal(
+                "the model's predictions, alone or with those that were scored before, would set one patient "
+                "apart; score a model with coarser terms, or score it on more rows"
+            )
+        self._remember(Release(new, self._excluded(design.study)))
+
+    def _exposing(
+        self, study: Study, sets: Mapping[str, np.ndarray]
+    ) -> Pooling[tuple[list[str], list[Summed]]]:
+        """The variables whose sums over these sets would expose a patient, and the sets that are new."""
+        if not sets:
+            return [], []
+        patients, request = self.memory.numbers(self.node.table(study).sheet), self.pool.context.hex()[:16]
         aliases = _aliases(study, sets)
         offered, label = [], _label(study.formula or "describe", study)
         for name, members in sets.items():
-            any_set = members.any(axis=1)
+            held, terms = members.any(axis=1), [name] * members.shape[1]
             offered.append(
-                Summed(
-                    request,
-                    aliases[name_key(name)],
-                    label,
-                    [name] * members.shape[1],
-                    patients[any_set],
-                    members[any_set],
-                    {},
-                )
+                Summed(request, aliases[name_key(name)], label, terms, patients[held], members[held], {})
             )
-        if not offered:
-            return released
         found = yield from exposure(self.pool, self.memory, offered, aliases)
-        hidden = [
-            name
-            for name, part in zip(sets, offered, strict=True)
-            if {part.variable, COMMON} & set(found.variables)
-        ]
-        released = summaries.without(released, hidden) if hidden else released
-        self._remember(
-            Release([part for part in found.new if part.terms[0] not in hidden], self._excluded(study))
-        )
-        return released
+        at_fault = set(found.variables)
+        return [name for name in sets if {aliases[name_key(name)], COMMON} & at_fault], found.new
 
 
 def _variables(table: PreparedSheet, design: Design | None) -> list[str]:

@@ -74,7 +74,7 @@ def level_codes(rows: Rows, code: str, levels: Sequence[str], *, spelled: bool =
     return codes
 
 
-def _numeric_columns(rows: Rows, factor: Factor) -> list[np.ndarray]:
+def numeric_columns(rows: Rows, factor: Factor) -> list[np.ndarray]:
     values = rows.numbers(factor.code)
     if factor.basis is None:
         return [values]
@@ -100,7 +100,7 @@ def entries(design: Layout, rows: Rows) -> Iterator[Entries]:
                 stride *= len(factor.levels) - reduced
             else:
                 numeric.append(
-                    [(stride * k, values) for k, values in enumerate(_numeric_columns(rows, factor))]
+                    [(stride * k, values) for k, values in enumerate(numeric_columns(rows, factor))]
                 )
                 stride *= len(numeric[-1])
         for chosen in itertools.product(*numeric):
