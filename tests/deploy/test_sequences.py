@@ -84,6 +84,11 @@ def test_she_is_not_set_apart_inside_a_product_or_a_time(network, first, second)
     assert "patient" in refusal(network, second)
 
 
+def test_her_value_does_not_follow_from_its_use_as_a_weight(network):
+    fk.fit("chol ~ I(age < 70)", network.connect())
+    assert "earlier request" in refusal(network, "died ~ I(age <= 70)", weights="chol")
+
+
 def test_recoding_her_time_does_not_give_her_part_of_a_cox_model(network):
     fk.fit("Surv(age, died) ~ chol", network.connect())
     assert "one patient" in refusal(network, "Surv(age, died) ~ chol", recode={"age": {70: 1}})

@@ -63,6 +63,8 @@ def columns_of(design: Design, rows: Rows) -> Columns:
         terms += [name for name, part in parts for _ in part.T]
         values = np.hstack([values, *(part for _, part in parts)])
     if arrays.weights is not None:  # the rows are also counted without their weights
+        # Σ w·v is also a sum of the table's column w over v.
+        plain = [ROWS_USED, *terms[1:]] if design.study.weights else [ROWS_USED]
         terms[0] = "the propensity weights" if design.weighting else f"--weights {design.study.weights}"
-        terms, values = [*terms, ROWS_USED], np.hstack([values * weights[:, None], values[:, :1]])
+        terms, values = [*terms, *plain], np.hstack([values * weights[:, None], values[:, : len(plain)]])
     return Columns(terms, values, predictors, weights > 0)
