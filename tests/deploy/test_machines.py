@@ -21,6 +21,7 @@ import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site import claim, log
+from fedkeel.driver import spill
 from fedkeel.errors import Absent
 from fedkeel.exchange import tensors
 from fedkeel.exchange.pieces import Pieces
@@ -169,3 +170,18 @@ def test_arrays_are_laid_out_as_safetensors_reads_and_writes_them(given):
     for name, array in given.items():
         np.testing.assert_array_equal(safetensors.numpy.load(ours)[name], array.T, strict=True)
         np.testing.assert_array_equal(tensors.read(safetensors.numpy.save(given))[name], array, strict=True)
+
+
+def test_running_sums_on_disk_give_the_history_and_average_of_the_iterates(tmp_path, monkeypatch):
+    monkeypatch.setattr(spill, "LEAST_BYTES", 0)
+    monkeypatch.setattr(spill, "PIECES_HELD", 1)
+    rows = np.random.default_rng(0).normal(size=(2, 3, 2 * spill.PIECE + 7)) / 300
+    problem = fk.glm({"a": (rows[0], [1.0, 2, 3]), "b": (rows[1], [3.0, 0, 1])}, family="gaussian")
+    method, remote = fk.FedAvg(step=0.5, local_steps=2), Network.of(problem, tmp_path).problem()
+    result = fk.run(remote, method, rounds=3, keep_iterates=True, **QUIET)
+    moves = np.diff(result.iterates, axis=0)
+    lengths = np.linalg.norm(moves, axis=1)
+    np.testing.assert_allclose(result.average, np.mean(result.iterates[1:], axis=0), atol=1e-15)
+    np.testing.assert_allclose(result.history["move"][1:], lengths)
+    cosines = (moves[1:] * moves[:-1]).sum(axis=1) / (lengths[1:] * lengths[:-1])
+    np.testing.assert_allclose(result.history["move_cosine"][2:], cosines)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedkeel.driver.spill import PIECE, pieces, spilled
 from fedkeel.engines.rounds import RoundBlock
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
 from fedkeel.vector import as_float
 
 Row = dict[str, Any]
-PIECE = 2**15
 
 
 class RunningSums(NamedTuple):
@@ -28,8 +28,11 @@ class RunningSums(NamedTuple):
 
     @classmethod
     def at(cls, start: np.ndarray) -> RunningSums:
-        zero = np.zeros_like(start)
-        return cls(start, zero, zero if start.dtype == object else zero.astype(float))
+        total_type = object if start.dtype == object else float
+        return cls(start, np.zeros(start.shape, start.dtype), np.zeros(start.shape, total_type))
+
+    def spilled(self) -> RunningSums:
+        return self._replace(move=spilled(self.move), total=spilled(self.total))
 
 
 class BlockRows:
@@ -37,12 +40,16 @@ class BlockRows:
 
     def __init__(self, sums: RunningSums, done: int, block: RoundBlock) -> None:
         self.models, self.done = block.models, done
-        self.moves = self.models - _shifted(sums.last, self.models)
         self._total = sums.total
-
-        before = _shifted(sums.move, self.moves)
-        lengths, earlier = np.sqrt(_dots(self.moves, self.moves)), np.sqrt(_dots(before, before))
-        cosines = _dots(self.moves, before) / (lengths * earlier)
+        self.moves: list[np.ndarray] | np.ndarray
+        if len(self.models) == 1 and len(sums.move) > PIECE and sums.move.dtype != object:
+            self.moves, dots = [sums.move], _moved_in_place(sums, self.models[0])
+        else:
+            moves = self.moves = self.models - _shifted(sums.last, self.models)
+            before = _shifted(sums.move, moves)
+            dots = [_dots(moves, moves), _dots(before, before), _dots(moves, before)]
+        lengths, earlier = np.sqrt(dots[0]), np.sqrt(dots[1])
+        cosines = dots[2] / (lengths * earlier)
         lines = zip(block.observed, block.ledgers, lengths.tolist(), cosines.tolist(), strict=True)
         self.rows: list[Row] = [
             {"round": number, **_plain(observed), "move": length, "move_cosine": cosine, **ledger._asdict()}
@@ -62,14 +69,19 @@ class BlockRows:
 
     def sums(self, line: int) -> RunningSums:
         """It uses up the earlier sums. A block of one round may be of a large model, so it adds in place."""
-        in_place = len(self.models) == 1
-        total = np.add(self._total, self.models[0], out=self._total) if in_place else self.totals[line]
-        return RunningSums(self.models[line], self.moves[line], total)
+        if len(self.models) > 1:
+            return RunningSums(self.models[line], self.moves[line], self.totals[line])
+        for piece in pieces(self._total):
+            self._total[piece] += self.models[0, piece]
+        return RunningSums(self.models[0], self.moves[0], self._total)
 
 
 def mean(total: np.ndarray, count: int, like: np.ndarray) -> np.ndarray:
     """The average of `count` models, in the type of the last, `like`. Of none, it is that one."""
-    return np.divide(total, count, out=np.empty_like(like), casting="unsafe") if count else like.copy()
+    average = like.copy()
+    for piece in pieces(total) if count else ():
+        average[piece] = total[piece] / count
+    return average
 
 
 def first_row() -> Row:
@@ -98,15 +110,26 @@ def _shifted(first: np.ndarray, lines: np.ndarray) -> np.ndarray:
     return first[None] if len(lines) == 1 else np.concatenate([first[None], lines[:-1]])
 
 
+def _moved_in_place(sums: RunningSums, model: np.ndarray) -> list[np.ndarray]:
+    """Put the new move in place of the last, and give new·new, last·last and new·last as `_dots` would."""
+    dots = []
+    for piece in pieces(sums.move):
+        new, last = model[piece] - sums.last[piece], sums.move[piece]
+        dots.append([float(np.einsum("i,i", a, b)) for a, b in ((new, new), (last, last), (new, last))])
+        last[:] = new
+    return [np.array([sum(parts)]) for parts in zip(*dots, strict=True)]
+
+
 def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype == object:
         return np.array([as_float(value) for value in (a * b).sum(axis=1)])
     if a.shape[1] <= PIECE:
         return (a * b).sum(axis=1).astype(float)
     # With no array of products, and in pieces, since one long sum in float32 would lose digits.
-    pieces = [slice(start, start + PIECE) for start in range(0, a.shape[1], PIECE)]
     lines = zip(a, b, strict=True)
-    return np.array([sum(float(np.einsum("i,i", u[piece], v[piece])) for piece in pieces) for u, v in lines])
+    return np.array(
+        [sum(float(np.einsum("i,i", u[piece], v[piece])) for piece in pieces(u)) for u, v in lines]
+    )
 
 
 def _plain(observed: Row) -> Row:

@@ -62,6 +62,8 @@ class Loop:
             self._begin(stepper)
         else:
             self._resume(stepper, saved)
+        if not engine.problem.simulated:  # beside a network's time, a disk's is nothing
+            self.sums = self.sums.spilled()
         self.resumed_from = self.done
 
     @property
