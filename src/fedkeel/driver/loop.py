@@ -39,6 +39,8 @@ def _turnout(engine: Engine) -> float:
 
 
 class Loop:
+    sums: RunningSums
+
     def __init__(
         self,
         engine: Engine,
