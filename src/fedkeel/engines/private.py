@@ -56,7 +56,7 @@ def _added(parts: Iterable[Clipped], query: Query) -> np.ndarray:
     first = next(flats, np.zeros(len(query.model) + 2))
     total = functools.reduce(functools.partial(np.add, dtype=float), flats, first)
     total[:-2] *= query.length
-    total[-2:] *= query.count
+    total[-2:] *= query.per_unit
     return total
 
 

@@ -79,17 +79,18 @@ class Query(NamedTuple):
     charge: Charge
     local_step: Scalar = None
     """Where it follows a schedule."""
-    count: float = COUNT
+    per_unit: float = COUNT
+    """What a unit adds to a count."""
 
     @property
     def length(self) -> float:
         """What the counts leave of a unit's length of 1 for its gradient."""
-        return math.sqrt(1 - 2 * self.count**2)
+        return math.sqrt(1 - 2 * self.per_unit**2)
 
 
 class Noisy(NamedTuple):
     sums: Annotated[np.ndarray, TOTAL]
-    """`length` · Σ g / max(‖g‖, clip), and then `count` times the number of units and of those clipped."""
+    """`length` · Σ g / max(‖g‖, clip), and then `per_unit` times the number of units and of those clipped."""
 
 
 @saved_as("private.State")
@@ -154,16 +155,16 @@ class PrivateRounds(Method):
             query = query._replace(local_step=method.scheduled_step(clients))
         if self.unit == "client":  # their number is public; aim for a tenth of it as the count's noise
             batch = divisor = self.mechanism.rate * clients.count
-            query = query._replace(count=min(max(10 * noise / batch, COUNT), MOST_COUNT))
+            query = query._replace(per_unit=min(max(10 * noise / batch, COUNT), MOST_COUNT))
         sums = from_grid(clients.exchange(self.client, query).sums)
         total = sums[:-2].astype(state.iterate.dtype, copy=False)
-        count, clipped = (sums[-2:] / query.count).tolist()
+        count, clipped = (sums[-2:] / query.per_unit).tolist()
         if self.unit == "row":
             batch = state.batch + (count - state.batch) / number
             divisor = max(batch, noise / COUNT / math.sqrt(number))  # noise must not bring it near zero
         state = self._stepped(state._replace(batch=batch), total, state.clip / query.length / divisor, number)
         if isinstance(method, FedAvg) or method.clip is None:
-            state = self._with_next_clip(state, clipped, noise / query.count, number)
+            state = self._with_next_clip(state, clipped, noise / query.per_unit, number)
         return state, {"clip": query.clip}
 
     def _stepped(self, state: State, total: np.ndarray, to_mean: float, number: int) -> State:
