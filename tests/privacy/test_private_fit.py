@@ -69,6 +69,18 @@ def test_intervals_cover_the_truth_and_with_much_privacy_the_fit_is_the_pooled_o
     np.testing.assert_allclose(nearly.bse, pooled.bse, rtol=0.1)
 
 
+def test_cutting_the_residuals_of_a_long_tailed_cost_does_not_bias_it_beyond_its_interval():
+    def covers(seed):
+        rng = np.random.default_rng(seed)
+        arm = rng.integers(2, size=20_000)
+        table = pd.DataFrame({"arm": arm, "cost": rng.lognormal(1 + arm / 2, 1.3)})
+        fit = fk.fit("cost ~ arm", table, privacy=ONE, bounds={"cost": (0, 2000), "arm": [0, 1]}, seed=seed)
+        truth = np.exp(1 + 1.3**2 / 2) * np.array([1, np.expm1(0.5)])
+        return abs(fit.params - truth) < 1.96 * fit.bse
+
+    assert np.mean([covers(seed) for seed in range(30)]) >= 0.87
+
+
 @pytest.mark.parametrize("name", ["ist", "tbi"])
 def test_on_public_tables_the_error_is_under_a_pooled_standard_error(data, name):
     errors, _, widths = zip(*private_fits.outcomes(*private_fits.load(data, name), 1, 5), strict=True)

@@ -143,4 +143,6 @@ def _about(design: Design, found: newton.Estimate, with_intervals: bool) -> list
             "far off and have no intervals. Use fewer terms, or merge rare levels.",
         ]
     spread = f", and a dispersion of {found.dispersion:.3g}" * (design.family.name == "poisson")
-    return [*sentences, f"The standard errors include the noise{spread}. The number of rows is noisy too."]
+    sentences.append(f"The standard errors include the noise{spread}. The number of rows is noisy too.")
+    alike = "They take one dispersion for all rows, and are too small for a group that varies far more."
+    return sentences + [alike] * (design.family.name != "binomial")

@@ -36,7 +36,7 @@ LONGEST_STRAY = 0.18
 """Of a typical row's predictor at the last steps from the estimate. Its weight changes by that share."""
 CUT_ROWS, LEAST_TAIL = 5, 3.0
 """The rows whose residual may be cut, and how far past the visible residuals the cut lies at least."""
-LEAST_COUNT_RESIDUAL = 7.0
+LEAST_COUNT_RESIDUAL, HEAVIEST_TAIL = 7.0, 4.0
 
 AskStep = Callable[[Step, float], tuple[np.ndarray, float]]
 
@@ -205,12 +205,27 @@ def _dispersion(squares: np.ndarray, residual: float, noise: float) -> float:
 def _residual_sizes(sizes: np.ndarray, residual: float, noise: float, rows: float) -> tuple[float, float]:
     """A bound at which cutting the residuals biases little, and their rough standard deviation.
 
-    The noise hides the tail. From where that begins, it is taken to fall off no slower than exponentially.
+    The noise hides the tail. From where that begins, it is taken to fall off exponentially, or as slowly as
+    the part that shows.
     """
     hidden = 3 * noise * np.sqrt(2 / RESIDUAL_SHARE * np.arange(1, len(sizes) + 1))
     seen = (np.cumsum(sizes) > hidden) & (hidden < 0.8 * rows)
     if not seen.any():
         return residual, residual / LEAST_TAIL
     edge, share = bin_edges(residual)[seen.argmax()], hidden[seen.argmax()] / rows
-    factor = max(np.log(CUT_ROWS / rows) / np.log(share), LEAST_TAIL)
+    shape = _tail_shape(np.cumsum(sizes)[seen.argmax() :] / rows)
+    factor = max(max(np.log(CUT_ROWS / rows) / np.log(share), 1) ** shape, LEAST_TAIL)
     return float(edge * factor), float(edge / stats.norm.isf(share / 2))
+
+
+def _tail_shape(shares: np.ndarray) -> float:
+    """The k for which a residual grows as (−log share)ᵏ, from the shares beyond edges that shrink by √2.
+
+    It is 1 for an exponential tail, and 2 or 3 for costs and lengths of stay.
+    """
+    # The nearest edge is noisy, but a farther one would count the short side of a skewed outcome too.
+    wider = np.flatnonzero((shares > 1.2 * shares[0]) & (shares < 0.5))
+    if not len(wider):
+        return 1.0
+    shape = wider[0] * np.log(2) / 2 / np.log(np.log(shares[0]) / np.log(shares[wider[0]]))
+    return float(np.clip(shape, 1, HEAVIEST_TAIL))
