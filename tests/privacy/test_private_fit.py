@@ -15,6 +15,7 @@ from scipy import optimize, stats
 import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.errors import Refused
+from fedkeel.exchange.request import Request
 from fedkeel.privacy.accounting import Mechanism, single_sum
 from fedkeel.privacy.budget import Charge, Plan
 from fedkeel.tables.describe.private import PrivateTally
@@ -257,3 +258,10 @@ def test_the_commands_state_the_guarantee_in_the_output_the_model_and_the_report
     assert main(["describe", *files, *flags]) == 0
     assert "ε = 2" in capsys.readouterr().out
     assert main(["fit", *files, "--formula", FORMULA, *flags, "--dry-run", "--budget", "1"]) == 2
+
+
+def test_the_analyst_cannot_have_each_sites_share_of_a_table_rounded(tmp_path, tables):
+    federation = network_of(tmp_path, tables).connect()
+    bounds, charge = Bounds.of({"age": range(40, 90)}), Charge(Plan("p", 1e-6, (Mechanism(5),)))
+    request = Request(PrivateTally(Study().json, bounds.json, ("age",), None, charge).client, ())
+    assert federation._answers(request, steps=[]).steps == []  # no array was put on a step

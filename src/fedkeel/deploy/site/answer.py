@@ -44,8 +44,9 @@ class Answering:
     entry: dict[str, str]
     model: Any = None
     """What gives the reply's vectors their structure."""
-    charged: bool = False
-    """Whether the reply is a private one."""
+    stepped: bool = False
+    """Whether the analyst may choose the steps of its arrays. Those round each site's part alone and sum
+    their sizes, which neither a table's guard nor shared noise covers."""
 
     def messages(self) -> Pooling[None]:
         """Each message for the analyst, of which the last holds the reply."""
@@ -56,8 +57,7 @@ class Answering:
             reply, masked, flaw = None, False, None
         if masked and isinstance(pool, SecurePool) and pool.secure:
             self.entry["added to the secure sum"] = f"noise, as {flaw.value}" if flaw else shown(reply)
-            # Steps would round each site's part alone and sum their sizes, which no shared noise covers.
-            yield from pool.release(reply, flaw, None if self.charged else call.steps)
+            yield from pool.release(reply, flaw, call.steps if self.stepped else None)
         else:
             reply = Withheld(flaw.value, _unknown(reply)) if flaw else reply
             self.entry["sent"] = shown(reply)
@@ -109,7 +109,7 @@ class Answering:
         self._require_exact_allowed()
         disclosure, guard = run.recipe.disclosure(), self.guard
         yield from guard.admit(disclosure)
-        self.model = self.runs.start(run.recipe, guard)
+        self.model, self.stepped = self.runs.start(run.recipe, guard), disclosure is None
         work = wire.decode(self.call.work, self.model)
         self.entry |= asked(work.task, work.client, work.message, run.recipe)
         partial, apart, models = self.runs.serve(self.request, run, work, guard)
@@ -127,7 +127,6 @@ class Answering:
         if not private.charge.sound or private.charge.mechanism.rate != private.rate:
             raise Refusal("the request's privacy charge is malformed")
         self.budget.spend(private.charge, self.call.dry)
-        self.charged = True
         self.entry["privacy budget left"] = str(self.budget.left)
 
     def _require_exact_allowed(self, names_only: bool = False) -> None:
