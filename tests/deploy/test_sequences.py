@@ -205,3 +205,9 @@ def test_the_heart_studies_pass_as_they_stand_or_with_a_few_rows_withheld(data):
     assert [bool(rows) for rows in withheld] == [False] * 5 + [True] * 2
     assert max(distances[:5]) < 1e-10
     assert max(withheld) < 0.05 * 920
+
+
+def test_a_product_is_seen_however_it_is_spelled(network):
+    for cut in (69, 70):
+        fk.fit(f"chol ~ minimum(age, {cut})", network.connect())
+    assert refusal(network, "I(exp(log(chol) + log(minimum(age, 71)))) ~ 1")

@@ -76,11 +76,10 @@ def _finite(rows: Rows, code: str) -> np.ndarray:
 
 
 def _joined_in(code: str) -> Iterator[str]:
-    """The operands of each step that brings different columns together. To merge rare levels is not one."""
-    for node in syntax.walk(syntax.tree(code)):
-        parts = [part for part in map(ast.unparse, syntax.parts(node)) if syntax.columns_in(part)]
-        if len({frozenset(syntax.columns_in(part)) for part in parts}) > 1:
-            yield from parts
+    """All the steps of an expression that joins columns, since exp(log(a) + log(b)) is a product too."""
+    if len(syntax.columns_in(code)) > 1:
+        _, *steps = map(ast.unparse, syntax.walk(syntax.tree(code)))
+        yield from filter(syntax.columns_in, dict.fromkeys(steps))
 
 
 def _margins(design: Design, rows: Rows) -> Iterator[Named]:
