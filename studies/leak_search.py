@@ -79,7 +79,7 @@ def patients(rng, count=150):
 
 
 class Released:
-    """The columns over which sums have left: of everything, and of single variables."""
+    """The columns of all fits together, and for each variable those against which it has been summed."""
 
     def __init__(self, table):
         self.table, self.common, self.of = table, [], defaultdict(list)
@@ -92,7 +92,7 @@ class Released:
 
     def leverage(self):
         found = [0.0]
-        for columns in filter(None, [self.common, *(self.common + own for own in self.of.values())]):
+        for columns in filter(None, [self.common, *self.of.values()]):
             matrix = np.hstack(columns)
             vectors, values, _ = np.linalg.svd(matrix / np.abs(matrix).max(axis=0).clip(1e-9), False)
             found.append((vectors[:, values > 1e-10 * values[0]] ** 2).sum(axis=1).max())
@@ -115,15 +115,24 @@ def fitted(rng, federation, rows, released, where):
     assert len(used) == fit.rows
     rows = rows.loc[used]
     values = [np.ones(len(rows)), rows[outcome], *(TERMS[term][1](rows) for term in terms)]
-    released.common += [released.column(rows, each) for each in values]
+    columns = [released.column(rows, each) for each in values]
+    released.common += columns
+    for variable in {outcome, *" ".join(TERMS[term][0] for term in terms).split()}:
+        released.of[variable] += columns
 
 
 def described(rng, federation, rows, released, where):
     by, variables = rng.choice(["sex", "ward", "died"]), rng.choice(["chol", "sbp", "psa"], 2, replace=False)
     numbers = fk.describe(federation, variables=list(variables), by=by, where=where).numbers
+    sizes = numbers.query("kind == 'rows'").set_index("group")["count"]
+    named = rows[rows[by].astype(str).isin(sizes.index)]
+    rows = rows if sizes["Overall"] == len(rows) else named  # the table may leave out a group of a few
+    if sizes.notna().all():
+        released.of[by].append(released.column(rows, np.ones(len(rows))))
     for cell in numbers.dropna(subset="mean").itertuples():
         group = rows[rows[by].astype(str) == str(cell.group)]
         group = (group if len(group) else rows).dropna(subset=cell.variable)
+        assert np.isnan(cell.count) or cell.count == len(group)
         released.of[cell.variable].append(released.column(group, np.ones(len(group))))
 
 
