@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/core.installed
 	$(BIN)/fedkeel demo
 
+# There is a worker for each core, so threads within one would only wait for each other.
 test: .venv/test.installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

@@ -1,9 +1,12 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=20)
+PHASES = [Phase.explicit, Phase.generate]  # to shrink a failing model can take minutes
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=20, phases=PHASES
+)
 settings.load_profile("quick")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

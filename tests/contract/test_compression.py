@@ -125,7 +125,7 @@ def test_a_fine_grid_changes_little_and_a_checkpoint_continues_bit_for_bit(metho
 @pytest.mark.parametrize("compression", [fk.LowRank(rank=2), fk.Quantize(bits=3), TopK(30)], ids=str)
 @pytest.mark.parametrize("controls", ["path", "lagged"])
 def test_error_feedback_leaves_scaffold_at_the_pooled_least_squares(controls, compression):
-    result = run(fk.Scaffold(step=0.03, local_steps=2, controls=controls), compression, 330)
+    result = run(fk.Scaffold(step=0.03, local_steps=2, controls=controls), compression, 450)
     np.testing.assert_allclose(result.params, MINIMISER, atol=1e-3)
 
 

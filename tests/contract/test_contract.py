@@ -118,7 +118,8 @@ def test_every_public_method_is_under_contract():
         for name in fk.__all__
         if isinstance(kind := getattr(fk, name), type) and issubclass(kind, fk.Method)
     }
-    assert public - {type(method) for method in METHODS} == {fk.Method, fk.LocalMethod}
+    private = fk.PrivateSGD  # which runs on its own engine only; tests/privacy holds its contract
+    assert public - {type(method) for method in METHODS} == {fk.Method, fk.LocalMethod, private}
 
 
 @every(METHODS)

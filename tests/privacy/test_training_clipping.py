@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fedkeel as fk
@@ -150,6 +150,7 @@ EXTREMES = [0.0, 1.0, 1e-30, 1e-22, 1e10, 1e18, -3e38, np.inf, -np.inf, np.nan]
 
 @pytest.mark.parametrize("name", ["dense", "convolutions", "tied text", "text", "branching", "jax"])
 @settings(max_examples=30)
+@example(values=[0.0], whole=41, place=0, clip=LEAST_CLIP, scale=1e3)
 @given(
     values=st.lists(st.sampled_from(EXTREMES) | st.floats(width=32), min_size=1, max_size=3),
     whole=st.sampled_from([0, 1, 2, 41, -100, 10**6]),

@@ -3,7 +3,7 @@
 docs/auto-networks.md states the method. A round is one exchange:
 
 1. Clients take SCAFFOLD steps with path controls, at a step that follows the curvature: those of Adam in a
-   model with layers, and otherwise clipped gradient steps. About once in 40 steps they first probe that
+   deep model, and otherwise clipped gradient steps. About once in 40 steps they first probe that
    curvature, and their loss.
 2. Until the run has gained clearly, they also compare the last round's model with the start.
 3. If the loss has risen by more than its noise, the round is undone and the steps are halved.
@@ -103,7 +103,7 @@ class StochasticAuto(Method):
         models = check and received(site, x, *check)
         if models:
             site.buffers = models[1][1]  # training goes on from the candidate's running statistics
-        adam, loss, scale = adam_step.has_layers(x), None, None
+        adam, loss, scale = adam_step.is_deep(x), None, None
         if probing:
             loss, scale = (adam_step if adam else curvature_step).measure(site, x, self.batch_size)
             own = own._replace(scale=scale)

@@ -80,13 +80,17 @@ class TorchRowGradients(RowGradients):
             found = self._together(tensors, layout) if layout else self._alone(tensors)
             yield self._total(found, clip)
         except Exception as error:
-            # The others take the same way again, so that their gradients do not depend on the row at fault.
-            again = None if isinstance(error, OtherPath) else layout
-            if data.count_rows(chunk) == 1 and again is layout:
+            if isinstance(error, OtherPath):
+                for row in chunks(chunk, 1):
+                    yield from self._chunk(row, None, clip)
+            elif data.count_rows(chunk) == 1:
                 self._left_out(error)
-                return
-            for row in chunks(chunk, 1):
-                yield from self._chunk(row, again, clip)
+            else:
+                # The others go together again, as they would without the rows at fault, and round alike.
+                rows = list(chunks(chunk, 1))
+                good = [row for row in rows if list(self._chunk(row, layout, clip))]
+                for again in _joined(good) if len(good) < len(rows) else rows:
+                    yield from self._chunk(again, layout, clip)
 
     def _left_out(self, error: Exception) -> None:
         """An error that reached the analyst would tell of one row."""
