@@ -102,7 +102,9 @@ class Memory(NamedTuple):
     versions: dict[str, str]
     """By hospital; none for one that has not taken part."""
     keep: list[str]
-    """Every version that may still be named, also by a checkpoint."""
+    """The versions that a checkpoint names."""
+    resting: Sequence[str] = ()
+    """Those of the hospitals that do not take part."""
 
 
 class Run(NamedTuple):

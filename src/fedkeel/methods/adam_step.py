@@ -19,9 +19,9 @@ USUAL_STEP = 1e-3  # Adam's own default, where neither curvature nor weights giv
 def is_deep(model: Vector) -> bool:
     """Whether its matrices' curvatures differ by more than one step size can serve.
 
-    On a shallow network gradient steps do about as well, and are steadier where clients differ much.
+    On a shallow dense network gradient steps do about as well, and are steadier where clients differ much.
     """
-    return len(_matrices(model)) > MOST_SHALLOW
+    return len(_matrices(model)) > MOST_SHALLOW or any(leaf.ndim > 2 for leaf in model.leaves)
 
 
 def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Scalar, Scale]:

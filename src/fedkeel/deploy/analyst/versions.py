@@ -21,7 +21,8 @@ class Versions:
 
     def for_request(self, indices: Mapping[str, int]) -> Memory:
         versions = {name: self.committed[index] for name, index in indices.items() if index in self.committed}
-        return Memory(self.run, versions, sorted({*self.committed.values(), *self.checkpointed()}))
+        resting = {self.committed[index] for index in self.committed.keys() - indices.values()}
+        return Memory(self.run, versions, self.checkpointed(), sorted(resting))
 
     def checkpointed(self) -> list[str]:
         return sorted({version for save in (self.saving, *self.saves) for version in save.values()})

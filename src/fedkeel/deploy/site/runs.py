@@ -90,7 +90,9 @@ class Runs:
         if (memory := run.memory) is not None and not work.task.recalls:
             version = version_name(request.session, request.number)
             self.memory_store.write(memory.run, version, wire.encode(on_host(proposed), self._any.start))
-            self.memory_store.keep_only(memory.run, memory.keep, request.session, request.number)
+            own = [memory.versions[name] for name in asked if name in memory.versions]
+            keep = [*memory.keep, *own, *(() if self.data.sources.keys() <= asked.keys() else memory.resting)]
+            self.memory_store.keep_only(memory.run, keep, request.session, request.number)
         versions = {} if memory is None else memory.versions
         treatments = {(name in run.indices, versions.get(name)) for name in guard.together}
         told_apart = not_summed(partial.total) or any(site.told_apart for site in sites.values())
