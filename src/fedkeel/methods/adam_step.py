@@ -12,16 +12,16 @@ from fedkeel.vector import Array, Scalar, Vector, maximum, minimum, quotient, wh
 CHANGE = 0.5  # of the gradient, in one step
 REACH = 0.7  # the longest step, as a share of a weight matrix's typical singular value
 NOISY_GROWTH = 5  # weights that have grown by more began too small to be a scale
-MOST_SHALLOW = 3  # weight matrices
+MOST_SHALLOW = 2  # weight matrices
 USUAL_STEP = 1e-3  # Adam's own default, where neither curvature nor weights give a scale
 
 
 def is_deep(model: Vector) -> bool:
     """Whether its matrices' curvatures differ by more than one step size can serve.
 
-    On a shallow dense network gradient steps do about as well, and are steadier where clients differ much.
+    With one hidden layer gradient steps do about as well, and are steadier where clients differ much.
     """
-    return len(_matrices(model)) > MOST_SHALLOW or any(leaf.ndim > 2 for leaf in model.leaves)
+    return len(_matrices(model)) > MOST_SHALLOW
 
 
 def measure(site: Site, x: Vector, batch_size: int | None) -> tuple[Scalar, Scale]:
