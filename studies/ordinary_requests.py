@@ -1,4 +1,4 @@
-"""Do the guards let ordinary studies through? Every hospital is a site of its own, in the real protocol.
+"""Do the guards let ordinary studies through? Each site runs the real protocol, in this process.
 
 python -m studies.ordinary_requests DATA [TABLE ...]
 """
@@ -32,7 +32,7 @@ TABLES = {
         ("age + sex + C(cp) + thalach + exang + oldpeak", None),
         ("age + sex + C(cp) + thalach", None),
     ]),
-    "ist": ("ist.csv.gz", "HOSPNUM", "ID14", [
+    "ist": ("ist.csv.gz", "COUNTRY", "ID14", [
         ("RXASP", None),
         (STROKE, None),
         (STROKE, FOLLOWED),
@@ -65,6 +65,7 @@ TABLES = {
         ("hmo + white + C(type)", None),
         ("hmo + white + C(type) + age80", None),
     ]),
+    "ist-466": ("ist.csv.gz", "HOSPNUM", "ID14", [("RXASP", None), (STROKE, None)]),
 }  # fmt: skip
 
 
