@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
-from scipy import special, stats
+import scipy
+from scipy import special
 
 from fedkeel.engines.federation import SourceTask
 from fedkeel.exchange.reduce import EACH, TOTAL
@@ -76,7 +77,9 @@ class Scoring(SourceTask):
                 columns[own] = np.hstack([values, values.argmax(axis=1)[:, None] == classes])
             else:
                 columns[own, 0] = values * ("predicted" in metrics)
-                columns[own, 1] = stats.rankdata(values) - (len(own) + 1) / 2 if "rmse" not in metrics else 0
+                columns[own, 1] = (
+                    scipy.stats.rankdata(values) - (len(own) + 1) / 2 if "rmse" not in metrics else 0
+                )
                 columns[own, 2] = np.searchsorted(EDGES, values) * ("auc" in metrics)
             columns[own] *= weight[:, None]
         return np.clip(np.nan_to_num(columns), -OVERFLOW, OVERFLOW)

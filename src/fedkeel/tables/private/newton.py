@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special
 
 from fedkeel.tables.families.base import Family
 from fedkeel.tables.private.sums import (
@@ -161,7 +161,7 @@ def estimate(ask: AskStep, family: Family, public: ModelRows, size: Size, interc
     way = np.linalg.solve(axes, move)
     variances += (way * (1 - used * rows / values)) ** 2 + (radius * rows / 2 / values) ** 2 * np.mean(way**2)
     last = np.linalg.solve(axes, params - before)
-    settled = (last**2 / variances).sum() < stats.chi2.isf(1e-3, columns)
+    settled = (last**2 / variances).sum() < special.chdtri(columns, 1e-3)
     if not family.least_squares:  # the errors take the Hessian to be the same wherever the steps were taken
         strays = np.linalg.solve(axes, (params - np.array(starts)).T) ** 2
         known &= np.average(values @ strays, 0, precisions) / (rows * variance) < LONGEST_STRAY**2
@@ -215,7 +215,7 @@ def _residual_sizes(sizes: np.ndarray, residual: float, noise: float, rows: floa
     edge, share = bin_edges(residual)[seen.argmax()], hidden[seen.argmax()] / rows
     shape = _tail_shape(np.cumsum(sizes)[seen.argmax() :] / rows)
     factor = max(max(np.log(CUT_ROWS / rows) / np.log(share), 1) ** shape, LEAST_TAIL)
-    return float(edge * factor), float(edge / stats.norm.isf(share / 2))
+    return float(edge * factor), float(-edge / special.ndtri(share / 2))
 
 
 def _tail_shape(shares: np.ndarray) -> float:
