@@ -211,3 +211,10 @@ def test_a_product_is_seen_however_it_is_spelled(network):
     for cut in (69, 70):
         fk.fit(f"chol ~ minimum(age, {cut})", network.connect())
     assert refusal(network, "I(exp(log(chol) + log(minimum(age, 71)))) ~ 1")
+
+
+def test_a_tables_groups_are_remembered_within_each_level(tmp_path, tables):
+    network = network_of(tmp_path, {name: rows.assign(old=rows.age >= 70) for name, rows in tables.items()})
+    assert fk.describe(network.connect(), by="died", variables=["old"]).numbers["count"].notna().all()
+    assert 'earlier request "describe"' in refusal(network, "died ~ 1", where="age <= 70")
+    assert fk.fit("died ~ age + sex", network.connect()).rows == 900

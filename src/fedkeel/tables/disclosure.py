@@ -11,6 +11,9 @@ from fedkeel.tables.design import Design
 from fedkeel.tables.site.source import Source, TableStore
 from fedkeel.tables.study import Study
 
+WITHIN = " within "
+"""Joins two names, for one column's sums over the other's levels. Each pair is judged by itself."""
+
 
 class Summaries(Protocol):
     """Figures of single columns within groups of rows, as in a baseline table or a survival curve."""

@@ -16,7 +16,7 @@ from fedkeel.tables.counts import Counts, joined, parted
 from fedkeel.tables.describe.groups import Grouped, grouped, line_codes
 from fedkeel.tables.describe.plan import Plan, Variable
 from fedkeel.tables.describe.suppression import HIDDEN, blurred, one_row_carries, suppress
-from fedkeel.tables.disclosure import Disclosure
+from fedkeel.tables.disclosure import WITHIN, Disclosure
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.site.evaluate import Rows
@@ -163,6 +163,13 @@ class AskTally(SourceTask):
         for index, variable, _ in lines_of(plan):
             if variable.levels is None and (released.sums[index, :, 0] > 0).any():
                 further.append((variable.name, _values(own, variable, released.sums[index, :, 0] > 0)))
+        for _, variable, lines in lines_of(plan) if plan.by else ():
+            # A level's counts by group are also sums of the grouping column over that level.
+            split = np.flatnonzero((released.counts[lines][:, :-1] > 0).any(axis=1))
+            if variable.levels is not None and len(split):
+                overall = np.full(len(split), released.counts.shape[1] - 1)
+                levels = own.sets(plan, line_codes(own.rows, variable), split, overall)
+                further.append((f"{plan.by}{WITHIN}{variable.name}", levels))
         for name, columns in further:
             sets[name] = np.hstack([sets[name], columns]) if name in sets else columns
         return sets
@@ -174,7 +181,7 @@ class AskTally(SourceTask):
         if by:  # the sizes of the groups would tell the patient's
             kept.counts[0, :-1], kept.reasons[0, :-1] = 0, HIDDEN
         for index, variable, lines in lines_of(self.plan):
-            if everything or variable.name in columns:
+            if everything or {variable.name, f"{self.plan.by}{WITHIN}{variable.name}"} & set(columns):
                 kept.counts[lines], kept.weights[lines], kept.reasons[lines] = 0, 0, HIDDEN
                 kept.sums[index], kept.no_mean[index], kept.exposing[index] = 0, 1, 1
         return kept

@@ -9,6 +9,7 @@ import numpy as np
 from fedkeel.privacy.leverage import EXPOSED, Part, leverage
 from fedkeel.privacy.limits import Refusal
 from fedkeel.privacy.pool import Pool, Pooling
+from fedkeel.tables.disclosure import WITHIN
 from fedkeel.tables.guard.memory import COMMON, ReleaseMemory, Summed
 
 MOST_COLUMNS = 3000
@@ -36,6 +37,7 @@ def exposure(
 ) -> Pooling[Exposure]:
     """Earlier summaries of the columns that the request sums count too. `variables` names those."""
     earlier = yield from _earlier(pool, memory, {COMMON, *variables})
+    variables = {**{part.variable: part.variable for part in earlier}, **variables}
     everything = yield from _without_repeats(pool, memory, [*earlier, *offered])
     earlier, new = everything[: len(earlier)], [part for part in everything[len(earlier) :] if part.terms]
     if not new:
@@ -80,7 +82,7 @@ def _earlier(pool: Pool, memory: ReleaseMemory, variables: Collection[str]) -> P
         (part.request, part.variable, part.label, len(part.terms)): part
         for release in memory.releases
         for part in release.summed
-        if part.variable in variables
+        if part.variable in variables or part.variable.partition(WITHIN)[0] in variables
     }
     known = yield from pool.total(Counter(own.keys()))
     return [

@@ -14,7 +14,7 @@ from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.privacy.shares import Flaw
 from fedkeel.randomness import fold
 from fedkeel.tables.design import Design
-from fedkeel.tables.disclosure import Disclosure
+from fedkeel.tables.disclosure import WITHIN, Disclosure
 from fedkeel.tables.files.cells import name_key
 from fedkeel.tables.formula import syntax
 from fedkeel.tables.formula.moments import Moments
@@ -289,11 +289,11 @@ class TableGuard(Guard):
         for name, members in sets.items():
             held, terms = members.any(axis=1), [name] * members.shape[1]
             offered.append(
-                Summed(request, aliases[name_key(name)], label, terms, patients[held], members[held], {})
+                Summed(request, aliases[_key(name)], label, terms, patients[held], members[held], {})
             )
         found = yield from exposure(self.pool, self.memory, offered, aliases)
         at_fault = set(found.variables)
-        return [name for name in sets if {aliases[name_key(name)], COMMON} & at_fault], found.new
+        return [name for name in sets if {aliases[_key(name)], COMMON} & at_fault], found.new
 
 
 def _variables(table: PreparedSheet, design: Design | None) -> list[str]:
@@ -316,10 +316,14 @@ def _variables(table: PreparedSheet, design: Design | None) -> list[str]:
 def _aliases(study: Study, names: Iterable[str]) -> dict[str, str]:
     """Each name that these columns go by, with the one under which they are remembered."""
     aliases: dict[str, str] = {}
-    for name in map(name_key, names):
+    for name in map(_key, names):
         olds = sorted(name_key(old) for old, new in study.rename if name_key(new) == name)
         aliases |= dict.fromkeys([name, *olds], olds[0] if olds else name)
     return aliases
+
+
+def _key(name: str) -> str:
+    return WITHIN.join(map(name_key, name.split(WITHIN)))
 
 
 def _selection(table: PreparedSheet) -> str:
