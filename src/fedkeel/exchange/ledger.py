@@ -26,6 +26,9 @@ class Ledger(NamedTuple):
     def plus(self, other: "Ledger") -> "Ledger":
         return Ledger(*map(operator.add, self, other))
 
+    def since(self, earlier: "Ledger") -> "Ledger":
+        return Ledger(*map(operator.sub, self, earlier))
+
 
 def payload_bytes(message: Any) -> int:
     """The size of the values in a message, without framing. A scalar or a fraction counts as 8 bytes."""

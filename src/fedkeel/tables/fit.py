@@ -9,7 +9,6 @@ from typing import Any
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
-from fedkeel.exchange.ledger import Ledger
 from fedkeel.methods.auto import Auto
 from fedkeel.methods.base import Method
 from fedkeel.methods.lbfgs import LBFGS
@@ -160,6 +159,6 @@ def fit_study(
     else:
         found = fit_plan(federation, plan, analysis, running, method)
         found.description.extend(["No column has enough missing values to impute."] * bool(plan.gaps))
-    ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
+    ledger = federation.ledger.since(before)
     message = f"{found.message}; {ledger.exchanges} exchanges in all." if found.reached else found.message
     return dataclasses.replace(found, ledger=ledger, message=message)

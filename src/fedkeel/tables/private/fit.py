@@ -9,7 +9,6 @@ import pandas as pd
 
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
-from fedkeel.exchange.ledger import Ledger
 from fedkeel.tables.agree.agreement import agree
 from fedkeel.tables.counts import ALL_SITES
 from fedkeel.tables.design import Design
@@ -107,7 +106,7 @@ def private_fit(federation: Federation, study: Study, spending: Spending, given:
     covariance = None if too_small or found.covariance is None else change @ found.covariance @ change.T
     taking_part = np.array(federation.names)[~sites_among(federation.names, study.exclude_sites)]
     flow = Flow(ALL_SITES, rows, 0, 0, rows, {})
-    ledger = Ledger(*(now - then for now, then in zip(federation.ledger, before, strict=True)))
+    ledger = federation.ledger.since(before)
     reached = found.settled or covariance is None
     return Fit(
         design=dataclasses.replace(design, sites=(flow,), pooled_sites=tuple(taking_part.tolist())),
