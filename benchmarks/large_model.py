@@ -1,8 +1,9 @@
 """Peak memory of FedAvg across real sites on loopback, in copies of the model. For Linux.
 
-    python benchmarks/large_model.py MEGABYTES SITES
+    python benchmarks/large_model.py MEGABYTES SITES [--no-secure-sums] [--watched]
 
-The program's own memory is what the same run takes with a model of next to no size.
+With --watched the loss is evaluated and a checkpoint saved in each round. The program's own memory is what
+the same run takes with a model of next to no size.
 """
 
 import json
@@ -28,7 +29,8 @@ def build(files):
     rows = torch.from_numpy(np.load(files[0]))
     width = rows.shape[1]
     module = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
-    return fk.from_torch(module, nn.functional.mse_loss, {files[0].stem: (rows, rows)})
+    # A large module is never compiled. If the tiny one were, the compiler would count as the program's own.
+    return fk.from_torch(module, nn.functional.mse_loss, {files[0].stem: (rows, rows)}, compile=False)
 
 
 def peak(process):
@@ -36,24 +38,29 @@ def peak(process):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
-def peaks(width, sites):
+def peaks(width, sites, *flags):
     import fedkeel as fk
 
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"site{number}.npy") for number in range(sites)]
+        files = [Path(folder, f"site{number}.npy") for number in range(int(sites))]
         for seed, file in enumerate(files):
-            np.save(file, np.random.default_rng(seed).normal(size=(12, width)).astype(np.float32))
+            np.save(file, np.random.default_rng(seed).normal(size=(12, int(width))).astype(np.float32))
         os.chdir(Path(__file__).parent)
-        with fk.rehearse(files, train="large_model:build", timeout=3600) as federation:
-            fk.run(federation.problem(), fk.FedAvg(step=0.1, local_steps=2), rounds=2, eval_every=0)
+        secure = False if "--no-secure-sums" in flags else None
+        watched = {"checkpoint": Path(folder, "saves"), "checkpoint_every": 1}
+        looks = watched if "--watched" in flags else {"eval_every": 0}
+        with fk.rehearse(files, train="large_model:build", secure_sums=secure, timeout=3600) as federation:
+            method = fk.FedAvg(step=0.1, local_epochs=1, batch_size=8)
+            assert fk.run(federation.problem(), method, rounds=2, **looks).rounds == 2
             children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
             coordinator, *others = map(peak, children)
             return {"analyst": peak("self"), "site": max(others), "coordinator": coordinator}
 
 
-def main(megabytes, sites):
+def main(megabytes, *arguments):
     def measured(width):
-        return json.loads(subprocess.check_output([sys.executable, __file__, "--width", str(width), sites]))
+        command = [sys.executable, __file__, "--width", str(width), *arguments]
+        return json.loads(subprocess.check_output(command))
 
     own, large = measured(8), measured(round((float(megabytes) * 1e6 / 4 / LAYERS) ** 0.5))
     for who, most in large.items():
@@ -63,6 +70,6 @@ def main(megabytes, sites):
 
 if __name__ == "__main__":
     if sys.argv[1] == "--width":
-        print(json.dumps(peaks(*map(int, sys.argv[2:]))))
+        print(json.dumps(peaks(*sys.argv[2:])))
     else:
         main(*sys.argv[1:])

@@ -21,9 +21,8 @@ import fedkeel as fk
 from fedkeel.cli import main
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site import claim, log
-from fedkeel.driver import spill
 from fedkeel.errors import Absent
-from fedkeel.exchange import tensors
+from fedkeel.exchange import shelf, spill, tensors
 from fedkeel.exchange.pieces import Pieces
 
 QUIET = {"eval_every": 0, "stop_early": False}
@@ -115,14 +114,15 @@ def test_the_package_uses_nothing_that_only_posix_has():
     assert found == []
 
 
-def test_the_analysts_memory_does_not_grow_with_the_sites(tmp_path):
+@pytest.mark.parametrize("secure", [True, False])
+def test_the_analysts_memory_does_not_grow_with_the_sites(tmp_path, secure):
     size = 250_000  # a 2 MB model
 
     def peak(names):
         (folder := tmp_path / names).mkdir()
         rows = np.random.default_rng(0).normal(size=(1, size)) / 1e3
         problem = fk.glm(dict.fromkeys(names, (rows, [1.0])), family="gaussian")
-        network, files = Network.of(problem, folder, secure=True), []
+        network, files = Network.of(problem, folder, secure=secure), []
 
         def keep(site, request, reply):
             files.append((site, folder / f"{site}.reply"))
@@ -178,10 +178,62 @@ def test_running_sums_on_disk_give_the_history_and_average_of_the_iterates(tmp_p
     rows = np.random.default_rng(0).normal(size=(2, 3, 2 * spill.PIECE + 7)) / 300
     problem = fk.glm({"a": (rows[0], [1.0, 2, 3]), "b": (rows[1], [3.0, 0, 1])}, family="gaussian")
     method, remote = fk.FedAvg(step=0.5, local_steps=2), Network.of(problem, tmp_path).problem()
-    result = fk.run(remote, method, rounds=3, keep_iterates=True, **QUIET)
+    keywords = {"keep_iterates": True, "checkpoint": tmp_path / "saves"}
+    fk.run(remote, method, rounds=2, **keywords)
+    result = fk.run(remote, method, rounds=3, **keywords)
+    assert result.resumed_from == 2
+    losses = ((rows @ result.average - [[1, 2, 3], [3, 0, 1]]) ** 2).mean() / 2
+    assert result.history["average_loss"].iloc[-1] == pytest.approx(losses)
     moves = np.diff(result.iterates, axis=0)
     lengths = np.linalg.norm(moves, axis=1)
     np.testing.assert_allclose(result.average, np.mean(result.iterates[1:], axis=0), atol=1e-15)
     np.testing.assert_allclose(result.history["move"][1:], lengths)
     cosines = (moves[1:] * moves[:-1]).sum(axis=1) / (lengths[1:] * lengths[:-1])
     np.testing.assert_allclose(result.history["move_cosine"][2:], cosines)
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_replies_that_wait_on_disk_give_the_same_bits_in_any_order_of_arrival(tmp_path, monkeypatch, full):
+    rows = np.random.default_rng(0).normal(size=(4, 3, 20_000)) / 300
+    problem = fk.glm(
+        {name: (X, [1.0, 2, 3]) for name, X in zip("abcd", rows, strict=True)}, family="gaussian"
+    )
+    network, method = Network.of(problem, tmp_path), fk.FedAvg(step=0.5, local_steps=2)
+    held = fk.run(network.problem(), method, rounds=2, **QUIET).params
+    monkeypatch.setattr(shelf, "LEAST_BYTES", 0)
+    if full:
+        monkeypatch.setattr(shelf._File, "append", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    network.order = lambda replies: replies[::-1]
+    np.testing.assert_array_equal(fk.run(network.problem(), method, rounds=2, **QUIET).params, held)
+    np.testing.assert_allclose(held, fk.run(problem, method, rounds=2, **QUIET).params, atol=1e-15)
+
+
+def test_the_coordinators_parts_lie_on_disk_until_their_message_is_freed(monkeypatch):
+    from flwr.app import ConfigRecord
+    from flwr.supercore.inflatable.inflatable_object import get_object_tree
+
+    from fedkeel.deploy.flower.store import ShelvingStore
+
+    monkeypatch.setattr(shelf, "FILE_BYTES", 2**21)
+    store, parts = ShelvingStore(), [ConfigRecord({"bytes": os.urandom(2**20)}) for _ in range(3)]
+    for part in parts:
+        store.preregister(1, get_object_tree(part))
+        assert store.get(part.object_id) == b""
+        store.put(part.object_id, part.deflate())
+    assert [store.get(part.object_id) for part in parts] == [part.deflate() for part in parts]
+    streams = {entry.content._file.stream for entry in store.store.values()}
+    store.delete_objects_in_run(1)
+    assert [stream.closed for stream in streams] == [True, True]
+
+
+def test_a_module_that_is_handed_over_after_its_steps_trains_as_one_that_is_copied(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from fedkeel.problems.pytorch import network
+
+    module, rows = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)), torch.randn(2, 10, 3)
+    problem = fk.from_torch(module, torch.nn.MSELoss(), [(x, x) for x in rows], compile=False)
+    method = fk.Scaffold(step=0.1, local_epochs=2, batch_size=4)
+    copied = fk.run(problem, method, rounds=3)
+    monkeypatch.setattr(network, "LEAST_BYTES", 0)
+    handed = fk.run(problem, method, rounds=3)
+    np.testing.assert_equal((handed.params, handed.buffers), (copied.params, copied.buffers))

@@ -53,10 +53,10 @@ class Envelope:
         return bytes(self.pieces())
 
     @classmethod
-    def unpack(cls, payload: bytes | bytearray) -> "Envelope":
-        """The body of a `bytearray` is a view of it."""
-        end = payload.find(b"\n") % (len(payload) + 1)
-        line = payload[:end]
+    def unpack(cls, payload: Buffer) -> "Envelope":
+        """The body of a buffer other than `bytes` is a view of it."""
+        end = found.start() if (found := re.search(b"\n", payload)) else len(payload)
+        line = bytes(payload[:end])
         body = (payload if isinstance(payload, bytes) else memoryview(payload))[end + 1 :]
         try:
             header = json.loads(line)

@@ -15,6 +15,8 @@ import numpy as np
 from fedkeel import storage
 from fedkeel.errors import InputError
 from fedkeel.exchange import wire
+from fedkeel.exchange.pieces import Pieces
+from fedkeel.exchange.spill import chunks
 from fedkeel.vector import Vector
 
 FORMAT = 2
@@ -44,9 +46,11 @@ class Checkpoints:
         from such a save's content whether it is of this problem.
         """
         for path in self._files():
-            header, _, body = path.read_bytes().partition(b"\n")
+            with path.open("rb") as file:
+                header = file.readline().removesuffix(b"\n")
+                body = np.fromfile(file, np.uint8).data  # writable, so that large arrays are views of it
             *magic, version, digest = header.rsplit(b" ", 2) if header.count(b" ") >= 2 else (b"", b"", b"")
-            if magic != [MAGIC] or not version.isdigit() or digest != _digest(body):
+            if magic != [MAGIC] or not version.isdigit() or digest != _digest(Pieces(body)):
                 warnings.warn(
                     f"{path} is damaged; going back to the save before it, or to the start", stacklevel=2
                 )
@@ -63,7 +67,7 @@ class Checkpoints:
                 name for name in self.identity | identity if identity.get(name) != self.identity.get(name)
             ]
             if not other or (int(version), other) == (1, ["problem"]):
-                saved = wire.decode(content.tobytes(), self.model)
+                saved = wire.decode(content.data, self.model)
                 if not other or begins_alike(saved):
                     return saved
             raise InputError(
@@ -81,11 +85,11 @@ class Checkpoints:
     def save(self, content: dict[str, Any]) -> bool:
         """Write a save, and say if it reached the disk. If not, earlier saves stay and the run goes on."""
         began = time.monotonic()
-        body = wire.encode((self.identity, np.frombuffer(wire.encode(content, self.model), np.uint8)))
+        body = wire.in_pieces((self.identity, wire.in_pieces(content, self.model)))
         try:
             with storage.replacing(self.folder / f"round-{content['round']:010d}.fedkeel") as file:
                 file.write(b"%s %d %s\n" % (MAGIC, FORMAT, _digest(body)))
-                file.write(body)
+                file.writelines(chunks(body))
                 while self._damaged:  # so that they do not count among the saves kept
                     self._damaged.pop().unlink(missing_ok=True)
         except OSError as error:
@@ -107,5 +111,8 @@ def made_folder(folder: str | os.PathLike[str]) -> Path:
     return Path(folder)
 
 
-def _digest(body: bytes) -> bytes:
-    return hashlib.sha256(body).hexdigest().encode()
+def _digest(body: Pieces) -> bytes:
+    sha = hashlib.sha256()
+    for chunk in chunks(body):
+        sha.update(chunk)
+    return sha.hexdigest().encode()

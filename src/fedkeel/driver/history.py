@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkeel.driver.spill import PIECE, pieces, spilled
 from fedkeel.engines.rounds import RoundBlock
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
+from fedkeel.exchange.spill import PIECE, pieces, spilled
 from fedkeel.vector import as_float
 
 Row = dict[str, Any]
@@ -64,6 +64,11 @@ class BlockRows:
         return totals
 
     def averages(self, lines: list[int]) -> np.ndarray:
+        if len(self.models) == 1:  # it may be large, and the sum is twice as wide
+            average = np.empty_like(self.models)
+            for piece in pieces(self._total):
+                average[0, piece] = (self._total[piece] + self.models[0, piece]) / (self.done + 1)
+            return average
         counts = (self.done + 1 + np.array(lines)).astype(self.totals.dtype)
         return (self.totals[lines] / counts[:, None]).astype(self.models.dtype)
 

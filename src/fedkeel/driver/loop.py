@@ -24,6 +24,7 @@ from fedkeel.engines.evaluation import Evaluation
 from fedkeel.engines.rounds import RoundBlock, Rounds
 from fedkeel.errors import InputError, NonFiniteReply
 from fedkeel.exchange.ledger import Ledger
+from fedkeel.exchange.spill import make_room
 from fedkeel.methods.base import OwnModel
 from fedkeel.methods.wrapper import innermost_state
 from fedkeel.vector import Vector, as_float, on_host
@@ -148,11 +149,14 @@ class Loop:
     def _record(self, block: RoundBlock) -> None:
         """Add a block's rounds to the history, up to the one that ends the run."""
         settings, before = self.settings, self.done
+        if not self.engine.problem.simulated:
+            make_room(block.models.nbytes)
         if block.observed:
             entries = BlockRows(self.sums, before, block)
             due = [i for i, row in enumerate(entries.rows) if settings.evaluates(row["round"])]
             if due:
-                self._evaluate([entries.rows[i] for i in due], entries.models[due], entries.averages(due))
+                models = entries.models if len(due) == len(entries.rows) else entries.models[due]
+                self._evaluate([entries.rows[i] for i in due], models, entries.averages(due))
             if settings.tol is not None and (rest := sorted(set(range(len(entries.rows))) - set(due))):
                 self._evaluate([entries.rows[i] for i in rest], entries.models[rest], None)
             for row, model in zip(entries.rows, entries.models, strict=True):

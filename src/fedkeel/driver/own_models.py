@@ -37,10 +37,10 @@ def own_models(engine: Engine, common: OwnModel) -> list[OwnModel]:
 
 def finished(result: Result, engine: Engine, settings: Settings) -> Result:
     """The result once the clients have fine-tuned their models, and real sites have saved theirs."""
-    tuning, model = settings.tuning, engine.problem.model(result.params)
+    tuning = settings.tuning
     if tuning is None and (engine.problem.simulated or not engine.method.personal):
         return result
-    own = None
+    model, own = engine.problem.model(result.params), None
     if not engine.problem.simulated:
         scores = scores_at_sites(engine, model, tuning, keeps=True)
     else:

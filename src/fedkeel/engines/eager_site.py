@@ -116,12 +116,14 @@ class EagerSite(Site):
         def is_full(step: LocalStep) -> bool:
             return step.rows is not None and len(step.rows) == batches.size
 
-        lines, traced = self.batch_rows(batches), is_traced((optimizer, state))
+        lines = self.batch_rows(batches)
+        every = list(map(self.weighed, lines, self.step_keys(len(lines))))
         # Only full batches are compiled, since each other length would be compiled anew.
-        for full, run in itertools.groupby(map(self.weighed, lines, self.step_keys(len(lines))), is_full):
+        compiles = any(map(is_full, every)) and not is_traced((optimizer, state))
+        in_loop = self.problem.in_loop(batches.size) if compiles and batches.size else None
+        for full, run in itertools.groupby(every, lambda step: in_loop is not None and is_full(step)):
             steps: list[LocalStep] = list(run)
-            in_loop = self.problem.in_loop(batches.size) if full and batches.size and not traced else None
-            if in_loop is None:
+            if in_loop is None or not full:
                 state = self._steps(optimizer, state, steps)
                 continue
             alone = len(self.problem) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -69,14 +70,14 @@ class PartialSum(NamedTuple):
     flaw: str | None = None
     """Why a secure sum has no value, which is then NaN."""
 
-    def joined(self, other: PartialSum) -> PartialSum:
+    def joined(self, other: PartialSum, add: Callable[[Any, Any], Any] = operator.add) -> PartialSum:
         def concatenate(a: Any, b: Any) -> Any:
             return jax.tree.map(lambda u, v: namespace(u, v).concatenate([u, v]), a, b)
 
         failing = [index for index in (self.failing_site, other.failing_site) if index is not None]
         buffers = [part for part in (self.buffers, other.buffers) if part is not None]
         return PartialSum(
-            merge(self.total, other.total, each=concatenate),
+            merge(self.total, other.total, each=concatenate, add=add),
             self.share + other.share,
             self.cost.plus(other.cost),
             min(failing, default=None),

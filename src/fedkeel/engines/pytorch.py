@@ -54,7 +54,7 @@ class TorchSite(EagerSite):
                 del gradients  # before the next are made, as they are as large as the model
                 replica.round_values()
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
-        end = model.map(lambda value: value.clone(memory_format=torch.contiguous_format))
+        end = Vector(replica.taken(), model.structure)
         return jax.tree.map(data.as_array, state._replace(model=end))
 
     def _on_device(self, leaf: Array) -> Any:

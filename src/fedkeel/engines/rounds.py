@@ -9,7 +9,8 @@ import numpy as np
 from fedkeel.engines.engine import Engine, NobodyReplied
 from fedkeel.engines.evaluation import Evaluation, summary
 from fedkeel.errors import NonFiniteReply
-from fedkeel.exchange.ledger import Ledger
+from fedkeel.exchange.ledger import Ledger, payload_bytes
+from fedkeel.exchange.spill import make_room
 from fedkeel.vector import as_float, is_finite, on_host
 
 SERVER_NOT_FINITE = "the server's model is no longer finite"
@@ -44,11 +45,13 @@ class Rounds:
         if engine.dropout:
             observed = observed | {"replied": len(engine.cohort)}
         state = on_host(state)
+        if not engine.problem.simulated:
+            make_room(payload_bytes(state.model))
         model = state.model.flat()
-        if not is_finite(model):
-            return self._failed(SERVER_NOT_FINITE)
         if "model" in getattr(state, "_fields", ()):  # so that the state and the history hold one copy
             state = state._replace(model=state.model.like(model))
+        if not is_finite(model):
+            return self._failed(SERVER_NOT_FINITE)
         self.state = state
         return RoundBlock(model[None], [observed | engine.observed()], [engine.ledger])
 

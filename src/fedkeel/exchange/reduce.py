@@ -30,10 +30,9 @@ class Reduction(enum.Enum):
 
 MEAN, SUM, TOTAL, MAX, MIN, UNION, EACH = Reduction
 
-_MERGE: dict[Reduction, Callable[[Any, Any], Any]] = {
-    MEAN: operator.add,
-    SUM: operator.add,
-    TOTAL: operator.add,
+Join = Callable[[Any, Any], Any]
+
+_NOT_ADDED: dict[Reduction, Join] = {
     MAX: lambda a, b: namespace(a, b).maximum(a, b),
     MIN: lambda a, b: namespace(a, b).minimum(a, b),
     UNION: operator.or_,
@@ -77,9 +76,11 @@ def weigh(reply: Any, weight: Any) -> Any:
     return by_field(lambda how, v: _scaled(operator.mul, v, weight) if how in (MEAN, SUM) else v, reply)
 
 
-def merge(a: Any, b: Any, *, each: Callable[[Any, Any], Any] = operator.iadd) -> Any:
-    """Two parts as one. `each` joins the values that are kept per site."""
-    return by_field(lambda how, u, v: each(u, v) if how is EACH else jax.tree.map(_MERGE[how], u, v), a, b)
+def merge(a: Any, b: Any, *, each: Join = operator.iadd, add: Join = operator.add) -> Any:
+    """Two parts as one. `each` joins the values that are kept per site, and `add` the sums."""
+    return by_field(
+        lambda how, u, v: each(u, v) if how is EACH else jax.tree.map(_NOT_ADDED.get(how, add), u, v), a, b
+    )
 
 
 def finish(total: Any, share: Any) -> Any:

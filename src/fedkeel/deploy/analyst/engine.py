@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ from fedkeel.errors import Absent, InputError
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.request import Request
+from fedkeel.exchange.shelf import Shelved
 from fedkeel.exchange.task import task_and_name
 from fedkeel.methods.base import Method
 from fedkeel.methods.wrapper import Relay
@@ -32,7 +34,7 @@ from fedkeel.problems.arrays import digest
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem
 from fedkeel.values import given_fields
-from fedkeel.vector import Vector, is_finite
+from fedkeel.vector import Array, Vector, is_finite
 
 log = logging.getLogger("fedkeel")
 
@@ -169,12 +171,14 @@ class RemoteEngine(Engine):
             present = [index for held in asked.values() for index in held.values()]
             self.versions.propose(present, self.sites.session.id, answers.number)
 
-        parts = [
+        parts: Iterable[PartialSum] = (
             self._checked(part, asked.get(site, {}), answers.flaw) for site, part in answers.clear.items()
-        ]
+        )
         if answers.total is not None:  # its bytes are those of the masked words
-            parts.append(answers.total._replace(cost=answers.total.cost._replace(bytes_up=0)))
-        total = functools.reduce(PartialSum.joined, parts)
+            parts = itertools.chain(
+                parts, [answers.total._replace(cost=answers.total.cost._replace(bytes_up=0))]
+            )
+        total = _joined(parts)
         cost = answers.cost if answers.flaw else answers.cost.plus(Ledger(*map(int, total.cost)))
         if not request.remember:  # whatever crosses a network is on the ledger
             sent = payload_bytes((request.message, self.buffers)) * len(cohort)
@@ -240,8 +244,9 @@ class RemoteEngine(Engine):
                     require(stays or np.shape(leaf)[np.ndim(leaf) - like.ndim :] == like.shape)
         return reply_form(partial.total, each), tree_form(partial.buffers), tree_form(partial.share)
 
-    def _checked(self, partial: PartialSum, indices: dict[str, int], flaw: str) -> PartialSum:
+    def _checked(self, reply: PartialSum | Shelved, indices: dict[str, int], flaw: str) -> PartialSum:
         """A site's own reply, which is not taken on trust to be finite."""
+        partial = wire.decode(reply.read(), self.problem.start) if isinstance(reply, Shelved) else reply
         if flaw:
             return partial._replace(failing_site=None)
         if partial.failing_site is None and not is_finite((partial.total, partial.share, partial.buffers)):
@@ -272,3 +277,18 @@ class RemoteEngine(Engine):
     def restore(self, snapshot: Any) -> None:
         self.versions.restore(snapshot)
         self.steps = snapshot.get("steps", {})
+
+
+def _joined(parts: Iterable[PartialSum]) -> PartialSum:
+    """In the memory of the first, and holding one other at a time, which `functools.reduce` does not."""
+    total = None
+    for part in parts:
+        total = part if total is None else total.joined(part, _add_to)
+        del part
+    assert total is not None
+    return total
+
+
+def _add_to(total: Array, part: Array) -> Array:
+    alike = isinstance(total, np.ndarray) and total.ndim and total.dtype == np.asarray(part).dtype
+    return np.add(total, part, out=total) if alike else total + part

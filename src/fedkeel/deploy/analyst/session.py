@@ -38,7 +38,7 @@ class Transport(Protocol):
 
     def send(self, payloads: Mapping[str, Pieces]) -> None: ...
 
-    def receive(self) -> Sequence[tuple[str, bytes | bytearray]]:
+    def receive(self) -> Sequence[tuple[str, Buffer]]:
         """What has arrived, and from whom. Waits about a second if nothing has."""
 
     def close(self) -> None: ...

@@ -15,6 +15,7 @@ from fedkeel.errors import Absent
 from fedkeel.exchange import wire
 from fedkeel.exchange.ledger import Ledger, payload_bytes
 from fedkeel.exchange.pieces import Buffer, Pieces
+from fedkeel.exchange.shelf import Shelf
 from fedkeel.privacy import words
 from fedkeel.privacy.budget import Balance
 from fedkeel.privacy.pool import Continuation, Masked
@@ -36,7 +37,7 @@ class Absence(NamedTuple):
 
 class Answers(NamedTuple):
     clear: dict[str, Any]
-    """The replies that were sent apart."""
+    """The replies that were sent apart. A run's large ones are `Shelved`, and still encoded."""
     total: Any
     """The secure sum of the others, if there is one."""
     missing: dict[str, str]
@@ -194,8 +195,10 @@ class _Trips:
         """Keep the replies that are complete, and return those that are parts of a sum.
 
         Shares are added as they arrive, which is exact in any order. Each then holds the sum of its form.
+        Floats are not, so a run's other replies wait on disk to be added in the sites' order.
         """
         sums: dict[Hashable, Share] = {}
+        shelf = Shelf()
 
         def form(site: str, reply: Any) -> Hashable:
             if isinstance(reply, Masked):
@@ -209,6 +212,8 @@ class _Trips:
 
         def take(site: str, body: Buffer) -> Read | None:
             taken = read(site, body, form, self.model, kind)
+            if taken is not None and taken.kind is object and self.model is not None:
+                return taken._replace(reply=shelf.put(body) or taken.reply)
             if taken is None or not isinstance(taken.reply, Masked):
                 return taken
             share = taken.reply.share

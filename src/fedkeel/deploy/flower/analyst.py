@@ -95,7 +95,7 @@ class FlowerTransport:
         """Nothing is lost without a sign: a site that may have missed a message joins anew."""
         transfers = {}
         for site, sent in self._pending.items():
-            reply, taken = (sent.reply.size, len(sent.reply.payload)) if sent.reply else (0, 0)
+            reply, taken = (sent.reply.size, sent.reply.done) if sent.reply else (0, 0)
             moved = min(self._moved(site) - sent.moved_before, sent.size + reply)
             transfers[site] = Transfer(moved + taken, sent.size + 2 * reply)
         return transfers
@@ -127,7 +127,7 @@ class FlowerTransport:
                 if identifier:
                     self._pending[site] = _Pending(identifier, len(payload), self._moved(site))
 
-    def receive(self) -> list[tuple[str, bytearray]]:
+    def receive(self) -> list[tuple[str, memoryview]]:
         """At most one reply, so that the analyst holds no more however many sites there are."""
         with self._surviving(), postponing_ctrl_c():
             if not self._announced():
@@ -144,7 +144,7 @@ class FlowerTransport:
     def _announced(self) -> dict[str, Download]:
         """The reply that is partly here comes first."""
         replies = {site: sent.reply for site, sent in self._pending.items() if sent.reply}
-        return dict(sorted(replies.items(), key=lambda item: not item[1].payload))
+        return dict(sorted(replies.items(), key=lambda item: not item[1].done))
 
     def _poll(self) -> None:
         """Learn of replies. The SuperLink holds the call for a second if there is none."""
@@ -156,7 +156,7 @@ class FlowerTransport:
                 if stub.HasField("error"):  # Flower's word that the site has gone
                     self._withdraw(site)
 
-    def _download(self) -> list[tuple[str, bytearray]]:
+    def _download(self) -> list[tuple[str, memoryview]]:
         """Work on one reply for about a second. One that is whole at the SuperLink passes one that stalls."""
         (site, reply), *others = self._announced().items()
         began = time.monotonic()

@@ -19,4 +19,6 @@ class Headers(dict[str, str]):
         context.request.headers.update(self)
         response = call_next(context)
         self.traffic = response.headers.get(TRAFFIC, self.traffic)
+        if response.is_closed:  # its stream refers back to it, which would keep both bodies until collected
+            response.stream = httpx.ByteStream(b"")
         return response

@@ -1,10 +1,12 @@
 """Bytes as the content of a Flower message, moved in parts of which only a few are in memory at once."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_to_proto
@@ -18,10 +20,13 @@ from flwr.supercore.inflatable.inflatable_object import (
 from fedkeel.deploy.interrupts import postponing_ctrl_c
 from fedkeel.deploy.progress import Progress, Transfer
 from fedkeel.exchange.pieces import Pieces
+from fedkeel.exchange.spill import make_room
 
 # Flower moves each part in a request of its own. A part can go on from the SuperLink once it is whole there,
 # and is all that a fault costs.
 PART_BYTES = 2**20
+# Each request costs the SuperLink more than its bytes do, and no slow line carries a message of many parts.
+USUAL_PARTS, LARGEST_PART_BYTES = 64, 4 * 2**20
 STREAMS = 3  # so that the line is not idle while a part is acknowledged
 
 
@@ -32,14 +37,14 @@ class Lost(Exception):
 class _Part(ConfigRecord):
     """A record that takes its bytes from the payload only when Flower asks for them."""
 
-    def __init__(self, payload: Pieces, start: int) -> None:
+    def __init__(self, payload: Pieces, start: int, stop: int) -> None:
         super().__init__()
-        vars(self).update(payload=payload, start=start)
+        vars(self).update(payload=payload, start=start, stop=stop)
 
     def deflate(self) -> bytes:
-        payload, start = vars(self)["payload"], vars(self)["start"]
+        payload, start, stop = (vars(self)[name] for name in ("payload", "start", "stop"))
         # Flower lists equal records once, so each also says where it belongs.
-        return ConfigRecord({"bytes": payload.read(start, start + PART_BYTES), "start": start}).deflate()
+        return ConfigRecord({"bytes": payload.read(start, stop), "start": start}).deflate()
 
     @property
     def is_dirty(self) -> bool:
@@ -47,8 +52,9 @@ class _Part(ConfigRecord):
 
 
 def to_content(payload: Pieces) -> RecordDict:
-    starts = range(0, len(payload), PART_BYTES)
-    return RecordDict({str(number): _Part(payload, start) for number, start in enumerate(starts)})
+    size = min(max(len(payload) // PART_BYTES // USUAL_PARTS, 1) * PART_BYTES, LARGEST_PART_BYTES)
+    starts = range(0, len(payload), size)
+    return RecordDict({str(n): _Part(payload, start, start + size) for n, start in enumerate(starts)})
 
 
 class Upload:
@@ -75,14 +81,16 @@ class Upload:
             (name for name in self._objects if name in lacking),
             key=lambda name: vars(self._objects[name]).get("start", math.inf),
         )
-        parts = sum(isinstance(self._objects[name], _Part) for name in names)
+        sizes = [
+            vars(part).get("stop", 0) - vars(part).get("start", 0) for part in map(self._objects.get, names)
+        ]
         progress = Progress()
         pushes = [pool.submit(lambda n: push(n, self._objects[n].deflate()), name) for name in names]
         try:
-            for done, pushed in enumerate(pushes, 1):
+            for done, pushed in zip(itertools.accumulate(sizes), pushes, strict=True):
                 with postponing_ctrl_c():
                     pushed.result()
-                progress.show({what: Transfer(done * PART_BYTES, parts * PART_BYTES)})
+                progress.show({what: Transfer(done, sum(sizes))})
         finally:
             for pushed in pushes:
                 pushed.cancel()
@@ -97,17 +105,21 @@ class Download:
         self.id, self._pull, self._pool = tree.object_id, pull, pool
         self._parts = [part.object_id for content in tree.children for part in content.children]
         self.size = len(self._parts) * PART_BYTES
-        """At most."""
+        """At most, once the first part has shown how large they are."""
         self._rest = [*(content.object_id for content in tree.children), self.id]
         self._pulls: deque[Future[bytes]] = deque()
         self.rewind()
 
     def rewind(self) -> None:
         """Let go of all that has been downloaded."""
-        self.payload = bytearray()
+        self._room, self.done = memoryview(b""), 0
         # The objects around the parts hold nothing of use, but the sender is not done before they are there.
         self._left = deque([*self._parts, *self._rest])
         self._pulls.clear()
+
+    @property
+    def payload(self) -> memoryview:
+        return self._room[: self.done]
 
     @property
     def whole(self) -> bool:
@@ -122,12 +134,20 @@ class Download:
             return False
         if len(self._left) > len(self._rest):
             try:
-                self.payload += ConfigRecord.inflate(content)["bytes"]  # type: ignore[arg-type]
+                self._append(ConfigRecord.inflate(content)["bytes"])  # type: ignore[arg-type]
             except Exception as error:  # whatever its sender has made of it
                 raise Lost from error
         self._pulls.popleft()
         self._left.popleft()
         return True
+
+    def _append(self, part: bytes) -> None:
+        if not self.done:  # a buffer that grew would be moved, and so be held twice
+            self.size = len(self._parts) * len(part)
+            make_room(self.size)
+            self._room = np.empty(self.size, np.uint8).data
+        self._room[self.done : self.done + len(part)] = part
+        self.done += len(part)
 
 
 def content_of(response: message_pb2.PullObjectResponse) -> bytes:

@@ -1,5 +1,6 @@
 """The coordinator's server: Flower's SuperLink, with TLS, that admits the invited sites and the analyst."""
 
+import gc
 import socket
 import threading
 import time
@@ -25,6 +26,7 @@ from starlette.middleware import Middleware
 
 from fedkeel.deploy.credentials import Roster, split_address
 from fedkeel.deploy.flower.gate import AnalystOnly, HeldPolls, Traffic
+from fedkeel.deploy.flower.store import ShelvingStore
 from fedkeel.errors import InputError
 
 SWEEP_SECONDS = 15.0
@@ -33,7 +35,7 @@ SWEEP_SECONDS = 15.0
 def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] = print) -> None:
     """Serve the federation in `folder` until interrupted, at its own address unless `listen` names another.
 
-    The SuperLink only relays: it runs no app and keeps nothing on disk, so it can be restarted at any time.
+    The SuperLink only relays: it runs no app and keeps no lasting file, so it can be restarted at any time.
     """
     roster = Roster.read(folder / Roster.FILE)
     address = listen or roster.address
@@ -50,7 +52,10 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     app = create_app(_config(host, port), SuperLinkLifespan)
-    state = app.state.linkstate_factory.state()
+    factory = app.state.linkstate_factory
+    # Flower has made a state already, around a store of its own.
+    factory.objectstore_factory.store_instance, factory.state_instance = ShelvingStore(), None
+    state = factory.state()
     for site, key in roster.sites.items():
         state.create_node(
             NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), HEARTBEAT_DEFAULT_INTERVAL, name=site
@@ -68,6 +73,9 @@ def serve(folder: Path, listen: str | None = None, ready: Callable[[str], None] 
         timeout_graceful_shutdown=1,
     )
     config.load()
+    # A finished request's bodies lie in circles of references. Collect those often, and pass over the rest.
+    gc.freeze()
+    gc.set_threshold(1000, 1, 1)
     ready(f"listening on {address} for {', '.join(roster.sites)}")
     uvicorn.Server(config).run([listener])
 

@@ -51,7 +51,7 @@ class SuperNode:
     """It only connects outwards, and opens no port. `ready` is told each time that it has joined."""
 
     def __init__(
-        self, invitation: Invitation, answer: Callable[[bytearray], Pieces], ready: Callable[[str], None]
+        self, invitation: Invitation, answer: Callable[[memoryview], Pieces], ready: Callable[[str], None]
     ) -> None:
         self.invitation, self.answer, self.ready = invitation, answer, ready
         key = bytes_to_private_key(invitation.key.encode())
@@ -125,7 +125,7 @@ class SuperNode:
                     raise
         self._wait = FIRST_WAIT_SECONDS
 
-    def _download(self, run: int, tree: message_pb2.ObjectTree) -> bytearray:
+    def _download(self, run: int, tree: message_pb2.ObjectTree) -> memoryview:
         def pull(name: str) -> bytes:
             request = message_pb2.PullObjectRequest(node=self._node, run_id=run, object_id=name)
             return content_of(self._retried(lambda: self._client.PullObject(request)))
@@ -133,7 +133,7 @@ class SuperNode:
         download, progress = Download(tree, pull, self._pool), Progress()
         while not download.whole:
             download.step()
-            progress.show({"receiving a request": Transfer(len(download.payload), download.size)})
+            progress.show({"receiving a request": Transfer(download.done, download.size)})
         received = message_pb2.ConfirmMessageReceivedRequest(
             node=self._node, run_id=run, message_object_id=download.id
         )

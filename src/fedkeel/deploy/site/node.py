@@ -17,7 +17,7 @@ from fedkeel.deploy.site.membership import Membership, Stranger
 from fedkeel.deploy.site.memory import MemoryStore
 from fedkeel.deploy.site.runs import Runs
 from fedkeel.exchange import wire
-from fedkeel.exchange.pieces import Pieces
+from fedkeel.exchange.pieces import Buffer, Pieces
 from fedkeel.privacy.budget import Budget
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined, Refusal
@@ -62,7 +62,7 @@ class Node:
     def answer(self, payload: bytes) -> bytes:
         return bytes(self.respond(payload))
 
-    def respond(self, payload: bytes | bytearray) -> Pieces:
+    def respond(self, payload: Buffer) -> Pieces:
         """The reply to any bytes at all."""
         try:
             request = Envelope.unpack(payload)
