@@ -107,6 +107,29 @@ def test_a_coefficient_that_a_callback_changes_takes_effect(shows_in_the_loss):
     assert not both_routes(Residual(), loss, classes(), FEDAVG, callback=anneal)
 
 
+class Encoder(nn.Module):
+    """With padding, some of the last client's rows have every key masked."""
+
+    def __init__(self, mask):
+        super().__init__()
+        self.mask, self.places = mask, nn.Embedding(4, 6)
+        self.layer = nn.TransformerEncoderLayer(6, 2, 5, 0.0, batch_first=True)
+
+    def forward(self, x):
+        padding, x = x[..., 0] > 1.5, x + self.places(torch.arange(4))
+        if self.mask == "padding":
+            return self.layer(x, src_key_padding_mask=padding)[:, -1, :3]
+        query, key, value = (part[:, None] for part in x.split(2, -1))
+        causal = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.3)
+        scores = (query @ key.transpose(2, 3)).masked_fill(~torch.ones(4, 4).tril().bool(), -torch.inf)
+        return self.layer(x)[:, 0, :3] + (causal + scores.softmax(-1) @ value)[:, 0, 1:, 0]
+
+
+@pytest.mark.parametrize("mask", ["padding", "causal"])
+def test_attention_with_its_masks_gives_pytorchs_own_model(mask):
+    assert both_routes(Encoder(mask), F.cross_entropy, classes((4, 6)), FEDAVG, eval_every=0)
+
+
 class Codes(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,12 +13,13 @@ import torch
 from fedkeel.engines.compiled_steps import LocalStep, scaled
 from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
-from fedkeel.engines.engine import PartialSum
+from fedkeel.engines.engine import CORES, PartialSum
 from fedkeel.exchange.request import Request
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.objective import PIECE
 from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.layout import channels_last
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.vector import Array, Vector, is_traced
 
@@ -29,20 +30,17 @@ class TorchSite(EagerSite):
     objective: TorchLoss
 
     def _steps(self, optimizer: LocalOptimizer, state: LoopState, steps: list[LocalStep]) -> LoopState:
-        lines = [step.rows for step in steps]
         objective, network = self.objective, self.objective.network
         in_chunks = self.rows > PIECE and objective.splits(self.problem) and not network.stateful
-        if (lines[0] is None and in_chunks) or is_traced((optimizer, state)):
+        if (steps[0].rows is None and in_chunks) or is_traced((optimizer, state)):
             return super()._steps(optimizer, state, steps)
-        replica = network.loaded(state.model, self.buffers)
+        start, replica = state.model, network.cleared()
         optimizer, state = jax.tree.map(self._on_device, (optimizer, state._replace(model=None)))  # type: ignore[arg-type]
-        model = Vector(replica.values, self.problem.start.structure)
-        next_batch = self.batches(lines)
-        with objective.given(None, 0).seeded(), torch.enable_grad():
-            for _, key, scale in steps:
-                if objective.random:
-                    network.seed(key)
-                gradients = replica.gradients(scaled(replica.loss(next(next_batch)), scale))
+        with channels_last(replica, network.channels_last), torch.enable_grad():
+            model = Vector(replica.load(start, self.buffers).values, start.structure)
+            for (_, key, scale), batch in zip(steps, self.batches(steps), strict=True):
+                with objective.given(None, key).running(quick_masks=True):
+                    gradients = replica.gradients(scaled(replica.loss(batch), scale))
                 if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
                     torch._foreach_add_(replica.values, gradients, alpha=-optimizer.step)
                     for offset in offsets:
@@ -53,19 +51,20 @@ class TorchSite(EagerSite):
                     torch._foreach_copy_(replica.values, state.model.leaves)
                 del gradients  # before the next are made, as they are as large as the model
                 replica.round_values()
+            end = Vector(replica.taken(), model.structure)
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
-        end = Vector(replica.taken(), model.structure)
         return jax.tree.map(data.as_array, state._replace(model=end))
 
     def _on_device(self, leaf: Array) -> Any:
         return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
 
-    def batches(self, lines: list[Any]) -> Iterator[Any]:
+    def batches(self, steps: list[LocalStep]) -> Iterator[Any]:
         """Each step's tensors. Rows held in memory go to the device once for the whole loop."""
-        network = self.objective.network
+        network, lines = self.objective.network, list[Any](step.rows for step in steps)
         if isinstance(self.data, data.Lazy):
-            for rows in lines:
-                yield network.tensors(self.data.read(np.arange(self.rows) if rows is None else rows))
+            for rows, key, _ in steps:
+                rows = np.arange(self.rows) if rows is None else rows
+                yield network.tensors(self.objective.given(None, key).take(self.data, rows))
         elif lines[0] is None:
             yield from [network.tensors(self.data)] * len(lines)
         else:
@@ -94,19 +93,14 @@ class TorchEngine(EagerEngine):
 
     def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.
-        self._one_core_each = len(cohort) > 1 and self.threaded(request)
         threads = torch.get_num_threads()
+        side_by_side = min(CORES, len(cohort)) if self.threaded(request) else 1
+        self._threads_each = max(threads // side_by_side, 1)
         try:
-            self._share_cores()
             return super().carry(request, cohort)
         finally:
-            if self._one_core_each:
-                torch.set_num_threads(threads)
+            torch.set_num_threads(threads)
 
     def answers(self, request: Request, cohort: np.ndarray) -> Iterator[tuple[int, Answer]]:
-        self._share_cores()
+        torch.set_num_threads(self._threads_each)  # for the calling thread
         return super().answers(request, cohort)
-
-    def _share_cores(self) -> None:
-        if self._one_core_each:
-            torch.set_num_threads(1)  # for the calling thread

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import torch
 
+from fedkeel.engines.compiled_steps import LocalStep
 from fedkeel.engines.eager import Answer, serve
 from fedkeel.engines.pytorch import TorchEngine, TorchSite
 from fedkeel.exchange.request import Request
@@ -142,7 +143,9 @@ def _loops_at_once(loops: list[PausedLoop]) -> dict[int, FinishedLoop]:
 
     optimizer, state = jax.tree.map(on_device, *((loop.optimizer, loop.state) for loop in loops))
     buffers = network.tensors(jax.tree.map(lambda *v: np.stack(v), *(loop.site.buffers for loop in loops)))
-    streams = zip(*(loop.site.batches(loop.lines) for loop in loops), strict=True)
+    streams = zip(
+        *(loop.site.batches([LocalStep(rows, 0) for rows in loop.lines]) for loop in loops), strict=True
+    )
     with objective.given(None, 0).seeded():
         for key, batches in zip(first.step_keys(len(loops[0].lines)), streams, strict=True):
             if objective.random:

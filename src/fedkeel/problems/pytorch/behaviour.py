@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import warnings
 from collections.abc import Iterator
@@ -35,6 +36,9 @@ class Behaviour(NamedTuple):
     hooked: bool
     own_backward: bool
     """Whether it runs a `torch.autograd.Function`."""
+    fused_attention: bool
+    activations: float
+    """The values that it computes from the parameters for each row."""
     unused: tuple[bool, ...]
     """For each trainable parameter, whether the loss does not reach it."""
 
@@ -84,6 +88,8 @@ def observe(network: Network, batch: Batch, original: nn.Module, client: str) ->
         hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS)
         or bool(nn.modules.module._has_any_global_hook()),
         own_backward=any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes),
+        fused_attention=any("ScaledDotProduct" in node.name() for node in nodes),
+        activations=_activations(nodes, data.count_rows(batch)),
         unused=tuple(id(parameter) not in used for parameter in replica.parameters),
     )
 
@@ -130,6 +136,11 @@ def _graph(loss: torch.Tensor) -> Iterator[Any]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             yield node
+
+
+def _activations(nodes: list[Any], rows: int) -> float:
+    sizes = (math.prod(output.shape) for node in nodes for output in node._input_metadata)
+    return sum(size for size in sizes if size % rows == 0) / rows
 
 
 def _other_random_states() -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedkeel.errors import InputError
 from fedkeel.exchange.spill import LEAST_BYTES, make_room
 from fedkeel.problems.pytorch import outputs
+from fedkeel.problems.pytorch.attention import AttentionKernels
 from fedkeel.problems.pytorch.data import as_array, count_rows
 from fedkeel.problems.pytorch.reader import Collate, Reader
 from fedkeel.problems.pytorch.refusals import check_hooks, check_modes
@@ -39,6 +40,13 @@ class Network:
     """Whether clients were given row by row, so that a held-out list of dicts is one client too."""
     narrows_inputs = False
     """Whether floating inputs are given in the 16 bits of a backbone that does not convert them."""
+
+    channels_last: Sequence[int] = ()
+    """The places of the parameters that local steps hold in that layout."""
+    activations = 0.0
+    """The values that it computes for each row."""
+    attention: AttentionKernels | None = None
+    """Held by a module that uses a fused attention kernel."""
 
     unused: tuple[bool, ...] = ()
     """For each parameter, whether the trial rows gave it no gradient. Without branches, no rows do."""
@@ -120,9 +128,12 @@ class Network:
         self.local.replica = Replica(self, module)
         return self.local.replica
 
+    def cleared(self) -> Replica:
+        """A replica that holds no Python state of an earlier client."""
+        return self.fresh() if self.stateful else self.replica()
+
     def loaded(self, x: Vector, buffers: Any) -> Replica:
-        """A replica that holds these values, and nothing of an earlier client."""
-        return (self.fresh() if self.stateful else self.replica()).load(x, buffers)
+        return self.cleared().load(x, buffers)
 
     def trained(self, x: Vector, buffers: Any) -> nn.Module:
         module = Replica(self, _copied(self.module)).load(x, buffers).module

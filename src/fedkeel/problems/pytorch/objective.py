@@ -18,13 +18,16 @@ import torch
 from fedkeel.problems.objective import PIECE, Objective
 from fedkeel.problems.pytorch import data, outputs
 from fedkeel.problems.pytorch.network import Network, Replica
+from fedkeel.problems.pytorch.streams import own_stream, shared_generator
 from fedkeel.problems.trial import split
+from fedkeel.randomness import fold
 from fedkeel.vector import Array, Batch, Key, Scalar, Tree, Vector
 
 _GENERATOR_LOCK = threading.RLock()
 LAZY_PIECE = 64
 BATCHES_PER_PIECE = 4  # evaluation keeps no graph, so it holds several batches in the memory of one
-THREADED_PARAMETERS = 50_000
+# Below both of these a step is mostly Python, for which threads would only wait on each other.
+THREADED_PARAMETERS, THREADED_ACTIVATIONS = 50_000, 1_000
 THRESHOLDS = {
     "BCEWithLogitsLoss": 0.0,
     "binary_cross_entropy_with_logits": 0.0,
@@ -45,6 +48,8 @@ class TorchLoss(Objective):
     noisy: bool = False
     hooked: bool = True
     """Whether the module has hooks, which may write where all threads would."""
+    isolated: bool = False
+    """Whether the module computes the same on its thread's own random stream, and draws from no other."""
     joinable: bool = False
     """Whether, though the loss is not separable, the module's outputs on pieces can be put end to end."""
     batch_size: int | None = None
@@ -94,8 +99,8 @@ class TorchLoss(Objective):
         return LAZY_PIECE if isinstance(client, data.Lazy) else PIECE
 
     def threaded(self, problem: Any) -> bool:
-        on_cpu = self.network.device.type == "cpu"
-        return on_cpu and not (self.random or self.hooked) and problem.start.size >= THREADED_PARAMETERS
+        large = problem.start.size >= THREADED_PARAMETERS or self.network.activations >= THREADED_ACTIVATIONS
+        return self.isolated and not self.hooked and large
 
     def count_rows(self, name: str, client: Batch) -> int:
         return data.count_rows(client)
@@ -115,8 +120,18 @@ class TorchLoss(Objective):
         if not self.random:
             yield
             return
-        with _GENERATOR_LOCK, self.network.own_random_state():
+        with _GENERATOR_LOCK, shared_generator(), self.network.own_random_state():
             self.network.seed(int(self.key) ^ stream)
+            yield
+
+    @contextlib.contextmanager
+    def running(self, *, twice_derived: bool = False, quick_masks: bool = False) -> Iterator[None]:
+        """What the module needs while it runs, beside other threads if it is isolated."""
+        on_its_own, kernels = self.random and self.isolated, self.network.attention
+        with (
+            (kernels.plain if twice_derived else kernels.fused)() if kernels else contextlib.nullcontext(),
+            own_stream(int(self.key), quick_masks) if on_its_own else self.seeded(),
+        ):
             yield
 
     def _pieces(self, batch: Batch, weights: Array | None, training: bool) -> Iterator[tuple[Any, float]]:
@@ -129,7 +144,10 @@ class TorchLoss(Objective):
         whole = statistics or (weights is None and not self.separable)
         for piece in split(rows, rows if whole else PIECE if training else self.piece(batch)):
             if share := len(piece) / rows if weights is None else float(weights[piece].sum()):
-                part = batch if len(piece) == rows and not lazy else data.take(batch, piece)
+                if lazy:  # with other augmentations than the last piece had
+                    part = self.given(None, fold(self.key, piece[0])).take(batch, piece)
+                else:
+                    part = batch if len(piece) == rows else data.take(batch, piece)
                 yield self.network.tensors(part), share
 
     def _mean(
@@ -139,9 +157,11 @@ class TorchLoss(Objective):
         weights: Array | None,
         compute: Callable[[Replica, Any], Any],
         training: bool = True,
+        twice_derived: bool = False,
     ) -> Any:
         replica = self.network.loaded(x, self.buffers)
-        with self.seeded(), torch.enable_grad() if training else replica.evaluating():
+        mode = torch.enable_grad() if training else replica.evaluating()
+        with self.running(twice_derived=twice_derived), mode:
             parts = (
                 [share * outputs.widened(value.detach()) for value in compute(replica, piece)]
                 for piece, share in self._pieces(batch, weights, training)
@@ -186,15 +206,13 @@ class TorchLoss(Objective):
         self, x: Vector, directions: list[Vector], batch: Batch, weights: Array | None
     ) -> list[Vector]:
         def products(replica: Replica, piece: Any) -> Iterator[torch.Tensor]:
-            # The fused attention kernels have no second derivative.
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-                gradient = Vector(replica.derivatives(replica.loss(piece), create_graph=True), x.structure)
+            gradient = Vector(replica.derivatives(replica.loss(piece), create_graph=True), x.structure)
             for direction in directions:
                 along = direction.map(lambda leaf: self.network.tensor(np.asarray(leaf)))
                 yield from replica.derivatives(gradient.dot(along), retain_graph=True)
 
         try:
-            leaves, count = self._mean(x, batch, weights, products), len(x.leaves)
+            leaves, count = self._mean(x, batch, weights, products, twice_derived=True), len(x.leaves)
             return [Vector(leaves[at : at + count], x.structure) for at in range(0, len(leaves), count)]
         except RuntimeError as error:
             if "not implemented" not in str(error):
@@ -210,7 +228,7 @@ class TorchLoss(Objective):
     def outputs(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         replica = self.network.loaded(x, self.buffers)
         inputs, targets = self.network.tensors(batch)
-        with self.seeded(), replica.evaluating():
+        with self.running(), replica.evaluating():
             return replica.output(inputs), targets
 
     def join(self, parts: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """PyTorch's operators in JAX, by their ATen names and with their ATen arguments."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -109,6 +110,42 @@ def _sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int 
     return jax.lax.slice_in_dim(x, *slice(start, end, step).indices(x.shape[dim]), axis=dim)
 
 
+def _expanded(x: Any, sizes: list[int]) -> Any:
+    kept = (1,) * (len(sizes) - x.ndim) + x.shape
+    return jnp.broadcast_to(x, [old if new == -1 else new for new, old in zip(sizes, kept, strict=True)])
+
+
+def _split(x: Any, size: int, dim: int = 0) -> list[Any]:
+    return jnp.split(x, list(range(size, x.shape[dim], size)), dim)
+
+
+def _filled(x: Any, mask: Any, value: Any) -> Any:
+    return jnp.where(mask, jnp.asarray(value, x.dtype), x)
+
+
+def _safe_softmax(x: Any, dim: int) -> Any:
+    """Zeros, and not NaN, for a query whose every key is masked."""
+    return jax.nn.softmax(x, dim, where=x != -jnp.inf)
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    _: float = 0,
+    causal: bool = False,
+    *,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> tuple[Any, None]:
+    """The fused kernel, which a CPU uses only without dropout."""
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    scores = scores if attn_mask is None else scores + attn_mask
+    if causal:
+        scores = jnp.where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -jnp.inf)
+    return _safe_softmax(scores, -1) @ value, None
+
+
 PLAIN: Operators = {
     "addmm": lambda bias, a, b: a @ b + bias,
     "mm": jnp.matmul,
@@ -166,5 +203,19 @@ TRAINING: Operators = {
     "alias": lambda x: x,
     "permute": jnp.transpose,
     "transpose": jnp.swapaxes,
+    "expand": _expanded,
+    "split": _split,
+    "bmm": jnp.matmul,
+    "baddbmm": lambda bias, a, b: a @ b + bias,
+    "_safe_softmax": _safe_softmax,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "zeros_like": lambda x, dtype=None, **_: _converted(jnp.zeros_like(x), dtype),
+    "masked_fill": _filled,
+    "masked_fill_": _filled,
+    "where": jnp.where,
+    "rsub": lambda a, b: b - a,
+    "rsqrt": jax.lax.rsqrt,
+    "bitwise_not": operator.invert,
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 """Those of a module whose local steps alone are compiled."""

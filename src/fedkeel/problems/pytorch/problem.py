@@ -18,6 +18,7 @@ from fedkeel.problems.divisor import check_no_hidden_divisor, check_not_a_sum, r
 from fedkeel.problems.objective import Objective
 from fedkeel.problems.problem import Problem, named
 from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.attention import AttentionKernels
 from fedkeel.problems.pytorch.behaviour import (
     FAULTS,
     Behaviour,
@@ -30,7 +31,13 @@ from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.reader import Collate
 from fedkeel.problems.pytorch.refusals import check_modes
-from fedkeel.problems.pytorch.verify import Reference, VerifiedSteps, verified_loss
+from fedkeel.problems.pytorch.verify import (
+    Reference,
+    VerifiedSteps,
+    same_on_own_stream,
+    verified_kernels,
+    verified_loss,
+)
 from fedkeel.problems.trial import batch_at, spaced, telling_places
 from fedkeel.vector import Batch, Vector
 
@@ -74,7 +81,8 @@ class TorchProblem(Problem):
 
         self.buffers, network = seen.buffers, self.network
         network.stateful, network.other_generators = seen.stateful, seen.other_generators or lazy
-        network.unused = seen.unused
+        network.unused, network.activations = seen.unused, seen.activations
+        network.attention = AttentionKernels() if seen.fused_attention else None
         self._weighted, self._sampled = weights is not None, lazy
         self._weigh(self._weighted)
         separable = self._separable()
@@ -85,15 +93,17 @@ class TorchProblem(Problem):
             joinable=not separable and self._joinable(),
             noisy=(seen.draws or lazy) and self._noisy(),
             hooked=seen.hooked,
+            isolated=self._isolated(seen),
         )
         network.doubles_lone_rows = (separable or self.uneven) and fails_on_a_lone_row(network, self.trial)
         small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
-        in_memory = len(groups) == 1 and not lazy and network.device.type == "cpu" and not network.half
+        plain = seen.recordable and network.device.type == "cpu" and not network.half
+        trial = self._reference()
+        if plain and not any(seen.unused):  # so the trial has been through every layer
+            network.channels_last = verified_kernels(trial)
         self._steps = VerifiedSteps(None)
-        if compile and small and in_memory and seen.recordable and not draws_privately(network, self.trial):
-            trial = Reference(
-                self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self.tolerance
-            )
+        in_memory = len(groups) == 1 and not lazy
+        if compile and small and in_memory and plain and not draws_privately(network, self.trial):
             self._steps = VerifiedSteps(trial)
             if self.in_torch.separable and not (seen.draws or seen.buffers):
                 self.objective = verified_loss(trial) or self.in_torch
@@ -183,6 +193,17 @@ class TorchProblem(Problem):
 
         first, *others = map(loss, range(3))
         return not np.allclose(others, first, rtol=super().tolerance / 20, atol=0)
+
+    def _isolated(self, seen: Behaviour) -> bool:
+        """A generator of the user's, or a saved state as checkpointing keeps, gives another gradient."""
+        if seen.other_generators or self.network.device.type != "cpu":
+            return False
+        if len(self) == 1 and not seen.draws:  # it has no use for a thread or a stream
+            return False
+        return same_on_own_stream(self._reference())
+
+    def _reference(self) -> Reference:
+        return Reference(self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self.tolerance)
 
     def _separable(self) -> bool:
         batch, x = self.trial, nudged(self.start)

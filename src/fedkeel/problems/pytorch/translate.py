@@ -25,6 +25,7 @@ from fedkeel.randomness import coins, fold
 from fedkeel.vector import Batch, Key, Tree, Vector
 
 DRAW = "bernoulli_"  # how dropout fills its mask
+MOST_OPERATORS = 1000  # which take some ten seconds to compile
 
 
 class Slot(NamedTuple):
@@ -58,25 +59,38 @@ class Recorder(Dispatch):
         self.inputs, self.operators = [id(tensor) for tensor in inputs], operators
         self.alive = {id(tensor): tensor for tensor in inputs}  # so that no identity is used twice
         self.stale: set[int] = set()
+        self.varying = set(self.alive)  # the tensors that depend on an input or on a draw
         self.steps: list[tuple[str, Any, list[int]]] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__
+        tensors = [value for value in jax.tree.leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        if name not in self.operators and self._gives_a_constant(function, tensors):
+            return function(*args, **(kwargs or {}))
         if name not in self.operators or (name == DRAW and function is not torch.ops.aten.bernoulli_.float):
             raise Untranslatable(name)
-        tensors = [value for value in jax.tree.leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        if len(self.steps) == MOST_OPERATORS:
+            raise Untranslatable("too many operators")
         if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise Untranslatable("no_grad, which a replay would differentiate through")
         arguments = jax.tree.map(self._argument, (args, kwargs or {}))
         if name.endswith("_"):
             self._overwrite(args[0])
         result = function(*args, **(kwargs or {}))
-        outputs = result if isinstance(result, tuple) else (result,)
+        outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
         if name == "native_batch_norm":  # it also writes its running statistics, which it does not return
             outputs += tuple(args[3:5])
         self.alive.update((id(output), output) for output in outputs if output is not None)
+        if name == DRAW or any(id(tensor) in self.varying for tensor in tensors):
+            self.varying.update(id(output) for output in outputs if output is not None)
         self.steps.append((name, arguments, [id(output) for output in outputs]))
         return result
+
+    def _gives_a_constant(self, function: Any, tensors: list[torch.Tensor]) -> bool:
+        """As it does for positions or a causal mask. PyTorch computes those, with no translation."""
+        pure = not function._schema.is_mutable and torch.Tag.nondeterministic_seeded not in function.tags
+        fixed = (self.varying | self.stale).isdisjoint(map(id, tensors))
+        return self.operators is TRAINING and pure and fixed
 
     def _overwrite(self, tensor: torch.Tensor) -> None:
         """A replay changes this tensor alone, so the other views of its memory must not be read again."""
@@ -103,7 +117,8 @@ class Recorder(Dispatch):
             args, kwargs = jax.tree.map(value, arguments, is_leaf=lambda node: isinstance(node, Slot))
             kwargs |= {"key": fold(key, next(draws))} if name == DRAW else {}
             results = self.operators[name](*args, **kwargs)
-            values.update(zip(outputs, results if isinstance(results, tuple) else (results,), strict=True))
+            results = results if isinstance(results, tuple | list) else (results,)
+            values.update(zip(outputs, results, strict=True))
         return jax.tree.map(lambda tensor: value(self._argument(tensor)), wanted)
 
 

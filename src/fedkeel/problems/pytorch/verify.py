@@ -1,23 +1,28 @@
-"""A translation is used only once it has given PyTorch's own numbers on the trial rows.
+"""A quicker way to run a module is used only once it has given PyTorch's own numbers on the trial rows.
 
 Whatever goes wrong in trying one, PyTorch can still run the module, so no error is passed on.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import torch
 
 from fedkeel.problems.jax_loss import RUN_ONCE, JaxLoss
 from fedkeel.problems.jax_state import ANY_KEY
 from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.layout import channels_last, kernels
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, TranslatedLoss, TranslatedStep
 from fedkeel.vector import Batch, Vector
 
+ROUNDING = 1e-6  # between two runs of the same kernels
 STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
 
 
@@ -46,6 +51,35 @@ def verified_loss(trial: Reference) -> JaxLoss | None:
     in_training, true_gradient = own.loss_and_gradient(x, batch, None)
     same_loss = np.allclose(loss, [in_training, own.loss(x, batch, None)], rtol=tolerance)
     return objective if same_loss and _agree(gradient, true_gradient, tolerance) else None
+
+
+def same_on_own_stream(trial: Reference) -> bool:
+    with trial.own.network.own_random_state():
+        before = torch.get_rng_state()
+        gradient = trial._replace(own=replace(trial.own, isolated=True)).gradient()
+        untouched = before.equal(torch.get_rng_state())
+    return untouched and _agree(gradient, trial.gradient(), ROUNDING)
+
+
+def verified_kernels(trial: Reference) -> list[int]:
+    """Those that may have their channels last: none, if the module calls `view` or assumes strides."""
+    own, x, batch, tolerance = trial
+    replica = own.network.replica()
+
+    def loss() -> float:
+        with own.running(quick_masks=True), torch.enable_grad():
+            value = replica.load(x, own.buffers).loss(own.network.tensors(batch))
+            replica.gradients(value)
+        return value.item()
+
+    if not (places := kernels(replica)):
+        return []
+    try:
+        with channels_last(replica, places):
+            quick = loss()
+    except Exception:
+        return []
+    return places if math.isclose(quick, loss(), rel_tol=tolerance) else []
 
 
 class VerifiedSteps:

@@ -1,0 +1,172 @@
+"""Clients on a thread each, with a random stream each, against PyTorch's one generator and one thread."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import fedkeel as fk
+from fedkeel.engines import eager
+
+torch = pytest.importorskip("torch")
+streams = pytest.importorskip("fedkeel.problems.pytorch.streams")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
+nn, F = torch.nn, torch.nn.functional
+
+
+def clients(*shape, count=4):
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(count, 10, *shape, generator=generator, dtype=torch.float64)
+    return [(x, torch.arange(10) % 3) for x in rows]
+
+
+def problem_of(*layers, rows=None):
+    module = nn.Sequential(*layers).double()
+    return fk.from_torch(module, F.cross_entropy, rows or clients(5), compile=False)
+
+
+def draws():
+    ones = torch.ones(6)
+    return torch.cat(
+        [
+            *(F.dropout(ones), F.rrelu(-ones, training=True), torch.rand(6), torch.randn(6)),
+            *(torch.randperm(6), torch.randint(9, (6,)), ones.multinomial(3), torch.poisson(ones)),
+            *(torch.normal(ones, 2), torch.bernoulli(ones / 2), torch.distributions.Beta(ones, 2).sample()),
+        ]
+    )
+
+
+def test_each_threads_stream_gives_what_its_seed_gives_pytorch_and_leaves_pytorchs_alone():
+    def on_its_own(seed):
+        with streams.own_stream(seed):
+            return torch.cat([draws() for _ in range(20)])
+
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(on_its_own, range(3)))
+    assert torch.equal(torch.get_rng_state(), before)
+    for seed, ours in enumerate(found):
+        torch.manual_seed(seed)
+        assert torch.equal(ours, torch.cat([draws() for _ in range(20)]))
+
+
+def test_the_stream_covers_every_operator_whose_kernel_takes_a_generator():
+    found = set()
+    for registered in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        name, _, overload = registered.partition(".")
+        if any(argument.name == "generator" for argument in torch._C._get_schema(name, overload).arguments):
+            found.add(name.removeprefix("aten::"))
+    assert found == set(streams.DRAWING)
+
+
+@pytest.mark.parametrize("dropped", [0.001, 0.1, 0.5, 0.9])
+def test_quick_masks_keep_their_share_and_are_unrelated(dropped):
+    def kept(seed):
+        with streams.own_stream(seed, quick_masks=True):
+            return [(F.dropout(torch.ones(201, 499), dropped) > 0).numpy().ravel() for _ in range(2)]
+
+    masks = np.array([*kept(0), *kept(1)])
+    assert stats.binomtest(int(masks.sum()), masks.size, 1 - dropped).pvalue > 1e-3
+    shifted = np.vstack([masks, np.roll(masks[0], 1)])
+    assert abs(np.corrcoef(shifted) - np.eye(5)).max() < 0.03
+    assert np.array_equal(kept(0), masks[:2])
+
+
+class Attending(nn.TransformerEncoderLayer):
+    def __init__(self, dropout):
+        super().__init__(16, 2, 16, dropout, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x)[:, 0, :3]
+
+
+class Augmented(torch.utils.data.TensorDataset):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        state = torch.get_rng_state()
+        noise = torch.randn_like(x)
+        torch.set_rng_state(state)  # as people do to crop an image and its mask alike
+        assert torch.equal(noise, torch.randn_like(x))
+        return x + noise + np.random.normal(), y
+
+
+@pytest.mark.parametrize(("dropout", "lazy"), [(0.0, False), (0.3, False), (0.3, True)])
+def test_threads_change_no_result(dropout, lazy, monkeypatch):
+    rows = [Augmented(*pair) if lazy else pair for pair in clients(8, 16)]
+    problem, found = problem_of(Attending(dropout), rows=rows), []
+    assert problem.objective.threaded(problem)
+    before = torch.get_rng_state()
+    for cores in (1, 4):
+        monkeypatch.setattr(eager, "CORES", cores)
+        found.append(fk.run(problem, fk.Scaffold(step=0.1, local_steps=3, batch_size=4), rounds=2).params)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-13)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_second_derivatives_of_fused_attention_are_exact_beside_other_threads():
+    problem = problem_of(Attending(0.0), rows=clients(8, 16))
+    loss, x, batch = problem.objective, problem.start, problem.clients[0]
+    jobs = [lambda: loss.hessian_product(x, x, batch, None), lambda: loss.gradient(x, batch, None)]
+    alone = [job().flat() for job in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda job: job().flat(), jobs * 12))
+    np.testing.assert_array_equal(together, alone * 12)
+    assert torch.backends.cuda.flash_sdp_enabled()  # which is the switch of a CPU too
+
+
+class Checkpointed(nn.Dropout):
+    def forward(self, x):
+        inner = super().forward
+        return checkpoint(lambda y: inner(y).tanh(), x, use_reentrant=False)
+
+
+class Reseeding(nn.Module):
+    def forward(self, x):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return x * torch.rand_like(x[0])
+
+
+class Private(nn.Module):
+    generator = torch.Generator()
+
+    def forward(self, x):
+        return x * torch.rand(x.shape, generator=self.generator) if self.training else x
+
+
+@pytest.mark.parametrize("kind", [Checkpointed, Reseeding, Private])
+def test_a_module_that_handles_generators_itself_keeps_pytorchs_own_and_one_thread(kind):
+    problem = problem_of(nn.Linear(5, 2000), nn.Dropout(), kind(), nn.Linear(2000, 3))
+    assert not problem.objective.isolated
+    assert not problem.objective.threaded(problem)
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+class Strided(nn.Module):
+    def forward(self, x):
+        return x.as_strided((len(x), 36), (36, 1))
+
+
+@pytest.mark.parametrize("flatten", [nn.Flatten, Viewing, Strided])
+def test_channels_go_last_only_where_that_gives_the_steps_by_hand(flatten):
+    layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), flatten(), nn.Linear(36, 3)
+    rows = clients(2, 5, 5, count=1)
+    problem, by_hand = problem_of(*layers, rows=rows), copy.deepcopy(nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(by_hand.parameters(), 0.1, momentum=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(by_hand(rows[0][0]), rows[0][1]).backward()
+        optimizer.step()
+    result = fk.run(problem, fk.FedAvg(step=0.1, local_steps=3, momentum=0.5), rounds=1)
+    assert bool(problem.network.channels_last) == (flatten is nn.Flatten)
+    torch.testing.assert_close(result.module.state_dict(), by_hand.state_dict(), rtol=0, atol=1e-12)
+    assert result.history.loss.iloc[-1] == pytest.approx(
+        F.cross_entropy(by_hand(rows[0][0]), rows[0][1]).item()
+    )
+    assert all(p.is_contiguous() for p in result.module.parameters())
