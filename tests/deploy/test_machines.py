@@ -6,8 +6,9 @@ import json
 import os
 import sys
 import tracemalloc
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from unittest import mock
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import fedkeel as fk
 from fedkeel.cli import main
+from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site import claim, log
 from fedkeel.errors import Absent
@@ -237,3 +239,19 @@ def test_a_module_that_is_handed_over_after_its_steps_trains_as_one_that_is_copi
     monkeypatch.setattr(network, "LEAST_BYTES", 0)
     handed = fk.run(problem, method, rounds=3)
     np.testing.assert_equal((handed.params, handed.buffers), (copied.params, copied.buffers))
+
+
+@given(
+    st.lists(st.sampled_from(["CON", "aux", "Nul", "COM1", "lpt9", ".", " ", ":", "%", "york"]), min_size=1)
+)
+def test_every_site_has_a_file_name_of_its_own_that_windows_allows(parts):
+    name = file_name("".join(parts))
+    assert not PureWindowsPath(name).is_reserved()
+    assert name == name.rstrip(". ")
+    assert unquote(name) == "".join(parts)
+
+
+def test_a_site_named_like_a_device_is_invited_under_its_own_name(tmp_path):
+    assert main(["federation", "create", str(tmp_path), "CON", "Concord", "--address", "localhost:9092"]) == 0
+    invited = {path.name: json.loads(path.read_text())["site"] for path in tmp_path.glob("invitations/*")}
+    assert invited == {"%43ON.json": "CON", "Concord.json": "Concord"}

@@ -112,7 +112,7 @@ def _save(result: "Result", folder: Path) -> Path:
     result.save(folder / "weights.safetensors")
     for client in result.problem.names if result.own_models else ():
         (folder / "clients").mkdir(exist_ok=True)
-        result.save(folder / "clients" / f"{file_name(client)}.safetensors", client)
+        result.save(folder / "clients" / file_name(f"{client}.safetensors"), client)
     write_csv(result.history, folder / "history.csv")
     report.run_report(result, folder / "report.html")
     return folder

@@ -1,6 +1,7 @@
 """A federation's three JSON files: the coordinator's roster, the analyst's pass and a site's invitation."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
@@ -8,6 +9,9 @@ from urllib.parse import quote, urlsplit
 
 from fedkeel import storage
 from fedkeel.errors import InputError
+
+NOT_ON_WINDOWS = re.compile(r"^(?=(CON|PRN|AUX|NUL|(COM|LPT)\d) *(\.|$)).|[. ]$", re.IGNORECASE)
+"""The first letter of a device's name, whatever the extension, and a last dot or space, which is lost."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,9 @@ class Invitation(Credential):
     """How many were invited, which decides whether the site insists on secure sums. Format 1 does not say."""
 
 
-def file_name(site: str) -> str:
-    return quote(site, safe=" ")
+def file_name(name: str) -> str:
+    """A name that every system can give to a file, and that no other `name` gives."""
+    return NOT_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", quote(name, safe=" "))
 
 
 def write_private(path: Path, text: str) -> None:

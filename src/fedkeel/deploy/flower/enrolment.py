@@ -44,7 +44,7 @@ def invite(folder: Path, sites: Sequence[str]) -> list[Path]:
     """Add sites to a federation and return their invitations. It admits them from its next start."""
     roster = Roster.read(folder / Roster.FILE)
     _check_names(sites, taken=list(roster.sites))
-    invitations = [folder / "invitations" / f"{file_name(site)}.json" for site in sites]
+    invitations = [folder / "invitations" / file_name(f"{site}.json") for site in sites]
     invited = len(roster.sites) + len(sites)
     for site, path in zip(sites, invitations, strict=True):
         key = _new_key()

@@ -85,7 +85,7 @@ class Runs:
         for name, site in sites.items():
             if site.kept is not None:
                 self._save(
-                    site.kept, self._problems[name], f"{file_name(name)}-{request.session}-{request.number}"
+                    site.kept, self._problems[name], file_name(f"{name}-{request.session}-{request.number}")
                 )
         if (memory := run.memory) is not None and not work.task.recalls:
             version = version_name(request.session, request.number)
