@@ -1,5 +1,7 @@
 """Effects, propensity weights and imputation at real sites, under the default guards."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -124,13 +126,18 @@ def test_a_site_itself_refuses_to_impute_for_a_lone_patient(tmp_path):
 
 def test_a_few_patients_with_a_missing_value_have_a_way_forward(tmp_path):
     network = sites(tmp_path, lacking("x", range(5, 10), lacking("z", range(0, 360, 4))))
-    assert 'leave them out with --where "notna(x)"' in refusal(network, "gaussian ~ x + z", impute=2)
+    assert 'leave out the rows that lack it with --where "notna(x)"' in refusal(
+        network, "gaussian ~ x + z", impute=2
+    )
     assert fk.fit("gaussian ~ x + z", network.connect(), impute=2, where="notna(x)").rows == 355
 
 
 def test_two_patterns_that_differ_by_one_patient_are_refused(tmp_path):
     network = sites(tmp_path, lacking("x", range(40), lacking("z", range(41))))
-    assert "the lack of" in refusal(network, "gaussian ~ x + z", impute=2)
+    reason = refusal(network, "gaussian ~ x + z", impute=2)
+    assert "whether x is missing" in reason
+    advised = re.search(r'--where "(.*?)"', reason)[1]
+    assert fk.fit("gaussian ~ x + z", network.connect(), impute=2, where=advised).rows in (319, 320)
 
 
 def test_a_level_that_one_patient_alone_is_given_is_not_summed(tmp_path):

@@ -156,6 +156,30 @@ def test_a_file_that_changed_by_one_patient_does_not_give_that_patient(network, 
     assert fk.fit("chol ~ age", network.connect(), **WITHHOLD).rows_withheld
 
 
+@pytest.mark.parametrize("time", ["sbp", "I(sbp / 7)", "I(sbp - age)"])
+def test_a_corrected_survival_time_does_not_show_in_a_second_fit_or_curve(network, tmp_path, tables, time):
+    fk.fit("Surv(sbp, died) ~ chol", network.connect())
+    written(tmp_path, b=tables["b"].assign(sbp=tables["b"].sbp + (tables["b"].index == 4)))
+    assert "a changed value of sbp" in refusal(network, f"Surv({time}, died) ~ chol")
+    with pytest.raises(Refused, match="a changed value of sbp"):
+        fk.survival_curves(f"Surv({time}, died)", network.connect(), [130])
+    assert fk.fit(f"Surv({time}, died) ~ chol", network.connect(), **WITHHOLD).rows_withheld
+
+
+def test_a_corrected_date_is_noticed_and_a_longer_follow_up_of_many_is_served(tmp_path, tables):
+    def dated(rows, later=0):
+        left = pd.Timestamp("2020-01-01") + pd.to_timedelta(rows.sbp + later, "D")
+        return rows.assign(admitted="2020-01-01", left=left.dt.strftime("%Y-%m-%d"))
+
+    network = network_of(tmp_path, {name: dated(rows) for name, rows in tables.items()})
+    formula, index = "Surv(left - admitted, died) ~ chol", tables["b"].index
+    fk.fit(formula, network.connect())
+    written(tmp_path, b=dated(tables["b"], 30 * (index < 40)))
+    assert fk.fit(formula, network.connect()).rows == 900
+    written(tmp_path, b=dated(tables["b"], 30 * (index < 40) + (index == 4)))
+    assert "a changed value of left" in refusal(network, formula)
+
+
 def test_a_file_that_gained_many_patients_is_served(network, tmp_path, tables):
     fk.fit("chol ~ age", network.connect())
     written(tmp_path, b=pd.concat([tables["b"], tables["c"][:40].assign(sbp=111)]))
@@ -216,5 +240,7 @@ def test_a_product_is_seen_however_it_is_spelled(network):
 def test_a_tables_groups_are_remembered_within_each_level(tmp_path, tables):
     network = network_of(tmp_path, {name: rows.assign(old=rows.age >= 70) for name, rows in tables.items()})
     assert fk.describe(network.connect(), by="died", variables=["old"]).numbers["count"].notna().all()
-    assert 'earlier request "describe"' in refusal(network, "died ~ 1", where="age <= 70")
+    reason = refusal(network, "died ~ 1", where="age <= 70")
+    assert 'earlier request "describe"' in reason
+    assert "within" not in reason
     assert fk.fit("died ~ age + sex", network.connect()).rows == 900

@@ -1,5 +1,6 @@
 """Admitting a design: on all its rows if that exposes nobody, or else with a few of them withheld."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from fedkeel.privacy.leverage import EXPOSED, own_leverage
 from fedkeel.privacy.limits import Refusal
 from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.tables.design import Design
+from fedkeel.tables.disclosure import WITHIN
 from fedkeel.tables.guard.cells import Cells
-from fedkeel.tables.guard.columns import ROWS_USED, Columns
+from fedkeel.tables.guard.columns import ROWS_USED, Columns, advice_for
 from fedkeel.tables.guard.exposure import Exposure, exposure
 from fedkeel.tables.guard.groups import by_size, too_few
 from fedkeel.tables.guard.memory import COMMON, ReleaseMemory, Summed
@@ -60,7 +62,7 @@ class Admission:
             return Trial("", exposed, [])
         if len(small := self.cells.small(counts)):
             exposed[self.patients[kept & self.cells.rows_in(small)]] = True
-            return Trial(self.cells.reason(small), exposed, [])
+            return Trial(self.cells.reason(small, advice_for(self.design)), exposed, [])
         if few := too_few(self.design, of_sizes, self.pool.limits.min_cell):
             exposed[self.patients[sized[few[0]]]] = True
             return Trial(few[1], exposed, [])
@@ -69,7 +71,9 @@ class Admission:
             request, COMMON, self.label, self.columns.terms, self.patients[kept], values, apart or {}
         )
         found = yield from exposure(self.pool, self.memory, [offered], self.variables)
-        return Trial(_reason(found) if found.variables else "", found.here, found.new)
+        return Trial(
+            _reason(found, advice_for(self.design)) if found.variables else "", found.here, found.new
+        )
 
     def withholding(self, first: Trial) -> Pooling[tuple[np.ndarray, Trial] | None]:
         """Rows without which the design passes, if a few will do.
@@ -123,12 +127,13 @@ class Admission:
         )
 
 
-def _reason(found: Exposure) -> str:
+def _reason(found: Exposure, advice: Mapping[str, str]) -> str:
     terms = [term for term in found.terms if term not in (ROWS_USED, "Intercept")][:3]
     if found.earlier and not found.other_rows and COMMON not in found.variables:
+        columns = dict.fromkeys(name.partition(WITHIN)[0] for name in found.variables)
         return (
             f"with the earlier request {found.earlier} it would give one patient's "
-            f"{' and '.join(found.variables)}; use that request's filter and groups, or coarser terms"
+            f"{' and '.join(columns)}; use that request's filter and groups, or coarser terms"
         )
     if found.earlier and (found.other_rows or not terms):
         return (
@@ -138,4 +143,6 @@ def _reason(found: Exposure) -> str:
     earlier = f", with the earlier request {found.earlier}," if found.earlier else ""
     if not terms:
         return "one patient would carry a sum; widen --where"
-    return f"{' with '.join(terms)}{earlier} would set one patient apart; drop {terms[0]}, or make it coarser"
+    droppable = [f"drop {term}, or make it coarser" for term in terms if term not in advice]
+    cure = droppable[0] if droppable else advice[terms[0]]
+    return f"{' with '.join(terms)}{earlier} would set one patient apart; {cure}"

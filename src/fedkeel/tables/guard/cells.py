@@ -49,16 +49,17 @@ class Cells(NamedTuple):
     def rows_in(self, pairs: np.ndarray) -> np.ndarray:
         return (self.members[:, pairs[:, 0]] * self.members[:, pairs[:, 1]]).sum(axis=1) > 0
 
-    def reason(self, pairs: np.ndarray) -> str:
+    def reason(self, pairs: np.ndarray, advice: Mapping[str, str]) -> str:
+        """`advice` is for the names that are no terms."""
         a, b = pairs[0]
         if a == b and a in self.reasons:
             return self.reasons[a]
+        first, second = self.terms[a], self.terms[b]
         if a == b:
-            few = f"fewer than {self.least[a, a]} people"
-            return f"{self.terms[a]} has a cell of {few}; merge levels, or drop that term"
-        return (
-            f"{self.terms[a]} by {self.terms[b]} has a cell of one person; merge levels, or drop one of them"
-        )
+            cure = advice.get(first, "drop that term")
+            return f"{first} has a cell of fewer than {self.least[a, a]} people; merge levels, or {cure}"
+        cure = advice.get(second, f"drop {second}" if first in advice else "drop one of them")
+        return f"{first} by {second} has a cell of one person; merge levels, or {cure}"
 
 
 def cells_of(pool: Pool, design: Design, rows: Rows) -> Pooling[Cells]:

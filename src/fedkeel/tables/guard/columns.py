@@ -5,13 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fedkeel.tables.design import Design
-from fedkeel.tables.guard.gaps import patterns
+from fedkeel.tables.formula import syntax
+from fedkeel.tables.guard.gaps import leave_out_lacking, pattern_name, patterns
 from fedkeel.tables.guard.groups import within_groups
+from fedkeel.tables.guard.memory import Summed
 from fedkeel.tables.guard.operands import operands
 from fedkeel.tables.site.evaluate import Rows
 from fedkeel.tables.site.matrix import entries
 
-ROWS_USED = "the choice of rows"
+ROWS_USED, LINEAR_TIME = "the choice of rows", "--time-scale identity"
 
 
 class Columns(NamedTuple):
@@ -21,6 +23,29 @@ class Columns(NamedTuple):
     """The design matrix alone, on the user's scale."""
     counted: np.ndarray
     """The rows whose weight is above zero. The others hide nobody."""
+    first_times: tuple[Summed, ...] = ()
+    """The survival times that the sites have yet to remember."""
+
+
+def time_columns(design: Design) -> list[str]:
+    codes = filter(None, [design.time_code, design.entry_code])
+    return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
+
+
+def changed_name(column: str) -> str:
+    return f"a changed value of {column}"
+
+
+def advice_for(design: Design) -> dict[str, str]:
+    """What a refusal advises for each of those columns that is no term, and so cannot be dropped."""
+    outcome = filter(None, [design.outcome.name, design.time_code, design.entry_code])
+    return {
+        **dict.fromkeys(outcome, "use another outcome"),
+        **dict.fromkeys(map(changed_name, time_columns(design)), "keep to the earlier times"),
+        LINEAR_TIME: "use --time-scale km",
+        f"--weights {design.study.weights}": "fit without those weights",
+        **{pattern_name(gap.column): leave_out_lacking(gap.column) for gap in design.study.imputed},
+    }
 
 
 def columns_of(design: Design, rows: Rows) -> Columns:
@@ -36,11 +61,11 @@ def columns_of(design: Design, rows: Rows) -> Columns:
         if classes is None
         else ([outcome.name] * len(classes), arrays.y[:, None] == classes),
     ]
-    blocks += [([f"the lack of {name}"], mask[:, None]) for name, mask in patterns(design, rows).items()]
+    blocks += [([pattern_name(name)], mask[:, None]) for name, mask in patterns(design, rows).items()]
     if arrays.offset is not None:
         blocks.append(([f"offset({' + '.join(design.offset_codes)})"], arrays.offset[:, None]))
     if design.sums_times and arrays.time is not None:
-        blocks.append((["--time-scale identity"], (arrays.time * arrays.y)[:, None]))
+        blocks.append(([LINEAR_TIME], (arrays.time * arrays.y)[:, None]))
     if arrays.strata is not None:  # a design of strata alone is that of curves, which count each fate apart
         cells = arrays.strata[:, None] == np.arange(len(design.strata))
         cells = cells if design.columns else np.hstack([cells, cells * arrays.y[:, None]])

@@ -10,6 +10,7 @@ from fedkeel.privacy.limits import Refusal
 from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.tables.agree.values import reads
 from fedkeel.tables.design import Design
+from fedkeel.tables.formula.syntax import quoted
 from fedkeel.tables.guard.cells import Cells
 from fedkeel.tables.site.altered import lacking_rows
 from fedkeel.tables.site.evaluate import Rows
@@ -21,6 +22,15 @@ FEWEST_LACKING = 10
 def patterns(design: Design, rows: Rows) -> dict[str, np.ndarray]:
     """For each imputed column, which of the rows lack it."""
     return {gap.column: lacking_rows(rows.table, gap.column)[rows.positions] for gap in design.study.imputed}
+
+
+def pattern_name(column: str) -> str:
+    return f"whether {column} is missing"
+
+
+def leave_out_lacking(column: str) -> str:
+    written = column if column.isidentifier() else quoted(column)
+    return f'leave out the rows that lack it with --where "notna({written})"'
 
 
 def with_gaps(cells: Cells, design: Design, rows: Rows, min_cell: int) -> Cells:
@@ -49,11 +59,11 @@ def with_gaps(cells: Cells, design: Design, rows: Rows, min_cell: int) -> Cells:
     few = "fewer than {} rows lack {}, too few for their imputed values to hide each other"
     return Cells(
         sparse.hstack([cells.members, *copies, sparse.csr_array(gaps)], "csr"),
-        [*(cells.terms[place] for place in old), *(f"the lack of {name}" for name in lacking)],
+        [*(cells.terms[place] for place in old), *map(pattern_name, lacking)],
         least,
         cells.counted,
         {
-            int(place): f'{few.format(fewest, name)}; leave them out with --where "notna({name})"'
+            int(place): f"{few.format(fewest, name)}; {leave_out_lacking(name)}"
             for place, name in zip(new, lacking, strict=True)
         },
     )

@@ -22,6 +22,7 @@ from fedkeel.tables.guard.admission import Admission
 from fedkeel.tables.guard.cells import cells_of
 from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
+from fedkeel.tables.guard.corrections import with_corrections
 from fedkeel.tables.guard.exposure import exposure
 from fedkeel.tables.guard.gaps import check_draws, with_gaps
 from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
@@ -163,9 +164,8 @@ class TableGuard(Guard):
         cells = with_gaps(cells, design, rows, self.pool.limits.min_cell)
         variables = _aliases(design.study, _variables(rows.table, design))
         label = _label(design.study.formula, design.study)
-        return Admission(
-            self.pool, self.memory, design, rows, patients, columns_of(design, rows), cells, label, variables
-        )
+        columns = with_corrections(columns_of(design, rows), design, rows, patients, self.memory, variables)
+        return Admission(self.pool, self.memory, design, rows, patients, columns, cells, label, variables)
 
     def _moments(self, rows: Rows, orders: Mapping[str, int]) -> Pooling[tuple[tuple[str, Moments], ...]]:
         """Those that the design is about to ask for, without which it has no columns."""
@@ -210,7 +210,8 @@ class TableGuard(Guard):
                     + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
                 )
             withheld, trial = found
-        self._remember(Release(trial.new, self._excluded(study), selection, admission.patients[withheld]))
+        new = trial.new and [*trial.new, *admission.columns.first_times]
+        self._remember(Release(new, self._excluded(study), selection, admission.patients[withheld]))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True
         return mask

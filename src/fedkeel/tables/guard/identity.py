@@ -19,7 +19,7 @@ class Patients(NamedTuple):
     @classmethod
     def of(cls, frame: pd.DataFrame) -> "Patients":
         first = frame.iloc[:, :MOST_COLUMNS]
-        return cls(list(map(str, first.columns)), np.column_stack([_hashed(c) for _, c in first.items()]))
+        return cls(list(map(str, first.columns)), np.column_stack([hashed(c) for _, c in first.items()]))
 
     def updated(self, now: "Patients") -> tuple["Patients", np.ndarray]:
         """The patients with those of the present file, and the number of each of its rows.
@@ -50,7 +50,7 @@ class Patients(NamedTuple):
         return Patients(now.columns, cells), numbers
 
 
-def _hashed(cells: pd.Series) -> np.ndarray:
+def hashed(cells: pd.Series) -> np.ndarray:
     """A number has one hash whether its column is held as whole numbers, decimals or text."""
     codes, values = pd.factorize(
         cells if cells.dtype.kind in "biuf" else cells.astype(str).where(cells.notna())
