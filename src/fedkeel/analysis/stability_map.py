@@ -18,6 +18,7 @@ from fedkeel.analysis.guarantee import why_not_covered
 from fedkeel.analysis.local import LARGE_TOLERANCE, out_of_reach
 from fedkeel.analysis.minimiser import Subject
 from fedkeel.analysis.spectrum import rounds_per_tenfold, spectrum
+from fedkeel.display import Displayed
 from fedkeel.driver.run import planned
 from fedkeel.errors import InputError
 from fedkeel.methods.base import Method
@@ -54,7 +55,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class StabilityMap:
+class StabilityMap(Displayed):
     """Arrays have a row for each of `local_steps` and a column for each of `steps`."""
 
     method: str

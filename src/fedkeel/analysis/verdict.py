@@ -12,6 +12,7 @@ from fedkeel.analysis.coverage import coverage
 from fedkeel.analysis.figures import Figures
 from fedkeel.analysis.minimiser import Subject
 from fedkeel.analysis.stability_map import StabilityMap, has_grid, map_of
+from fedkeel.display import Displayed
 from fedkeel.driver.plan import Plan
 from fedkeel.driver.result import Result
 
@@ -25,7 +26,7 @@ _EXPORTED = (
 )
 
 
-class Verdict(Figures):
+class Verdict(Figures, Displayed):
     """Three statements that are kept apart: guaranteed, stable and observed. Print it to read them.
 
     For a method that adapts, the radius and what follows from it are None.

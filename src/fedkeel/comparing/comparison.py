@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from fedkeel.analysis.compare import wording
 from fedkeel.analysis.compare.standings import Standings
+from fedkeel.display import Displayed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Comparison(Standings):
+class Comparison(Standings, Displayed):
     """The runs of several methods on one problem, as the tables of `Standings`, in words and in plots."""
 
     @property

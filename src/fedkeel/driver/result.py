@@ -11,6 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedkeel import storage
+from fedkeel.display import Displayed
 from fedkeel.driver.weights import weights_file
 from fedkeel.errors import InputError
 from fedkeel.exchange.ledger import Ledger
@@ -27,7 +28,7 @@ Status = Literal["converged", "budget", "diverged"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result:
+class Result(Displayed):
     """A finished run. Models are pytrees of NumPy arrays, shaped like the problem's parameters."""
 
     params: Any

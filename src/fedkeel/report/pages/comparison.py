@@ -22,6 +22,10 @@ def comparison_report(
     comparison: Standings, path: str | PathLike[str], subject: str | None = None, notes: Iterable[str] = ()
 ) -> Path:
     """Write the page of a comparison. `subject` says what the problem is."""
+    return comparison_page(comparison, subject, notes).write(path)
+
+
+def comparison_page(comparison: Standings, subject: str | None = None, notes: Iterable[str] = ()) -> Page:
     table, goal = comparison.table, comparison.goal
     seeds, sound = table["seed"].nunique(), (table["status"] != "diverged").any()
     subject = subject or ", ".join(table["method"].unique())
@@ -61,7 +65,7 @@ def comparison_report(
         )
     columns = ["method", "setting", "seed", "status", "rounds", *comparison.scores, *comparison.budgets]
     page.table(worded(table[columns]), f"All {len(table):,} runs, at their ends", folded=True)
-    return page.write(path)
+    return page
 
 
 def _ranking(comparison: Standings, rows: pd.DataFrame) -> pd.DataFrame:

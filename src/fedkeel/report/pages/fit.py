@@ -20,6 +20,7 @@ from fedkeel.tables.results.as_data import frames
 from fedkeel.tables.text import p_value
 
 if TYPE_CHECKING:
+    from fedkeel.tables.analyses.curves import Curves
     from fedkeel.tables.results.result import Fit
 
 HEADER = {"p value": "p", "i squared": "I²", "tau squared": "τ²", "q": "Cochran's Q", "chi square": "χ²"}
@@ -28,6 +29,10 @@ HEADER |= {"auc": "AUC", "c index": "C-index", "brier": "Brier", "rmse": "RMSE",
 
 def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     """Write the page of a fit. One that did not reach the pooled answer shows the cause, and no estimate."""
+    return fit_page(fit).write(path)
+
+
+def fit_page(fit: Fit, convergence: bool = True) -> Page:
     sites = f"{len(fit.sites):,} site{'s' * (len(fit.sites) > 1)}"
     reached = f"The fit reached the answer that pooling the {fit.rows:,} rows of {sites} would give."
     if fit.imputations:
@@ -55,9 +60,9 @@ def fit_report(fit: Fit, path: str | PathLike[str]) -> Path:
     costs = {name: value for name, value in bill(fit.ledger).items() if value}
     page.facts({**(measures if fit.reached else {}), "Optimiser": fit.method, **costs})
     # Least squares takes one round, and has no path to show.
-    if fit.run is not None and not (fit.reached and fit.run.rounds == 1):
+    if convergence and fit.run is not None and not (fit.reached and fit.run.rounds == 1):
         add_run(page, fit.run, diagnostics=not (fit.reached and fit.run.method.adaptive))
-    return page.write(path)
+    return page
 
 
 def _table(page: Page, frame: pd.DataFrame, caption: str = "", folded: bool = False) -> None:
@@ -97,20 +102,21 @@ def _sites(page: Page, fit: Fit) -> None:
     page.table(wide, f"Each site's coefficient and standard error, or why it has none{which}", folded=True)
 
 
+def add_curves(page: Page, curves: Curves) -> None:
+    page.figure(plot_survival(curves), "With 95% intervals, up to the last time asked for.")
+    if curves.medians is not None:
+        _table(page, curves.medians.reset_index(), "Median survival and its 95% interval, where reached.")
+    if curves.log_rank is not None:
+        _table(page, curves.log_rank.reset_index(), "Log-rank tests between the groups.")
+    _table(
+        page, curves.table.drop(columns="note", errors="ignore"), "The curves at the times asked for", True
+    )
+
+
 def _survival(page: Page, fit: Fit) -> None:
     if (curves := fit.survival_curves) is not None:
         page.heading("Survival", f"{curves.title}, over all sites.")
-        page.figure(plot_survival(curves), "With 95% intervals, up to the last time asked for.")
-        if curves.medians is not None:
-            _table(page, curves.medians.reset_index(), "Median survival and its 95% interval, where reached.")
-        if curves.log_rank is not None:
-            _table(page, curves.log_rank.reset_index(), "Log-rank tests between the groups.")
-        _table(
-            page,
-            curves.table.drop(columns="note", errors="ignore"),
-            "The curves at the times asked for",
-            True,
-        )
+        add_curves(page, curves)
     if (baseline := fit.baseline_hazard) is not None:
         page.heading("Absolute risk", "A patient's risk is 1 − exp(−baseline hazard × relative hazard).")
         table = baseline if fit.design.strata else baseline.drop(columns="stratum")

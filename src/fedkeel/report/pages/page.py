@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import io
 import math
@@ -28,15 +29,16 @@ Tone = Literal["good", "bad", "neutral"]
 
 MOST_ROWS = 1000
 SCROLLS_FROM = 25
+NAMESPACES = Markup('<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink"')
 NUMBERS = re.compile(
-    r"(?:[-−–+<±%.,/()\d\se]|to|inf|reference|see the curve)*"
+    r"(?:[-−–+<±%.,/()[\]*\d\se]|to|inf|reference|see the curve)*"
 )  # a column of such cells is set to the right
 
 
 class Page:
     """Every string given to it is escaped."""
 
-    def __init__(self, title: str, subject: str, verdict: str, tone: Tone) -> None:
+    def __init__(self, title: str, subject: str = "", verdict: str = "", tone: Tone = "neutral") -> None:
         self.top = {"title": title, "subject": subject, "verdict": verdict, "tone": tone}
         self.blocks: list[dict[str, Any]] = []
 
@@ -78,15 +80,19 @@ class Page:
         self.blocks.append({"kind": "table", "caption": caption, "folded": folded, **block})
 
     def figure(self, figure: Figure, caption: str) -> None:
-        self.blocks.append({"kind": "figure", "svg": svg(figure, len(self.blocks)), "caption": caption})
+        self.blocks.append({"kind": "figure", "figure": figure, "caption": caption})
 
     def write(self, path: str | PathLike[str]) -> Path:
         """Write to `path`, or to report.html in it if it is a folder."""
         path = Path(path) / "report.html" if Path(path).is_dir() else Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = _template().render(blocks=self.blocks, version=__version__, **self.top)
+        text = _template().render(blocks=self.blocks, whole=True, drawn=svg, version=__version__, **self.top)
         path.write_text(text, encoding="utf-8", errors="replace")
         return path
+
+    def fragment(self) -> str:
+        """The page as one element, whose style reaches nothing outside it."""
+        return _template().render(blocks=self.blocks, whole=False, drawn=image, **self.top)
 
 
 @functools.cache
@@ -125,3 +131,10 @@ def svg(figure: Figure, number: int) -> Markup:
     # HTML needs no namespaces, and the groups' ids would repeat from figure to figure.
     root, body = re.sub(r' xmlns[:\w]*="[^"]*"', "", root), re.sub(r'<g id="[\w.]+"', "<g", body)
     return Markup(f"<svg{root}>{body}")
+
+
+def image(figure: Figure, number: int) -> Markup:
+    """The figure as a picture, since a notebook that is not yet trusted drops an inline drawing."""
+    drawing = svg(figure, number).replace(Markup("<svg"), NAMESPACES, 1)
+    source = base64.b64encode(drawing.encode(errors="replace")).decode()
+    return Markup(f'<img alt="A plot" src="data:image/svg+xml;base64,{source}">')

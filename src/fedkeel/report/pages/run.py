@@ -69,6 +69,10 @@ def add_privacy(page: Page, privacy: Statement) -> None:
 
 def run_report(result: Result, path: str | PathLike[str]) -> Path:
     """Write the page of a run: its held-out scores, convergence, diagnostics and sites."""
+    return run_page(result).write(path)
+
+
+def run_page(result: Result) -> Page:
     problem, history = result.problem, result.history
     last, names = history.iloc[-1], score_names(history)
     rows = [rows for rows in SETS if f"{rows}_loss" in history]
@@ -113,4 +117,4 @@ def run_report(result: Result, path: str | PathLike[str]) -> Path:
         add_run(page, result)
     page.heading("Sites")
     page.table(worded(sites.reset_index()))
-    return page.write(path)
+    return page

@@ -35,13 +35,24 @@ def stability_report(
     exchange_cost: float = 100,
 ) -> Path:
     """Write the page of a verdict, with a map and a run of the same method where they are given."""
+    return stability_page(verdict, map, run, notes, exchange_cost).write(path)
+
+
+def stability_page(
+    verdict: Verdict,
+    map: StabilityMap | None = None,
+    run: Result | None = None,
+    notes: Iterable[str] = (),
+    exchange_cost: float = 100,
+) -> Page:
     verdict = copy.copy(verdict)
     verdict.run = run or verdict.run
     page = Page("Stability", verdict.method, verdict.sentence, _tone(verdict))
     page.statements(verdict.statements)
     page.facts(verdict.figures)
     page.notes([*verdict.notes, *notes])
-    if verdict.training is None and verdict.approach is not None:
+    # A run that starts at the minimiser may stay there, and then has nothing to show.
+    if verdict.training is None and verdict.approach is not None and (verdict.approach.excess > 0).any():
         page.heading("From the start")
         page.figure(plot_floor(verdict), "Trial runs of this setting, and of any step that is advised.")
     if verdict.run is not None:
@@ -49,13 +60,19 @@ def stability_report(
     if map is not None:
         page.heading("Stability map", "The same method with other steps and other numbers of local steps.")
         mark = (verdict.step, verdict.local_steps) if verdict.step and verdict.local_steps else None
-        caption = "Stability is local to the model at which it was taken. "
-        if map.guaranteed_steps is not None:
-            caption += "The guarantee rests on global bounds: it is sufficient, and not necessary."
-        page.figure(plot_stability_map(map, mark, exchange_cost), caption)
+        add_map(page, map, mark, exchange_cost)
     if verdict.training is None:
         _add_local(page, verdict)
-    return page.write(path)
+    return page
+
+
+def add_map(
+    page: Page, map: StabilityMap, mark: tuple[float, int] | None = None, exchange_cost: float = 100
+) -> None:
+    caption = "Stability is local to the model at which it was taken. "
+    if map.guaranteed_steps is not None:
+        caption += "The guarantee rests on global bounds: it is sufficient, and not necessary."
+    page.figure(plot_stability_map(map, mark, exchange_cost), caption)
 
 
 def _add_local(page: Page, verdict: Verdict) -> None:

@@ -18,11 +18,18 @@ HEADER |= {
 
 def validation_report(validation: Validation, formula: str, path: str | PathLike[str]) -> Path:
     """Write the page of the result of `fit.validate`."""
-    verdict = f"The model was scored on {validation.overall['rows']:,.0f} rows, and nothing was refitted."
-    page = Page("Validation at other sites", formula, verdict, "neutral")
+    return validation_page(validation, formula).write(path)
+
+
+def validation_page(validation: Validation, formula: str = "") -> Page:
+    scored = f"The model was scored on {validation.overall['rows']:,.0f} rows"
+    if validation.folds:
+        page = Page("Validation", formula, f"{scored}, each by a fit without its site.")
+    else:
+        page = Page("Validation at other sites", formula, f"{scored}, and nothing was refitted.")
     page.notes(validation.notes)
     add_validation(page, validation)
-    return page.write(path)
+    return page
 
 
 def add_validation(page: Page, validation: Validation) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from fedkeel.display import Displayed
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.problems.arrays import numeric
@@ -35,7 +36,7 @@ Groups = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Curves:
+class Curves(Displayed):
     """Of survival, or under competing risks of the event's cumulative incidence."""
 
     table: pd.DataFrame

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from fedkeel.display import Displayed
 from fedkeel.tables.analyses.meta_analysis import random_effects
 from fedkeel.tables.export import plain
 from fedkeel.tables.text import MOST_SITES, frame_text
@@ -15,7 +16,7 @@ LINES = ("calibration_slope", "calibration_intercept")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Validation:
+class Validation(Displayed):
     by_site: pd.DataFrame
     """Empty where real sites were not asked for their own scores."""
     overall: pd.Series

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedkeel.display import Displayed
 from fedkeel.engines.federation import Federation
 from fedkeel.errors import InputError
 from fedkeel.tables import prediction
@@ -26,7 +27,7 @@ from fedkeel.tables.text import Text
 __all__ = ["Fit", "NoFit"]
 
 
-class Fit(Estimates):
+class Fit(Estimates, Displayed):
     """A model of the sites' tables. Unless `reached`, every estimate raises `NoFit` with the cause."""
 
     @property
