@@ -54,7 +54,7 @@ MODELS = {
     "ordinal": {"formula": f"stage ~ {TERMS}", "family": "ordinal"},
     "firth": {"formula": ILL, "firth": True},
     "prepared rows": {
-        "formula": "ill ~ bs(x0, df=5) + pmin(x1, 1) + factor(stage) + ward * arm",
+        "formula": "ill ~ poly(x0, 3) + pmin(x1, 1) + factor(stage) + ward * arm",
         "where": "x2 > -2 and ward != 'e'",
         "missing": {"x1": 0},
     },
@@ -243,7 +243,7 @@ def commands(rows):
             "contrast": ["contrast", "model", "x0=1", "x0=0"],
             "stability, sampled": ["stability", *model, *scaffold, "--clients-per-round", "3"],
             "stability --out": ["stability", *model, *scaffold, "--out", "verdict"],
-            "train, compressed, personal": [*train, "--compression", "low-rank", "--personal", "head"],
+            "train, compressed, personal": [*train, "--compression", "lowrank", "--personal", "head"],
             "train --epsilon": [*train, "--epsilon", "3"],
             "compare": ["compare", *model, "--rounds", "20", "--out", "comparison"],
         }.items():

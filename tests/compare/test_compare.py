@@ -266,3 +266,33 @@ def test_dropouts_are_those_of_a_run_and_a_saved_sweep_tells_them_apart(logistic
         comparison = fk.compare(logistic, methods, 6, dropout=dropout, baselines=False, checkpoint=tmp_path)
         alone = [fk.run(logistic, method, 6, dropout=dropout).rows[-1]["loss"] for method in methods]
         assert comparison.table.loss.tolist() == pytest.approx(alone)
+
+
+def test_compression_is_that_of_a_run_and_spares_centralised_descent(tmp_path):
+    rng = np.random.default_rng(0)
+    problem = fk.glm([(X, X[:, 0]) for X in rng.normal(size=(3, 20, 2000)) / 40], family="gaussian")
+    methods, sent = list(fk.grid(fk.FedAvg, step=[0.5, 1.0], local_steps=2)), {}
+    for compression in (fk.Quantize(bits=4), None):
+        comparison = fk.compare(problem, methods, 3, compression=compression, checkpoint=tmp_path)
+        last = comparison.history.query("round == 3").groupby("method")
+        alone = [fk.run(problem, method, 3, compression=compression).rows[-1] for method in methods]
+        for column in ("loss", "bytes_up"):
+            assert list(last.get_group("FedAvg")[column]) == pytest.approx([row[column] for row in alone])
+        sent[compression is None] = last["bytes_up"].max()
+    assert sent[False]["FedAvg"] < sent[True]["FedAvg"] / 4
+    assert sent[False]["Centralised descent"] == sent[True]["Centralised descent"]
+    with pytest.raises(fk.InputError, match="Newton needs exact replies"):
+        fk.compare(problem, [*methods, fk.Newton()], 3, compression=fk.Quantize())
+
+
+def test_held_out_rows_are_scored_in_pieces_that_follow_each_methods_batches():
+    torch = pytest.importorskip("torch")
+    seen, rows = [], torch.randn(2, 300, 2)
+    (module := torch.nn.Linear(2, 2)).register_forward_hook(lambda _, given, __: seen.append(len(given[0])))
+    problem = fk.from_torch(module, torch.nn.MSELoss(), [(x[:20], x[:20]) for x in rows])
+    method, keywords = fk.FedAvg(step=0.1, batch_size=5), {"rounds": 1, "validation": (rows[0], rows[0])}
+    seen.clear()
+    loss, most = fk.run(problem, method, **keywords).rows[-1]["validation_loss"], max(seen)
+    comparison = fk.compare(problem, [method], baselines=False, **keywords)
+    assert (comparison.history["validation_loss"].iloc[-1], max(seen)) == (loss, most)
+    assert most < 300

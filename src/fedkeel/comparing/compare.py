@@ -25,6 +25,7 @@ from fedkeel.comparing.comparison import Comparison
 from fedkeel.driver.progress import progress_bar
 from fedkeel.driver.run import checked_method
 from fedkeel.errors import InputError
+from fedkeel.methods.compression.compressors import Compressor
 from fedkeel.problems.problem import Problem
 from fedkeel.values import check_count
 
@@ -38,6 +39,7 @@ def compare(
     start: Any = None,
     clients_per_round: int | None = None,
     dropout: float = 0,
+    compression: Compressor | None = None,
     eval_every: int = 1,
     stop_early: bool = True,
     tol: float | None = None,
@@ -75,13 +77,14 @@ def compare(
         check_count("jobs", jobs, optional=True)
     trials = [trial for pair in named.items() for trial in trials_of(*pair, seeds, clients_per_round)]
     for trial in trials:
-        checked_method(problem, trial.method, clients_per_round, dropout)
+        checked_method(problem, trial.method, clients_per_round, dropout, compression)
     if not problem.simulated:
         raise InputError("a comparison takes thousands of exchanges, so it simulates; give it local rows")
     keywords = {
         "rounds": rounds,
         "start": start,
         "dropout": dropout,
+        "compression": compression,
         "eval_every": eval_every,
         "stop_early": stop_early,
         "tol": tol,
@@ -91,6 +94,9 @@ def compare(
         "callback": callback,
     }
     sweep = Sweep(problem, trials, keywords)
+    if compression is not None:  # a method that cannot be compressed is named before any run
+        for trial in trials[:: len(seeds)]:
+            _ = sweep.plan(trial).staged
     goal = choose_goal(sweep, tune_by)
     if baselines and CENTRALISED not in named:
         sweep.trials += trials_of(CENTRALISED, centralised(problem, start), seeds[:1], None)

@@ -99,6 +99,6 @@ def each_site_alone(sweep: Sweep, alone: Alone, seed: int) -> pd.DataFrame:
             for place in np.flatnonzero(trained.finite):
                 model = trained.model.map(lambda leaf, place=place: np.asarray(leaf[place]))
                 rows[part[place]]["loss"] = as_float(pooled.evaluate(Evaluation().client, model).loss)
-                rows[part[place]] |= sweep.scores(model, engine.buffers)
+                rows[part[place]] |= sweep.scores(model, engine.buffers, alone)
     table = pd.DataFrame(rows.values())
     return table[[name for name in table if not name.endswith("]")]]

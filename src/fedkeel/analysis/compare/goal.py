@@ -37,6 +37,6 @@ def choose_goal(sweep: Sweep, tune_by: str | None) -> Goal:
         )
         raise InputError(f"cannot tune by {tune_by!r}: {why or 'choose from ' + ', '.join(allowed)}")
     score = tuned_on.partition("_")[2] if tuned_on.startswith(SETS) else tuned_on
-    metric = sweep.held_out.metrics.get(score.removesuffix("_worst")) if sweep.held_out else None
+    metric = held.metrics.get(score.removesuffix("_worst")) if (held := sweep.held_out()) else None
     reported = f"test_{score}" if f"test_{score}" in columns else tuned_on
     return Goal(tuned_on, reported, -1 if metric and not metric.lower_is_better else 1)

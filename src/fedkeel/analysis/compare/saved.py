@@ -28,7 +28,9 @@ class Saved:
         shared += [getattr(keywords[name], "__qualname__", str(keywords[name])) for name in SETTINGS]
         if dropout := keywords.get("dropout"):  # left out at zero, as in sweeps saved before it existed
             shared.append(f"dropout={dropout}")
-        whole = digest([*shared, held_out(problem, start, sweep.settings)])
+        if compression := keywords["compression"]:
+            shared.append(f"compression={describe(compression)}")
+        whole = digest([*shared, held_out(problem, start, sweep.settings())])
         methods = {id(trial.method): trial.method for trial in sweep.trials}  # seeds share their method
         described = {key: describe(method) for key, method in methods.items()}
         self.paths = [

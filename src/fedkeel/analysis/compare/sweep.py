@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +19,13 @@ from fedkeel.driver.result import Result
 from fedkeel.driver.run import checked_method
 from fedkeel.driver.settings import Settings
 from fedkeel.engines.scanned import ScannedRounds
+from fedkeel.methods.base import Method
 from fedkeel.problems.problem import Problem
 from fedkeel.vector import Vector
 
 MOST_LANES = 32
 HELD_OUT = ("validation", "test", "metrics")
+NETWORK = ("dropout", "compression")
 SETTINGS = ("rounds", "eval_every", "stop_early", "tol", "callback")
 
 Batch = tuple[int, ...]
@@ -49,26 +50,32 @@ class Sweep:
 
     def __init__(self, problem: Problem, trials: list[Trial], keywords: dict[str, Any]) -> None:
         self.problem, self.trials, self.keywords = problem, trials, keywords
+        self._held_out: dict[object, HeldOut] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("problem", "trials", "keywords")}
+        return vars(self) | {"_held_out": {}}
 
-    @cached_property
-    def held_out(self) -> HeldOut | None:
+    def held_out(self, method: Method | None = None) -> HeldOut | None:
+        """As `fk.run` would score this method, whose batch size limits the rows taken at once.
+
+        By default as for the first trial.
+        """
         given = [self.keywords[name] for name in HELD_OUT]
-        return HeldOut(self.problem, *given) if any(part is not None for part in given) else None
+        if all(part is None for part in given):
+            return None
+        method = method or self._method(self.trials[0])
+        if (size := method.local_work and method.local_work.batch_size) not in self._held_out:
+            self._held_out[size] = HeldOut(self.problem, *given, method=method)
+        return self._held_out[size]
 
-    def scores(self, model: Vector, buffers: Any) -> dict[str, float]:
+    def scores(self, model: Vector, buffers: Any, method: Method | None = None) -> dict[str, float]:
         """The held-out scores of one model, if there are held-out rows."""
         with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
-            return self.held_out.scores(model, buffers) if self.held_out else {}
+            return held.scores(model, buffers) if (held := self.held_out(method)) else {}
 
-    @cached_property
-    def settings(self) -> Settings:
-        return Settings(
-            **{name: self.keywords[name] for name in SETTINGS},
-            scores=self.held_out.scores if self.held_out else None,
-        )
+    def settings(self, method: Method | None = None) -> Settings:
+        held = self.held_out(method)
+        return Settings(**{name: self.keywords[name] for name in SETTINGS}, scores=held and held.scores)
 
     def batches(self, wanted: Iterable[int]) -> list[Batch]:
         """The trials in groups that run in lockstep.
@@ -78,9 +85,9 @@ class Sweep:
         kinds: dict[Hashable, list[int]] = {}
         for index in wanted:
             trial = self.trials[index]
-            kinds.setdefault((kind(trial.method), trial.clients_per_round, self._dropout(trial)), []).append(
-                index
-            )
+            kinds.setdefault(
+                (kind(trial.method), trial.clients_per_round, trial.name == CENTRALISED), []
+            ).append(index)
         batches = []
         for indices in kinds.values():
             lanes = MOST_LANES if len(indices) > 1 and self._vectorises(self.trials[indices[0]]) else 1
@@ -93,26 +100,32 @@ class Sweep:
         if self.keywords["callback"] is not None:  # it is promised the rounds of one run in order
             return False
         with jax.enable_x64(self.problem.double):
-            return self._plan(trial).connected()[1] is ScannedRounds
+            return self.plan(trial).connected()[1] is ScannedRounds
 
-    def _dropout(self, trial: Trial) -> float:
-        return 0 if trial.name == CENTRALISED else self.keywords["dropout"]
+    def conditions(self, trial: Trial) -> dict[str, Any]:
+        """Who replies, and how. Centralised descent has no network between its clients."""
+        network = {} if trial.name == CENTRALISED else {name: self.keywords[name] for name in NETWORK}
+        return {"clients_per_round": trial.clients_per_round, "dropout": 0, "compression": None} | network
 
-    def _plan(self, trial: Trial) -> Plan:
-        cohort, dropout = trial.clients_per_round, self._dropout(trial)
-        settings = replace(self.settings, seed=trial.seed, clients_per_round=cohort, dropout=dropout)
-        problem = self.problem.replaced(personal=()) if trial.name == CENTRALISED else self.problem
-        method = checked_method(problem, trial.method, cohort, dropout)
-        return Plan(problem, method, settings, self.keywords["start"])
+    def _problem(self, trial: Trial) -> Problem:
+        return self.problem.replaced(personal=()) if trial.name == CENTRALISED else self.problem
+
+    def _method(self, trial: Trial) -> Method:
+        return checked_method(self._problem(trial), trial.method, **self.conditions(trial))
+
+    def plan(self, trial: Trial) -> Plan:
+        method = self._method(trial)
+        settings = replace(self.settings(method), seed=trial.seed, **self.conditions(trial))
+        return Plan(self._problem(trial), method, settings, self.keywords["start"])
 
     def carry_out(self, batch: Batch) -> list[Finished]:
-        plans = [self._plan(self.trials[index]) for index in batch]
+        plans = [self.plan(self.trials[index]) for index in batch]
         if len(plans) == 1:
             results = [plans[0].run()]
         else:
             with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
                 engines: list[Any] = [plan.engine_of("compiled") for plan in plans]
-                results = run_in_lockstep(engines, self.keywords["start"], self.settings)
+                results = run_in_lockstep(engines, self.keywords["start"], plans[0].settings)
         # The other settings of the grid are all the advice that a run needs.
         return [Finished.of(reviewed(*pair, advise=False)) for pair in zip(plans, results, strict=True)]
 
