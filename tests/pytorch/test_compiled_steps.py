@@ -130,6 +130,18 @@ def test_attention_with_its_masks_gives_pytorchs_own_model(mask):
     assert both_routes(Encoder(mask), F.cross_entropy, classes((4, 6)), FEDAVG, eval_every=0)
 
 
+class Pooling(nn.Linear):
+    def forward(self, x):
+        first, second = super().forward(x).relu().repeat(1, 1, 2).unbind(1)  # with ties, and zeros at a bound
+        both = torch.cat([first[:, None], second[:, None]], 1)
+        gate = torch.where(first > second, 1 - first, second).clamp(0, 0.7)
+        return (both.max(1).values + both.mean(1) * gate * (1 + first).rsqrt())[:, 1:4]
+
+
+def test_maxima_and_bounds_share_out_their_slopes_as_pytorch_does():
+    assert both_routes(Pooling(5, 3), F.cross_entropy, classes((2, 5)), FEDAVG)
+
+
 class Codes(nn.Module):
     def __init__(self):
         super().__init__()

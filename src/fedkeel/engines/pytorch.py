@@ -15,15 +15,18 @@ from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import CORES, PartialSum
 from fedkeel.exchange.request import Request
+from fedkeel.methods.base import Method
 from fedkeel.methods.descent import LocalOptimizer, LoopState
 from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.objective import PIECE
+from fedkeel.problems.problem import Problem
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.layout import channels_last
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.vector import Array, Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
+KEPT_BYTES = 31 * 2**20
 
 
 class TorchSite(EagerSite):
@@ -39,7 +42,7 @@ class TorchSite(EagerSite):
         with channels_last(replica, network.channels_last), torch.enable_grad():
             model = Vector(replica.load(start, self.buffers).values, start.structure)
             for (_, key, scale), batch in zip(steps, self.batches(steps), strict=True):
-                with objective.given(None, key).running(quick_masks=True):
+                with objective.running(key, quick_masks=True):
                     gradients = replica.gradients(scaled(replica.loss(batch), scale))
                 if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
                     torch._foreach_add_(replica.values, gradients, alpha=-optimizer.step)
@@ -82,6 +85,15 @@ class TorchSite(EagerSite):
 class TorchEngine(EagerEngine):
     name = "torch"
     site_type = TorchSite
+
+    def __init__(
+        self, problem: Problem, method: Method, seed: int, clients_per_round: int | None = None
+    ) -> None:
+        super().__init__(problem, method, seed, clients_per_round)
+        if len(problem) > 1:  # a real site needs its memory more
+            # Until it has once freed a block this large, glibc hands freed memory back to the system, and
+            # each step faults its activations in again. See M_MMAP_THRESHOLD in mallopt(3).
+            np.empty(KEPT_BYTES, np.uint8)
 
     def threaded(self, request: Request) -> bool:
         """Compiled loops draw their own masks, so they need not wait for PyTorch's one generator."""

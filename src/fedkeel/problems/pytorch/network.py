@@ -263,9 +263,10 @@ class Replica:
         """Zero for a parameter that gets none, which the network notes as unused."""
         found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         self.network.local.unused = tuple(gradient is None for gradient in found)
+        pairs = zip(self.values, found, strict=True)
+        # Even a conversion that does nothing would hand Python's lock to another thread.
         return [
-            torch.zeros_like(v) if g is None else g.to(v.dtype)
-            for v, g in zip(self.values, found, strict=True)
+            torch.zeros_like(v) if g is None else g if g.dtype is v.dtype else g.to(v.dtype) for v, g in pairs
         ]
 
     def derivatives(self, value: torch.Tensor, **graph: Any) -> tuple[torch.Tensor, ...]:

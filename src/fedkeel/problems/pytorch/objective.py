@@ -124,15 +124,19 @@ class TorchLoss(Objective):
             self.network.seed(int(self.key) ^ stream)
             yield
 
-    @contextlib.contextmanager
-    def running(self, *, twice_derived: bool = False, quick_masks: bool = False) -> Iterator[None]:
+    def running(
+        self, key: Key, twice_derived: bool = False, quick_masks: bool = False
+    ) -> contextlib.ExitStack:
         """What the module needs while it runs, beside other threads if it is isolated."""
-        on_its_own, kernels = self.random and self.isolated, self.network.attention
-        with (
-            (kernels.plain if twice_derived else kernels.fused)() if kernels else contextlib.nullcontext(),
-            own_stream(int(self.key), quick_masks) if on_its_own else self.seeded(),
-        ):
-            yield
+        with contextlib.ExitStack() as stack:
+            if kernels := self.network.attention:
+                stack.enter_context(kernels.plain() if twice_derived else kernels.fused())
+            if self.random:
+                own = self.isolated
+                stack.enter_context(
+                    own_stream(int(key), quick_masks) if own else self.given(None, key).seeded()
+                )
+            return stack.pop_all()
 
     def _pieces(self, batch: Batch, weights: Array | None, training: bool) -> Iterator[tuple[Any, float]]:
         """The batch as tensors, in pieces with their shares. Batch statistics see all rows held in memory.
@@ -161,7 +165,7 @@ class TorchLoss(Objective):
     ) -> Any:
         replica = self.network.loaded(x, self.buffers)
         mode = torch.enable_grad() if training else replica.evaluating()
-        with self.running(twice_derived=twice_derived), mode:
+        with self.running(self.key, twice_derived), mode:
             parts = (
                 [share * outputs.widened(value.detach()) for value in compute(replica, piece)]
                 for piece, share in self._pieces(batch, weights, training)
@@ -228,7 +232,7 @@ class TorchLoss(Objective):
     def outputs(self, x: Vector, batch: Batch) -> tuple[Any, Any]:
         replica = self.network.loaded(x, self.buffers)
         inputs, targets = self.network.tensors(batch)
-        with self.running(), replica.evaluating():
+        with self.running(self.key), replica.evaluating():
             return replica.output(inputs), targets
 
     def join(self, parts: list[Any]) -> Any:

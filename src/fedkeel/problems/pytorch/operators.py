@@ -123,6 +123,19 @@ def _filled(x: Any, mask: Any, value: Any) -> Any:
     return jnp.where(mask, jnp.asarray(value, x.dtype), x)
 
 
+def _clamped(x: Any, least: Any = None, most: Any = None) -> Any:
+    """At a bound the whole slope is kept, where `jnp.clip` would halve it."""
+    x = x if least is None else jnp.where(x < least, least, x)
+    return x if most is None else jnp.where(x > most, most, x)
+
+
+def _largest(x: Any, dim: int, keepdim: bool = False) -> tuple[Any, Any]:
+    """The slope goes to the first of equal values."""
+    places = x.argmax(dim, keepdims=True)
+    values = jnp.take_along_axis(x, places, dim)
+    return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
+
+
 def _safe_softmax(x: Any, dim: int) -> Any:
     """Zeros, and not NaN, for a query whose every key is masked."""
     return jax.nn.softmax(x, dim, where=x != -jnp.inf)
@@ -205,6 +218,10 @@ TRAINING: Operators = {
     "transpose": jnp.swapaxes,
     "expand": _expanded,
     "split": _split,
+    "unbind": lambda x, dim=0: jnp.unstack(x, axis=dim),
+    "repeat": jnp.tile,
+    "clamp": _clamped,
+    "max": _largest,
     "bmm": jnp.matmul,
     "baddbmm": lambda bias, a, b: a @ b + bias,
     "_safe_softmax": _safe_softmax,

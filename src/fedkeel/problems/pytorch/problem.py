@@ -43,6 +43,7 @@ from fedkeel.vector import Batch, Vector
 
 LAZY_TRIAL_ROWS = 12
 MOST_TRANSLATED_VALUES = 2_000_000  # beyond this both libraries are bound by the same matrix products
+MOST_TRANSLATED_KERNELS = 4  # in a deeper network PyTorch's convolutions gain more than its Python loses
 
 
 class TorchProblem(Problem):
@@ -96,21 +97,29 @@ class TorchProblem(Problem):
             isolated=self._isolated(seen),
         )
         network.doubles_lone_rows = (separable or self.uneven) and fails_on_a_lone_row(network, self.trial)
-        small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
-        plain = seen.recordable and network.device.type == "cpu" and not network.half
-        trial = self._reference()
-        if plain and not any(seen.unused):  # so the trial has been through every layer
-            network.channels_last = verified_kernels(trial)
         self._steps = VerifiedSteps(None)
-        in_memory = len(groups) == 1 and not lazy
-        if compile and small and in_memory and plain and not draws_privately(network, self.trial):
+        if seen.recordable and network.device.type == "cpu" and not network.half:
+            self._quicken(seen, replay=compile and len(groups) == 1 and not lazy)
+
+    def _quicken(self, seen: Behaviour, replay: bool) -> None:
+        """Take whichever quicker ways give the module's own numbers."""
+        network, trial = self.network, self._reference()
+        if not any(seen.unused):  # so the trial goes through every layer
+            network.channels_last = verified_kernels(trial)
+        small = sum(value.numel() for value in network.module.state_dict().values()) <= MOST_TRANSLATED_VALUES
+        if not (replay and small) or draws_privately(network, self.trial):
+            return
+        if len(network.channels_last) <= MOST_TRANSLATED_KERNELS:
             self._steps = VerifiedSteps(trial)
-            if self.in_torch.separable and not (seen.draws or seen.buffers):
-                self.objective = verified_loss(trial) or self.in_torch
+        if self.in_torch.separable and not (seen.draws or seen.buffers):
+            self.objective = verified_loss(trial) or self.in_torch
 
     @property
     def tolerance(self) -> float:
-        return 2 * torch.finfo(self.network.half).eps if self.network.half else super().tolerance
+        network = self.network
+        if network.device.type == "cuda" and network.dtype == torch.float32 and not network.half:
+            return 2 * torch.finfo(torch.float16).eps  # as many digits as TF32 leaves a convolution
+        return 2 * torch.finfo(network.half).eps if network.half else super().tolerance
 
     def in_loop(self, batch_size: int) -> Objective | None:
         in_torch = isinstance(self.objective, TorchLoss)

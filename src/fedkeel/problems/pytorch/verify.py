@@ -67,7 +67,7 @@ def verified_kernels(trial: Reference) -> list[int]:
     replica = own.network.replica()
 
     def loss() -> float:
-        with own.running(quick_masks=True), torch.enable_grad():
+        with own.running(own.key, quick_masks=True), torch.enable_grad():
             value = replica.load(x, own.buffers).loss(own.network.tensors(batch))
             replica.gradients(value)
         return value.item()
@@ -128,7 +128,8 @@ def _verified_step(trial: Reference, batch_size: int) -> TranslatedStep | None:
 
 
 def _for_a_check(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=RUN_ONCE)
+    """A GPU would otherwise round its products to TF32, and no translation would pass."""
+    return jax.default_matmul_precision("highest")(jax.jit(function, compiler_options=RUN_ONCE))
 
 
 def _agree(ours: Any, true: Any, tolerance: float) -> bool:
