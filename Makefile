@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks gpu
 
 demo: .venv/core.installed
 	$(BIN)/fedkeel demo
@@ -21,6 +21,15 @@ lint: .venv/test.installed
 benchmarks: .venv/test.installed
 	sh benchmarks/peers/setup
 	$(BIN)/python -m benchmarks $(DATA)
+
+# On a machine with an NVIDIA GPU. JAX would otherwise claim most of its memory, and leave PyTorch none.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: .venv/test.installed
+	nvidia-smi --list-gpus
+	$(BIN)/python -m pip install --quiet 'jax[cuda13]'
+	$(BIN)/python -c "import jax, torch; jax.devices('gpu'); torch.ones(1, device='cuda')"
+	$(BIN)/pytest -q tests/contract tests/networks tests/pytorch
+	$(BIN)/python -m benchmarks.rounds --gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,11 +1,13 @@
-"""Milliseconds per round on W1 to W5, beside the peers, each in a fresh process.
+"""Milliseconds per round on the workloads W1 to W5 and the modules M1 to M5, beside the peers.
 
-python -m benchmarks.rounds [--repeats N] [W1 W2 ...]      (after `sh benchmarks/peers/setup`)
+python -m benchmarks.rounds [--repeats N] [--gpu] [W1 W2 ...]      (after `sh benchmarks/peers/setup`)
 
-Contestants take turns, so that a slow spell of the machine hits them all. Each keeps its best median.
+Contestants take turns, each in a fresh process, so that a slow spell of the machine hits them all.
+Each keeps its best median. With --gpu, the only peer is the plain loop, in this environment.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -36,15 +38,19 @@ CONTESTANTS = {
     "PyTorch loop, 1 thread": ("pfl", "torch_loop.py --threads 1", {}),
     "PyTorch loop, 2 threads": ("pfl", "torch_loop.py --threads 2", {}),
 }
+IN_JAX = [name for name in CONTESTANTS if "torch" not in name.lower() and "pfl" not in name]
+MODULES = [name for name, w in WORKLOADS.items() if not w.layers]
 LEFT_OUT = {
     ("FedJAX, JAX 0.4, pmap", "W4"),  # it takes many seconds a round, and a peer at its worst tells nothing
-    *((name, "W5") for name in CONTESTANTS if "torch" not in name.lower() and "pfl" not in name),
+    *itertools.product(IN_JAX, ["W5", *MODULES]),
+    *itertools.product(["fedkeel, from_torch(compile=False)"], set(MODULES) - {"M2"}),  # the same route
 }
 
 
-def measure(name, workload):
+def measure(name, workload, gpu):
     venv, arguments, environment = CONTESTANTS[name]
-    python = sys.executable if venv is None else VENVS / venv / "bin" / "python"
+    environment = environment | ({} if gpu else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"})
+    python = sys.executable if venv is None or gpu else VENVS / venv / "bin" / "python"
     command = [python, *arguments.split(), workload]
     done = subprocess.run(command, cwd=PEERS, env=os.environ | environment, capture_output=True, text=True)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
@@ -74,19 +80,21 @@ def gigaflops(name):
     return 2 * (3 * sum(products) - products[0]) * w.batch * w.steps * w.per_round / 1e9
 
 
-def main(workloads=WORKLOADS, repeats=3):
-    turns = [(n, w) for w in workloads for _ in range(repeats) for n in CONTESTANTS if (n, w) not in LEFT_OUT]
-    lines = pd.DataFrame(measure(*turn) for turn in turns)
+def main(workloads=WORKLOADS, repeats=3, gpu=False):
+    names = [name for name in CONTESTANTS if not gpu or name.startswith(("fedkeel", "PyTorch"))]
+    turns = [(n, w) for w in workloads for _ in range(repeats) for n in names if (n, w) not in LEFT_OUT]
+    lines = pd.DataFrame(measure(*turn, gpu) for turn in turns)
     ms, first = (
-        lines.pivot_table(column, "name", "workload", "min", sort=False).reindex(list(CONTESTANTS))
+        lines.pivot_table(column, "name", "workload", "min", sort=False).reindex(names)
         for column in ("ms_per_round", "first_round_s")
     )
     peers, peak = ms[~ms.index.str.startswith("fedkeel")], matrix_multiply_peak()
     pytorch = peers[~peers.index.str.startswith("FedJAX")].min()
-    floor = pd.Series({w: 1000 * gigaflops(w) / peak for w in workloads})
+    floor = pd.Series({w: 1000 * gigaflops(w) / peak for w in workloads if w not in MODULES}, dtype=float)
     ratios = {
         "fastest peer / fedkeel": peers.min() / ms.loc["fedkeel"],
         "fastest PyTorch peer / from_torch": pytorch / ms.loc["fedkeel, from_torch"],
+        "plain loop / from_torch": ms[ms.index.str.contains("loop")].min() / ms.loc["fedkeel, from_torch"],
         "SCAFFOLD / FedAvg": ms.loc["fedkeel, SCAFFOLD"] / ms.loc["fedkeel"],
         f"fedkeel's share of {peak:.0f} GFLOP/s": floor / ms.loc["fedkeel"],
         "from_torch's share": floor / ms.loc["fedkeel, from_torch"],
@@ -99,4 +107,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--gpu", action="store_true")
     main(**vars(parser.parse_args()))

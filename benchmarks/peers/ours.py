@@ -72,7 +72,7 @@ def main():
     run(w.warmup)
     # Whole calls of fk.run, so that its set-up, history and diagnostics are all in the figure.
     ends = [time.perf_counter()]
-    for _ in range(1 if w.model == "cnn" else 3):
+    for _ in range(1 if w.timed < 10 else 3):
         result = run(w.timed)
         ends.append(time.perf_counter())
     losses = probe(run(0)), probe(result)

@@ -13,7 +13,7 @@ def main():
     w = workloads.WORKLOADS[args.workload]
 
     net = torch_models.Net(w)
-    local = [p.detach() for p in net.parameters()]  # shares the model's memory
+    local = [p.detach() for p in torch_models.trainable(net)]  # shares the model's memory
     watch = workloads.Stopwatch("torch-loop", w)
     for round_ in range(w.rounds):
         start = [p.clone() for p in local]
@@ -25,6 +25,7 @@ def main():
                 p.copy_(s)
         for p, m in zip(local, mean, strict=True):
             p.copy_(m)
+        local[-1].cpu()  # which waits for a GPU
         watch.end_of_round()
 
     losses = (torch_models.probe_loss(w, n) for n in (torch_models.Net(w), net))

@@ -19,7 +19,7 @@ import numpy as np
 
 class Workload(NamedTuple):
     name: str
-    model: str  # "logistic", "dense", "cnn" or, in PyTorch alone, "regularised" (BatchNorm and dropout)
+    model: str  # "logistic", "dense", "cnn" or, in PyTorch alone, "regularised" or one in torch_modules.py
     layers: tuple  # weight shapes, PyTorch's way round: (out, in, ...)
     clients: int
     rows: int
@@ -47,8 +47,14 @@ WORKLOADS = {
         Workload("W3", "dense", _MLP, 100, 600, 784, 10, 10, 20, 30, 0.05, 3, 15),
         Workload("W4", "cnn", _CNN, 100, 600, 784, 10, 10, 20, 10, 0.05, 2, 6),
         Workload("W5", "regularised", _MLP, 100, 600, 784, 10, 10, 20, 30, 0.05, 3, 15),
+        Workload("M1", "lstm", (), 8, 320, 32, 10, 8, 16, 20, 0.5, 2, 10),
+        Workload("M2", "transformer", (), 8, 160, 32, 10, 8, 16, 10, 0.05, 1, 5),
+        Workload("M3", "resnet", (), 8, 160, 3072, 10, 8, 16, 10, 0.05, 1, 4),
+        Workload("M4", "resnet, channels last", (), 8, 160, 3072, 10, 8, 16, 10, 0.05, 1, 4),
+        Workload("M5", "lora", (), 8, 48, 32, 10, 8, 16, 3, 0.05, 1, 4),
     )
 }
+WORDS = 100
 
 
 @functools.cache
@@ -60,6 +66,8 @@ def data(w):
     x = rng.random((w.clients, w.rows, w.features), dtype=np.float32)
     for rows, labels in zip(x, y, strict=True):
         rows[:] = 3 * (rows - 0.5) + means[labels]
+    if w.model in ("lstm", "transformer", "lora"):  # words, each of which two classes share
+        x = (x % 1 * 20 + y[..., None] * WORDS // w.classes).astype(np.int64) % WORDS
     return x, y
 
 
