@@ -17,7 +17,7 @@ lint: .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA is the folder of public tables that docs/data.md describes.
+# DATA is the folder of public tables that docs/api.md describes.
 benchmarks: .venv/test.installed
 	sh benchmarks/peers/setup
 	$(BIN)/python -m benchmarks $(DATA)

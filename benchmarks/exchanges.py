@@ -2,7 +2,7 @@
 
 python benchmarks/exchanges.py DATA [--tables NAME ...] [--scaffold] [--time]
 
-docs/auto.md names the tables' sources.
+docs/api.md names the tables' sources.
 """
 
 import argparse

@@ -23,11 +23,32 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    def resolves(file, anchor):
+        target = page.parent / (file or page.name)
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    assert [link for link in links if not resolves(*link)] == []
+
+
+def test_the_readme_leads_to_every_page_and_the_source_names_no_other():
+    def named(*files):
+        return {name for file in files for name in re.findall(r"docs/([\w-]+\.md)", file.read_text())}
+
+    pages = {page.name for page in PAGES[1:]}
+    assert named(PAGES[0]) == pages
+    assert named(ROOT / "Makefile", *ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py")) <= pages
 
 
 def test_a_new_method_takes_under_forty_lines():

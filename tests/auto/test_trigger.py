@@ -1,4 +1,4 @@
-"""TriggeredScaffold: the theorem of docs/trigger.md, and its speed."""
+"""TriggeredScaffold: the theorem of docs/auto.md, and its speed."""
 
 import itertools
 import math

@@ -1,6 +1,6 @@
 """SCAFFOLD whose clients stop when the control is stale, and whose server keeps only a lower loss.
 
-docs/trigger.md states the rule and proves its rate. With p the last good model, c = ∇f(p) and x the trial:
+docs/auto.md states the rule and proves its rate. With p the last good model, c = ∇f(p) and x the trial:
 
 1. From y = x, clients step along d = ∇f_i(y) − c_i + c: once, and then while δ̂‖y − p‖ < θ‖d‖.
 2. The guard accepts x if f(x) ≤ f(p) − (η/4)‖c‖².
