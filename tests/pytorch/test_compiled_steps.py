@@ -14,6 +14,11 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def classes(shape=(5,), sizes=(14, 30, 3)):
     generator = torch.Generator().manual_seed(0)
     return [
@@ -140,6 +145,18 @@ class Pooling(nn.Linear):
 
 def test_maxima_and_bounds_share_out_their_slopes_as_pytorch_does():
     assert both_routes(Pooling(5, 3), F.cross_entropy, classes((2, 5)), FEDAVG)
+
+
+def test_the_usual_losses_on_probabilities_and_with_outliers_give_pytorchs_own_model():
+    def loss(output, target):
+        first, second, third = output.unbind(1)
+        robust = F.huber_loss(second, target, delta=0.3) + F.smooth_l1_loss(third, target, beta=0.4)
+        saturating = F.binary_cross_entropy((first * 300).sigmoid(), target) / 300
+        smooth = F.softplus(second, 2).sqrt().log().mean()
+        return saturating + robust + smooth + F.l1_loss(third.relu(), target)
+
+    module = nn.Sequential(nn.Linear(5, 4), nn.PReLU(), nn.Linear(4, 3))
+    assert both_routes(module, loss, [(x, y / 2) for x, y in classes()], FEDAVG)
 
 
 class Codes(nn.Module):

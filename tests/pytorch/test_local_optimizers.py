@@ -68,6 +68,14 @@ def test_steps_equal_pytorchs_restart_each_round_and_spare_an_unused_layer(name,
     check(SpareHead().double(), clients, name, engine, compile=engine in ("compiled", "eager"))
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_compiled_updates_of_pytorchs_gradients_equal_its_optimisers(name, monkeypatch):
+    monkeypatch.setattr("fedkeel.engines.pytorch_updates.FEWEST_COMPILED_STEPS", 1)
+    clients = rows()
+    clients[0][0][0, 0], clients[1][0][0, 0] = 1, -1
+    check(SpareHead(branches=True).double(), clients, name, "torch", compile=False)
+
+
 def test_compiled_minibatch_steps_equal_pytorchs():
     clients = [(x[:1].repeat(6, 1), y[:1].repeat(6) + i) for i, (x, y) in enumerate(rows())]
     module = SpareHead().double()

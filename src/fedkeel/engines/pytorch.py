@@ -14,6 +14,7 @@ from fedkeel.engines.compiled_steps import LocalStep, scaled
 from fedkeel.engines.eager import Answer, EagerEngine
 from fedkeel.engines.eager_site import EagerSite
 from fedkeel.engines.engine import CORES, PartialSum
+from fedkeel.engines.pytorch_updates import updates
 from fedkeel.exchange.request import Request
 from fedkeel.methods.base import Method
 from fedkeel.methods.descent import LocalOptimizer, LoopState
@@ -23,7 +24,7 @@ from fedkeel.problems.problem import Problem
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.layout import channels_last
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.vector import Array, Vector, is_traced
+from fedkeel.vector import Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
 KEPT_BYTES = 31 * 2**20
@@ -37,29 +38,17 @@ class TorchSite(EagerSite):
         in_chunks = self.rows > PIECE and objective.splits(self.problem) and not network.stateful
         if (steps[0].rows is None and in_chunks) or is_traced((optimizer, state)):
             return super()._steps(optimizer, state, steps)
-        start, replica = state.model, network.cleared()
-        optimizer, state = jax.tree.map(self._on_device, (optimizer, state._replace(model=None)))  # type: ignore[arg-type]
+        replica = network.cleared()
         with channels_last(replica, network.channels_last), torch.enable_grad():
-            model = Vector(replica.load(start, self.buffers).values, start.structure)
+            model = Vector(replica.load(state.model, self.buffers).values, state.model.structure)
+            moves = updates(optimizer, state.stages, model, network.tensor, len(steps))
             for (_, key, scale), batch in zip(steps, self.batches(steps), strict=True):
                 with objective.running(key, quick_masks=True):
-                    gradients = replica.gradients(scaled(replica.loss(batch), scale))
-                if (offsets := optimizer.offsets) is not None:  # `advance`, fused and in place
-                    torch._foreach_add_(replica.values, gradients, alpha=-optimizer.step)
-                    for offset in offsets:
-                        torch._foreach_add_(replica.values, offset.leaves, alpha=-optimizer.step)
-                else:
-                    gradient = Vector(gradients, model.structure)
-                    state = optimizer.advance(state._replace(model=model), gradient, objective.unused)
-                    torch._foreach_copy_(replica.values, state.model.leaves)
-                del gradients  # before the next are made, as they are as large as the model
+                    moves.step(replica.gradients(scaled(replica.loss(batch), scale)), objective.unused)
                 replica.round_values()
-            end = Vector(replica.taken(), model.structure)
+            end = Vector(map(data.as_array, replica.taken()), model.structure)
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
-        return jax.tree.map(data.as_array, state._replace(model=end))
-
-    def _on_device(self, leaf: Array) -> Any:
-        return self.objective.network.tensor(np.asarray(leaf)) if np.ndim(leaf) else float(leaf)
+        return LoopState(end, moves.stages())
 
     def batches(self, steps: list[LocalStep]) -> Iterator[Any]:
         """Each step's tensors. Rows held in memory go to the device once for the whole loop."""

@@ -46,6 +46,27 @@ def _logit_loss(
     return _reduced(losses if weight is None else weight * losses, reduction)
 
 
+@jax.custom_jvp
+def _probability_losses(chance: Any, target: Any) -> Any:
+    return -target * jnp.maximum(jnp.log(chance), -100) - (1 - target) * jnp.maximum(jnp.log1p(-chance), -100)
+
+
+# PyTorch's own slopes, which stay finite at a chance of 0 or 1.
+_probability_losses.defjvps(
+    lambda change, _, chance, target: change * (chance - target) / jnp.maximum(chance * (1 - chance), 1e-12),
+    lambda change, _, chance, target: -change * jax.scipy.special.logit(chance),
+)
+
+
+def _probability_loss(chance: Any, target: Any, weight: Any = None, reduction: int = MEAN) -> Any:
+    return _reduced(_probability_losses(chance, target) * (1 if weight is None else weight), reduction)
+
+
+def _huber_loss(output: Any, target: Any, reduction: int = MEAN, delta: float = 1.0) -> Any:
+    inner = _clamped(output - target, -delta, delta)
+    return _reduced(inner * (output - target - inner / 2), reduction)
+
+
 def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, None, None]:
     axes = tuple(range(-len(shape), 0))
     scaled = (x - x.mean(axes, keepdims=True)) * jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
@@ -230,6 +251,14 @@ TRAINING: Operators = {
     "masked_fill": _filled,
     "masked_fill_": _filled,
     "where": jnp.where,
+    "binary_cross_entropy": _probability_loss,
+    "huber_loss": _huber_loss,
+    "smooth_l1_loss": lambda a, b, reduction=MEAN, beta=1.0: _huber_loss(a, b, reduction, beta) / beta,
+    "softplus": lambda x, beta=1, limit=20: jnp.where(beta * x > limit, x, jax.nn.softplus(beta * x) / beta),
+    "_prelu_kernel": lambda x, slope: jnp.where(x > 0, x, slope * x),
+    "abs": lambda x: x * jnp.sign(x),  # whose slope at zero is zero, as PyTorch's is
+    "log": jnp.log,
+    "sqrt": jnp.sqrt,
     "rsub": lambda a, b: b - a,
     "rsqrt": jax.lax.rsqrt,
     "bitwise_not": operator.invert,
