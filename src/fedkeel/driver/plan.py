@@ -104,7 +104,7 @@ class Plan:
         figures = {"move", "loss"} & before.keys() & again.keys()
         return bool(figures) and all(math.isclose(before[f], again[f], rel_tol=tolerance) for f in figures)
 
-    def connected(self) -> tuple[Engine, type[Rounds]]:
+    def connected(self, any_size: bool = False) -> tuple[Engine, type[Rounds]]:
         """The engine, and how to take its rounds. A method that branches on values cannot be traced."""
         compressed = self.settings.compression is not None
         kind: str | type[Engine]
@@ -115,7 +115,7 @@ class Plan:
         engine = self.engine_of(kind)
         if engine.name != "compiled":
             return engine, Rounds
-        if can_scan(engine) and self._traces(ScannedRounds):
+        if can_scan(engine, any_size) and self._traces(ScannedRounds):
             return engine, ScannedRounds
         return (engine if self.engine or self._traces(Rounds) else self.engine_of("eager")), Rounds
 

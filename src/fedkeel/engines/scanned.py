@@ -27,7 +27,7 @@ MOST_VALUES = 2**20  # of the models that one call returns
 WORK_PER_CALL = 2e8  # multiply-adds: short enough for the progress bar and Ctrl-C
 
 
-def can_scan(engine: Engine) -> bool:
+def can_scan(engine: Engine, any_size: bool = False) -> bool:
     if not isinstance(engine, CompiledEngine) or engine.sampled or engine.method.adaptive:
         return False
     if not engine.method.scannable:
@@ -35,7 +35,8 @@ def can_scan(engine: Engine) -> bool:
     # A schedule is the user's Python: a trace would call it once, and keep what it read for later runs.
     if (work := engine.method.local_work) and work.scheduled:
         return False
-    return not (engine.schedule.threaded or engine.call_each) and engine.schedule.work < WORK_PER_CALL
+    small = not engine.schedule.threaded and engine.schedule.work < WORK_PER_CALL
+    return (small or any_size) and not engine.call_each
 
 
 class ScannedRounds(Rounds):

@@ -5,8 +5,10 @@ Each run keeps its own `Loop`, so its history and its ending are those of `fk.ru
 
 from __future__ import annotations
 
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from numbers import Integral
+from threading import Event
 from typing import Any
 
 import jax
@@ -31,7 +33,9 @@ def kind(method: Method) -> tuple[Any, ...]:
     return structure, tuple(leaf if isinstance(leaf, Integral) else np.shape(leaf) for leaf in leaves)
 
 
-def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Settings) -> list[Result]:
+def run_in_lockstep(
+    engines: list[CompiledEngine], start: Any, settings: Settings, abandoned: Event | None = None
+) -> list[Result]:
     """The result of each engine's method and seed. A result's `state` is not that of its last round."""
     # Vectorised loops that were quick to compile take twice as long. K is left out, so that all share one.
     brief = len(engines) * settings.rounds * engines[0].look_schedule.work < BRIEF_WORK
@@ -41,6 +45,8 @@ def run_in_lockstep(engines: list[CompiledEngine], start: Any, settings: Setting
         for engine in engines
     ]
     while running := [loop for loop in loops if loop.running]:
+        if abandoned is not None and abandoned.is_set():
+            raise CancelledError
         shared.running = [loop.running for loop in loops]
         for loop in running:
             loop.advance()

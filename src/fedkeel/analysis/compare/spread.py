@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import uuid
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import joblib
 
 from fedkeel.analysis.compare.sweep import HELD, Batch, Finished, Sweep
+from fedkeel.engines.engine import CORES
 from fedkeel.errors import InputError
 
 CONNECT_SECONDS = 10
@@ -19,6 +22,10 @@ def spread(
     sweep: Sweep, batches: list[Batch], jobs: int | None, scheduler: Any
 ) -> Generator[tuple[Batch, list[Finished]], None, None]:
     """Each batch with its runs, as they finish."""
+    if scheduler is None and jobs is None and joblib.effective_n_jobs(None) == 1:
+        threaded = dict.fromkeys(filter(sweep.on_threads, batches))
+        yield from _on_threads(sweep, list(threaded))
+        batches = [batch for batch in batches if batch not in threaded]
     if not batches:
         return
     token = f"fedkeel-{uuid.uuid4().hex}"
@@ -36,6 +43,18 @@ def spread(
         parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
         given = None if cluster is not None else sweep
         yield from parallel(joblib.delayed(_carry_out)(token, batch, given) for batch in batches)
+
+
+def _on_threads(sweep: Sweep, batches: list[Batch]) -> Iterator[tuple[Batch, list[Finished]]]:
+    """A batch on each core. Ctrl-C reaches only this thread, which then tells the others to stop."""
+    abandoned, pool = threading.Event(), ThreadPoolExecutor(CORES)
+    try:
+        started = {pool.submit(sweep.carry_out, batch, abandoned): batch for batch in batches}
+        for future in as_completed(started):
+            yield started[future], future.result()
+    finally:
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def _carry_out(token: str, batch: Batch, sweep: Sweep | None) -> tuple[Batch, list[Finished]]:

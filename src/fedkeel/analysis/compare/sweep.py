@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from threading import Event
 from typing import Any, NamedTuple
 
 import jax
@@ -99,8 +100,20 @@ class Sweep:
     def _vectorises(self, trial: Trial) -> bool:
         if self.keywords["callback"] is not None:  # it is promised the rounds of one run in order
             return False
+        plan = self.plan(trial)
+        # On many rows a table's gradient takes as long as reading them, which runs in lockstep do once.
+        shares_rows = self.problem.has_closed_form_hessian and not plan.batched
         with jax.enable_x64(self.problem.double):
-            return self.plan(trial).connected()[1] is ScannedRounds
+            return plan.connected(any_size=shares_rows)[1] is ScannedRounds
+
+    def on_threads(self, batch: Batch) -> bool:
+        """Whether it may run beside another: it fills only one core, and runs no code of the user's."""
+        if len(batch) == 1 or self.keywords["metrics"] is not None:
+            return False
+        plan = self.plan(self.trials[batch[0]])
+        return (
+            self.problem.has_closed_form_hessian and plan.staged.built_in and not plan.work.server_optimizer
+        )
 
     def conditions(self, trial: Trial) -> dict[str, Any]:
         """Who replies, and how. Centralised descent has no network between its clients."""
@@ -118,14 +131,14 @@ class Sweep:
         settings = replace(self.settings(method), seed=trial.seed, **self.conditions(trial))
         return Plan(self._problem(trial), method, settings, self.keywords["start"])
 
-    def carry_out(self, batch: Batch) -> list[Finished]:
+    def carry_out(self, batch: Batch, abandoned: Event | None = None) -> list[Finished]:
         plans = [self.plan(self.trials[index]) for index in batch]
         if len(plans) == 1:
             results = [plans[0].run()]
         else:
             with jax.enable_x64(self.problem.double), np.errstate(all="ignore"):
                 engines: list[Any] = [plan.engine_of("compiled") for plan in plans]
-                results = run_in_lockstep(engines, self.keywords["start"], plans[0].settings)
+                results = run_in_lockstep(engines, self.keywords["start"], plans[0].settings, abandoned)
         # The other settings of the grid are all the advice that a run needs.
         return [Finished.of(reviewed(*pair, advise=False)) for pair in zip(plans, results, strict=True)]
 
