@@ -5,12 +5,14 @@ tuples. It imports nothing but fedkeel's own modules.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import math
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -27,6 +29,7 @@ from fedkeel.values import fields
 from fedkeel.vector import Vector
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_PLAIN = {type(None), bool, int, float, str}
 _MAPPINGS = {"dict": dict, "Counter": Counter}
 _LEAF = jax.tree.structure(0)
 
@@ -35,16 +38,33 @@ class WireError(InputError):
     """The bytes are not a message that this installation can read."""
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """An outline is many short-lived lists, which would start the collector again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def encode(value: Any, model: Vector | None = None) -> bytes:
     """`model` is needed only where `value` holds pytrees of the user's own classes outside a `Vector`."""
     return bytes(in_pieces(value, model))
 
 
+@_uncollected()
 def in_pieces(value: Any, model: Vector | None = None) -> Pieces:
     """What `encode` gives, without a copy of the arrays. `Pieces` in `value` arrive as an array of bytes."""
     arrays: dict[str, np.ndarray | Pieces] = {}
 
     def outline(node: Any) -> Any:
+        if type(node) in _PLAIN:
+            return node
+        if type(node) is tuple:  # first, as the keys of counts are
+            return ["tuple", [outline(v) for v in node]]
         if isinstance(node, Pieces):
             arrays[name := str(len(arrays))] = node
             return ["array", name]
@@ -89,6 +109,7 @@ def in_pieces(value: Any, model: Vector | None = None) -> Pieces:
         arrays.clear()  # `outline` refers to itself, and would keep them until the collector ran
 
 
+@_uncollected()
 def decode(data: Buffer, model: Vector | None = None) -> Any:
     """The inverse of `encode`. Vectors other than a single array take the structure of `model`.
 
@@ -102,9 +123,11 @@ def decode(data: Buffer, model: Vector | None = None) -> Any:
         return jax.tree.structure([0] * count)
 
     def build(node: Any) -> Any:
+        if type(node) in _PLAIN:
+            return node
         match node:
-            case None | bool() | int() | float() | str():
-                return node
+            case ["tuple", items]:
+                return tuple(map(build, items))
             case ["array", name]:
                 return arrays[name]
             case ["scalar", name]:

@@ -3,10 +3,12 @@
 The sum of the sites' tables depends only on the pooled counts, so it does not show who holds a key.
 """
 
+import functools
 import hashlib
+import itertools
 import json
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,46 +18,75 @@ PLACES = 4
 NAME_BYTES, PLACE_BYTES, TEXT_BYTES, CHECK_BYTES = 12, 4, 40, 8
 WORDS = (NAME_BYTES + PLACE_BYTES + TEXT_BYTES + CHECK_BYTES) // 4
 """A piece has 32 bits in each 64-bit word, so that its multiple by a count under 2³² does not wrap."""
+_JSON = json.JSONEncoder(separators=(",", ":"), default=lambda scalar: scalar.item(), check_circular=False)
 
 
 class Overfull(Exception):
     """The table has too few cells for the keys in it."""
 
 
-def to_table(counts: Counter[Any], cells: int) -> np.ndarray:
-    """Keys are text, numbers, None or tuples of these, and counts are whole and not negative."""
-    table = np.zeros((cells, 1 + WORDS), np.uint64)
-    pieces = [(piece, count) for key, count in counts.items() if count for piece in _pieces(key)]
-    if pieces:
+class Keyed(Counter[Any]):
+    """Counts that no longer change, so that tables of several sizes need their keys hashed only once."""
+
+    @functools.cached_property
+    def lines(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each piece, what it adds to a cell, and the hashes that choose its cells."""
+        pieces = [(piece, count) for key, count in self.items() if count for piece in _pieces(key)]
         words = np.frombuffer(b"".join(piece for piece, _ in pieces), "<u4").reshape(-1, WORDS)
         multiples = np.array([count for _, count in pieces], np.uint64)[:, None]
-        rows = np.hstack([multiples, multiples * words])
-        np.add.at(table, np.array([_cells_of(piece, cells) for piece, _ in pieces]), rows[:, None])
-    return table
+        return np.hstack([multiples, multiples * words]), _hashes(piece for piece, _ in pieces)
+
+
+def to_table(counts: Counter[Any], cells: int) -> np.ndarray:
+    """Keys are text, numbers, None or tuples of these, and counts are whole and not negative."""
+    lines, hashes = (counts if isinstance(counts, Keyed) else Keyed(counts)).lines
+    return _added(lines, _cells_of(hashes, cells), cells)
 
 
 def from_table(table: np.ndarray) -> Counter[Any]:
     """The counts, in the order of their keys' text. A cell with one piece gives it, and frees others."""
-    table, waiting = table.copy(), np.flatnonzero(table[:, 0]).tolist()
-    found: defaultdict[bytes, list[tuple[bytes, int]]] = defaultdict(list)
-    while waiting:
-        row = table[waiting.pop()].copy()
-        if not row[0] or (row[1:] % row[0]).any():
-            continue
-        piece = (row[1:] // row[0]).astype("<u4").tobytes()
-        if _checked(piece[:-CHECK_BYTES]) == piece:
-            cells = _cells_of(piece, len(table))
-            table[cells] -= row
-            waiting += cells
-            found[piece[:NAME_BYTES]].append((piece[NAME_BYTES:-CHECK_BYTES], int(row[0])))
+    table, changed = table.copy(), np.arange(len(table))
+    found: dict[bytes, int] = {}
+    while (lone := _lone_pieces(table[changed])).keys() - found.keys():
+        cells = _cells_of(_hashes(lone), len(table))
+        counts = np.array(list(lone.values()), np.uint64)[:, None]
+        words = np.frombuffer(b"".join(lone), "<u4").reshape(-1, WORDS)
+        changed, places = np.unique(cells, return_inverse=True)
+        table[changed] -= _added(
+            np.hstack([counts, counts * words]), places.reshape(cells.shape), len(changed)
+        )
+        found |= lone
     if table.any():
         raise Overfull
-    texts = {b"".join(p[PLACE_BYTES:] for p, _ in sorted(parts)): parts[0][1] for parts in found.values()}
-    return Counter({_key(json.loads(text)): texts[text] for text in sorted(texts)})
+    texts = {}
+    for _, group in itertools.groupby(sorted(found), lambda piece: piece[:NAME_BYTES]):
+        pieces = list(group)
+        texts[b"".join([piece[NAME_BYTES + PLACE_BYTES : -CHECK_BYTES] for piece in pieces])] = found[
+            pieces[0]
+        ]
+    return Counter({_key(json.loads(text.decode())): texts[text] for text in sorted(texts)})
+
+
+def _lone_pieces(cells: np.ndarray) -> dict[bytes, int]:
+    """Those of these cells that hold one piece, each with its count."""
+    cells = cells[cells[:, 0] > 0]
+    words, rests = np.divmod(cells[:, 1:], cells[:, :1])
+    whole = ~rests.any(axis=1)
+    pieces = words[whole].astype("<u4").view(f"V{4 * WORDS}").ravel().tolist()
+    counts = dict(zip(pieces, cells[whole, 0].tolist(), strict=True))
+    return {piece: count for piece, count in counts.items() if _checked(piece[:-CHECK_BYTES]) == piece}
+
+
+def _added(lines: np.ndarray, places: np.ndarray, cells: int) -> np.ndarray:
+    """A table in which each line has been added at each of its places."""
+    table = np.zeros((1 + WORDS, cells), np.uint64)
+    for sums, words in zip(table, lines.T, strict=True):  # NumPy is quick at this only in one dimension
+        np.add.at(sums, places.ravel(), np.repeat(words, PLACES))
+    return np.ascontiguousarray(table.T)
 
 
 def _pieces(key: Hashable) -> Iterator[bytes]:
-    text = json.dumps(key, separators=(",", ":"), default=lambda scalar: scalar.item()).encode()
+    text = _JSON.encode(key).encode()
     name = hashlib.sha256(text).digest()[:NAME_BYTES]
     for start in range(0, len(text), TEXT_BYTES):
         part = text[start : start + TEXT_BYTES].ljust(TEXT_BYTES)
@@ -66,10 +97,15 @@ def _checked(content: bytes) -> bytes:
     return content + hashlib.sha256(content).digest()[:CHECK_BYTES]
 
 
-def _cells_of(piece: bytes, cells: int) -> list[int]:
-    digest, part = hashlib.sha256(piece).digest(), cells // PLACES
-    return [i * part + int.from_bytes(digest[4 * i : 4 * i + 4]) % part for i in range(PLACES)]
+def _hashes(pieces: Iterable[bytes]) -> np.ndarray:
+    digests = b"".join([hashlib.sha256(piece).digest() for piece in pieces])
+    return np.frombuffer(digests, ">u4").reshape(-1, 8)[:, :PLACES].astype(np.int64)
+
+
+def _cells_of(hashes: np.ndarray, cells: int) -> np.ndarray:
+    part = cells // PLACES
+    return hashes % part + part * np.arange(PLACES)
 
 
 def _key(value: Any) -> Hashable:
-    return tuple(map(_key, value)) if isinstance(value, list) else value
+    return tuple([_key(v) if type(v) is list else v for v in value]) if type(value) is list else value

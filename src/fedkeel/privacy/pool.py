@@ -5,10 +5,13 @@ Each yield is a message to the analyst, who adds the sites' messages and sends t
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from fedkeel.privacy.counts import Overfull
+import jax
+
+from fedkeel.privacy.counts import Keyed, Overfull
 from fedkeel.privacy.limits import Declined, Limits
 from fedkeel.privacy.masks import Keys
 from fedkeel.privacy.shares import FIRST_CELLS, Flaw, Share, from_share, to_share
@@ -100,6 +103,7 @@ class SecurePool(Pool):
 
     def total(self, part: Part) -> Pooling[Part]:
         cells = FIRST_CELLS
+        part = jax.tree.map(lambda leaf: Keyed(leaf) if isinstance(leaf, Counter) else leaf, part)
         while cells <= MOST_CELLS:
             share, boxes = self._masked(to_share(part, cells=cells)), None
             context = self.context + str(self.number).encode()

@@ -18,7 +18,7 @@ import numpy as np
 
 from fedkeel.exchange.integers import Integers, is_integers, wrapped
 from fedkeel.privacy import counts, words
-from fedkeel.vector import Array, is_finite
+from fedkeel.vector import Array
 
 FIRST_CELLS = 256
 LEAST_STEPPED = 32
@@ -102,7 +102,8 @@ def to_share(
     inexact = [leaf.dtype.kind not in "biu" for leaf in numbers]
     wide = np.concatenate([sizes, inexact, *numbers], dtype=float)
     exact = [value for leaf in of_kind("exact") for value in np.ravel(leaf)]
-    if not (_fit(wide, words.WIDE_LIMBS) and all(_fit(v, words.EXACT_LIMBS) for v in exact)):
+    limit = words.largest(words.EXACT_LIMBS)  # no comparison with NaN holds
+    if not (np.all(abs(wide) < words.largest(words.WIDE_LIMBS)) and all(abs(v) < limit for v in exact)):
         flaw = flaw or Flaw.NOT_FINITE
     if flaw:
         wide, exact = np.zeros_like(wide), [0] * len(exact)
@@ -174,10 +175,6 @@ def _slot(leaf: Any, stepped: bool, cells: int, addends: int) -> Slot:
     if stepped and not whole and array.size >= LEAST_STEPPED:
         return Slot("stepped", array.shape, array.dtype.name)
     return Slot("wide", array.shape, "" if whole or array.dtype == float else array.dtype.name)
-
-
-def _fit(values: Any, limbs: int) -> bool:
-    return bool(is_finite(values) and np.all(abs(values) < words.largest(limbs)))
 
 
 def _number(values: np.ndarray, inexact: float, slot: Slot) -> Any:

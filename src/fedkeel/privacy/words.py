@@ -17,6 +17,7 @@ WIDE_LIMBS = 8
 """128 bits on each side of the point, which hold a table's sums at any sensible unit."""
 EXACT_LIMBS = 72
 """The whole range of a float, for the power sums from which pooled moments follow without cancellation."""
+_EXACT_POINT = EXACT_LIMBS * LIMB_BITS // 2
 SPARE_BITS = 16
 """Left free at the top of a long number, for the sum over the sites and its sign."""
 
@@ -64,13 +65,19 @@ def to_floats(words: np.ndarray) -> np.ndarray:
 
 
 def from_fractions(values: Iterable[Fraction]) -> np.ndarray:
-    size = 4 * EXACT_LIMBS
-    packed = b"".join(
-        round(value * 2 ** (4 * size)).to_bytes(size, "little", signed=True) for value in values
-    )
+    def whole(value: Fraction) -> int:
+        units, rest = divmod(int(value.numerator) << _EXACT_POINT, int(value.denominator))
+        return round(value * 2**_EXACT_POINT) if rest else units
+
+    packed = b"".join(whole(value).to_bytes(4 * EXACT_LIMBS, "little", signed=True) for value in values)
     return np.frombuffer(packed, "<u4").reshape(-1, EXACT_LIMBS)
 
 
 def to_fractions(words: np.ndarray) -> list[Fraction]:
-    whole = (int.from_bytes(row.astype("<u4").tobytes(), "little", signed=True) for row in words)
-    return [Fraction(number, 2 ** (16 * EXACT_LIMBS)) for number in whole]
+    def fraction(units: int) -> Fraction:
+        # Without the zeros at its end, which would make reducing it slow.
+        zeros = min((units & -units).bit_length() - 1, _EXACT_POINT) if units else _EXACT_POINT
+        return Fraction(units >> zeros, 1 << _EXACT_POINT - zeros)
+
+    rows = np.ascontiguousarray(words, "<u4").view(f"V{4 * EXACT_LIMBS}").ravel().tolist()
+    return [fraction(int.from_bytes(row, "little", signed=True)) for row in rows]

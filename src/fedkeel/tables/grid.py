@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedkeel.tables.counts import Counts
 
@@ -52,21 +51,19 @@ def count_bins(
     keys: Sequence[np.ndarray], low: np.ndarray, high: np.ndarray, *others: np.ndarray | None
 ) -> Counts:
     """By keys and bin: the rows, and the sums of their weights and any `others`, as whole counts."""
-    frame = pd.DataFrame(dict(enumerate([*keys, low, high, np.ones(len(low)), *others])))
-    width, counts = len(keys) + 2, Counter[tuple[float, ...]]()
-    for line in (
-        frame.astype(dict.fromkeys(frame.columns[width:], float))
-        .groupby(list(range(width)))
-        .sum()
-        .reset_index()
-        .itertuples(False)
-    ):
-        counts[*line[:width], 0, 0] = int(line[width])
-        for place, amount in enumerate(line[width + 1 :], 1):
-            mantissa, exponent = math.frexp(amount)
-            counts[*line[:width], place, exponent - MANTISSA_BITS] = round(
-                math.ldexp(mantissa, MANTISSA_BITS)
-            )
+    order = np.lexsort([high, low, *keys[::-1]])
+    columns = [np.asarray(column)[order] for column in (*keys, low, high)]
+    changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
+    starts = np.flatnonzero(np.r_[True, changes][: len(order)])
+    bins = list(zip(*(column[starts].tolist() for column in columns), strict=True))
+    rows = np.diff(starts, append=len(order)).tolist()
+    counts = Counter({(*each, 0, 0): count for each, count in zip(bins, rows, strict=True)})
+    for place, amounts in enumerate(others, 1):
+        if amounts is not None and bins:
+            mantissas, exponents = np.frexp(np.add.reduceat(np.asarray(amounts, float)[order], starts))
+            wholes = np.rint(np.ldexp(mantissas, MANTISSA_BITS)).astype(int).tolist()
+            for each, exponent, whole in zip(bins, (exponents - MANTISSA_BITS).tolist(), wholes, strict=True):
+                counts[*each, place, exponent] = whole
     return +counts
 
 

@@ -63,6 +63,10 @@ def asked(task: Task, client: str, message: tuple[Any, ...], recipe: Recipe | No
 
 def shown(value: Any) -> str:
     """A request or an answer on one line, with every value but those of large arrays."""
+    if type(value) is int or type(value) is float:  # first, as a wide table has millions
+        return f"{value:.6g}" if type(value) is float else str(value)
+    if type(value) is tuple or type(value) is list:
+        return "[" + ", ".join(map(shown, value)) + "]"
     if isinstance(value, Task):
         return _call(value, [(field.name, getattr(value, field.name)) for field in fields(value)])
     if isinstance(value, tuple) and hasattr(value, "_fields"):
