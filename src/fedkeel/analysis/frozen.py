@@ -84,6 +84,13 @@ class FrozenOnRows(Objective):
     objective: Objective
     at: Any
     """The model, flat and in its own precision. The state is in float64."""
+    hessians: Any = None
+    """Each client's, where they are held at that precision."""
+
+    def without_rows(self, quantity: str, client: Any, *vectors: Vector) -> Vector | None:
+        if self.hessians is None or quantity != "gradient":
+            return None
+        return vectors[0].like(jnp.asarray(self.hessians)[client] @ vectors[0].flat())
 
     def gradient(self, x: Vector, batch: Any, weights: Any) -> Vector:
         model = x.map(lambda leaf: leaf.astype(self.at.dtype)).like(self.at)
@@ -132,7 +139,8 @@ def frozen_problem(curvature: Curvature, on_rows: bool) -> Problem:
     if not on_rows:
         assert curvature.hessians is not None
         return _frozen(curvature, curvature.hessians[:, None])
-    objective = FrozenOnRows(real.objective.given(real.buffers, np.uint32(0)), at.flat())
+    hessians = curvature.hessians if at.flat().dtype == float and not curvature.pooled_only else None
+    objective = FrozenOnRows(real.objective.given(real.buffers, np.uint32(0)), at.flat(), hessians)
     return real.replaced(objective=objective, start=_origin(at), buffers=None, cache={})
 
 

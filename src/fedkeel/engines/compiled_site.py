@@ -97,6 +97,8 @@ class CompiledSite(Site):
         return for_device(getattr(self.objective, quantity), self.objective)
 
     def _over_rows(self, quantity: str, vectors: tuple[Vector, ...], batch_size: int | None) -> Any:
+        if batch_size is None and (known := self.objective.without_rows(quantity, self.index, *vectors)):
+            return known
         function = self._function(quantity)
         return self._on_batches(Batches(1, batch_size))(0, lambda *batch: function(*vectors, *batch))
 

@@ -70,6 +70,10 @@ class Objective(Value):
         """Whether a gradient on all of a client's rows is summed in parts."""
         return self.chunk(problem) is not None
 
+    def without_rows(self, quantity: str, client: Any, *vectors: Vector) -> Vector | None:
+        """`quantity` over all rows of the client at this index, if it is known without reading them."""
+        return None
+
     def after_batches_of(self, batch_size: int | None) -> Objective:
         """This objective in a run on such batches, whose evaluation must fit in the same memory."""
         return self

@@ -40,6 +40,7 @@ def number_label(value: float) -> str:
     return str(int(value)) if value.is_integer() and abs(value) < 1e16 else repr(float(value))
 
 
+@functools.lru_cache(maxsize=4096)  # the columns of a wide table have the same few levels
 def to_number(text: str, decimal: str | None = ".") -> float:
     """The number that tidy text spells, or NaN. With no known decimal mark, `1,234` spells none."""
     text = text.translate(_PLAIN)
