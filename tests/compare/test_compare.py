@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -270,7 +271,7 @@ def test_dropouts_are_those_of_a_run_and_a_saved_sweep_tells_them_apart(logistic
 
 def test_compression_is_that_of_a_run_and_spares_centralised_descent(tmp_path):
     rng = np.random.default_rng(0)
-    problem = fk.glm([(X, X[:, 0]) for X in rng.normal(size=(3, 20, 2000)) / 40], family="gaussian")
+    problem = fk.glm([(X, X[:, 0]) for X in rng.normal(size=(3, 5, 2000)) / 40], family="gaussian")
     methods, sent = list(fk.grid(fk.FedAvg, step=[0.5, 1.0], local_steps=2)), {}
     for compression in (fk.Quantize(bits=4), None):
         comparison = fk.compare(problem, methods, 3, compression=compression, checkpoint=tmp_path)
@@ -296,3 +297,15 @@ def test_held_out_rows_are_scored_in_pieces_that_follow_each_methods_batches():
     comparison = fk.compare(problem, [method], baselines=False, **keywords)
     assert (comparison.history["validation_loss"].iloc[-1], max(seen)) == (loss, most)
     assert most < 300
+
+
+def test_settings_on_many_rows_go_side_by_side_and_end_where_they_would_alone(logistic, monkeypatch):
+    monkeypatch.setattr("fedkeel.engines.schedule.THREADED_WORK", 0)
+    monkeypatch.setattr("fedkeel.engines.schedule.CORES", 2)
+    together = mock.Mock(wraps=sweep.run_in_lockstep)
+    monkeypatch.setattr(sweep, "run_in_lockstep", together)
+    methods = fk.grid(fk.Scaffold, step=[0.1, 0.3], local_steps=3)
+    comparison = fk.compare(logistic, methods, 4, baselines=False)
+    alone = [fk.run(logistic, method, 4).rows[-1]["loss"] for method in methods]
+    assert list(comparison.history.query("round == 4")["loss"]) == pytest.approx(alone, rel=1e-12)
+    assert together.call_count == 1

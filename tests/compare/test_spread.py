@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import threading
 from pathlib import Path
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -11,6 +13,8 @@ import pandas as pd
 import pytest
 
 import fedkeel as fk
+from fedkeel.analysis.compare import spread
+from fedkeel.analysis.compare.saved import Saved
 from fedkeel.analysis.compare.sweep import HELD, Sweep
 from fedkeel.cli import main
 
@@ -35,12 +39,23 @@ def test_an_interrupted_sweep_continues_without_repeating_a_run(logistic, local,
 
     monkeypatch.setattr(Sweep, "carry_out", counted)
     with pytest.raises(KeyboardInterrupt):
-        fk.compare(logistic, GRID, checkpoint=tmp_path, **SHORT)
-    continued = fk.compare(logistic, GRID, checkpoint=tmp_path, **SHORT)
+        fk.compare(logistic, GRID, checkpoint=tmp_path, jobs=1, **SHORT)
+    continued = fk.compare(logistic, GRID, checkpoint=tmp_path, jobs=1, **SHORT)
     assert sorted(done) == list(range(12))
     assert continued.reused == 4
     pd.testing.assert_frame_equal(continued.history, local.history, check_exact=True)
     assert not HELD
+
+
+def test_an_interrupt_stops_the_batches_on_other_cores(logistic, tmp_path, monkeypatch):
+    monkeypatch.setattr(Saved, "save", mock.Mock(side_effect=KeyboardInterrupt))
+    methods = fk.grid(fk.FedAvg, step=[1e-9, 2e-9], local_steps=2)  # which would take a billion rounds
+    methods += fk.grid(fk.FedAvg, step=[1e300, 2e300], local_steps=3)
+    monkeypatch.setattr(spread, "CORES", 2)
+    before = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        fk.compare(logistic, methods, 10**9, tol=1e-9, baselines=False, checkpoint=tmp_path)
+    assert threading.active_count() <= before
 
 
 def test_saved_runs_serve_only_the_calls_that_would_repeat_them(sets, logistic, tmp_path):

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from stability.closed_forms import random_clients
 
 import fedkeel as fk
+from fedkeel.analysis.curvature import measure, numerics
+from fedkeel.analysis.frozen import frozen_problem
 from studies.real_tables import load
 from studies.sampled_radii import true_growth
 
@@ -87,6 +89,20 @@ class PlainMean(fk.Method):
 
     def round(self, clients, state):
         return fk.State(clients.exchange(self.client, state.model).each.map(lambda v: v.mean(axis=0))), {}
+
+
+def test_a_full_gradient_from_the_held_hessian_is_that_of_the_rows(logistic_clients):
+    problem = fk.glm(logistic_clients, l2=0.1)
+    curvature = measure(problem, problem.start + 0.1)
+    with numerics():
+        frozen, push = (
+            frozen_problem(curvature, True),
+            problem.start.like(np.arange(problem.start.size) - 0.5),
+        )
+        known = frozen.objective.without_rows("gradient", 1, push)
+        np.testing.assert_allclose(
+            known.flat(), frozen.objective.gradient(push, problem.clients[1], None).flat()
+        )
 
 
 def test_a_users_method_needs_nothing_more_for_dropouts_and_advice():
