@@ -7,13 +7,14 @@ import json as json_text
 import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 import fedkeel
 from fedkeel.cli.deploy_options import DeployOptions
 from fedkeel.cli.method_options import CompressionOptions, MethodOptions, RunOptions
+from fedkeel.cli.privacy_options import TrainingPrivacyOptions
 from fedkeel.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,17 +32,17 @@ def train(
     dropout: float = 0,
     personal: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     fine_tune: int | None = None,
-    epsilon: float | None = None,
-    delta: float | None = None,
-    unit: Literal["row", "client"] | None = None,
     exclude_site: Annotated[tuple[str, ...], Parameter(negative="", show_default=False)] = (),
     json: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     method: MethodOptions = MethodOptions(),  # noqa: B008
     run: RunOptions = RunOptions(),  # noqa: B008
     compression: CompressionOptions = CompressionOptions(),  # noqa: B008
+    private: TrainingPrivacyOptions = TrainingPrivacyOptions(),  # noqa: B008
     deploy: DeployOptions = DeployOptions(),  # noqa: B008
 ) -> int:
     """Train the problem that your function returns. Without --method it is auto, on batches of 32 rows.
+
+    With --epsilon the method is private.
 
     Args:
         target: module:function or file.py:function. It returns a problem from fk.from_torch or fk.Problem,
@@ -52,25 +53,20 @@ def train(
         dropout: The chance that a site which is drawn does not reply in that round.
         personal: A pattern of names, such as "head.*", for arrays that stay at each site. May be repeated.
         fine_tune: Local steps that each site takes alone at the end, to make a model of its own.
-        epsilon: Train with differential privacy, spending this much. The method is then private.
-        delta: Its delta; 1e-6 by default.
-        unit: What it protects: a row (the default), or in a simulation a whole client.
         exclude_site: A real or rehearsed site to leave out.
         json: Print one JSON object in place of the summary.
     """
     from fedkeel.problems.loading import load_problem
 
-    terms: dict[str, Any] = {name: v for name, v in [("delta", delta), ("unit", unit)] if v is not None}
-    if terms and epsilon is None:
-        raise InputError(f"--{next(iter(terms))} needs --epsilon")
-    if method.method is None and method.batch_size is None and epsilon is None:
+    privacy = private.privacy()
+    if method.method is None and method.batch_size is None and privacy is None:
         method = dataclasses.replace(method, batch_size=BATCH_SIZE)
-    chosen = method.build(default="auto" if epsilon is None else "private")
+    chosen = method.build(default="auto" if privacy is None else "private")
     keywords: dict[str, Any] = run.keywords() | {
         "dropout": dropout,
         "fine_tune": fine_tune,
         "compression": compression.build(),
-        "privacy": None if epsilon is None else fedkeel.Privacy(epsilon=epsilon, **terms),
+        "privacy": privacy,
     }
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)  # now, so that a bad folder does not cost the training
