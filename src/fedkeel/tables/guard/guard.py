@@ -1,9 +1,8 @@
 """The guard of a real site's table. It judges what a task declares, before the task runs."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,28 +13,25 @@ from fedkeel.privacy.pool import Pool, Pooling
 from fedkeel.privacy.shares import Flaw
 from fedkeel.randomness import fold
 from fedkeel.tables.design import Design
-from fedkeel.tables.disclosure import WITHIN, Disclosure
-from fedkeel.tables.files.cells import name_key
+from fedkeel.tables.disclosure import Disclosure
 from fedkeel.tables.formula import syntax
-from fedkeel.tables.formula.moments import Moments
 from fedkeel.tables.guard.admission import Admission
 from fedkeel.tables.guard.cells import cells_of
 from fedkeel.tables.guard.clusters import check_cluster_column, check_hospitals
 from fedkeel.tables.guard.columns import columns_of
 from fedkeel.tables.guard.corrections import with_corrections
-from fedkeel.tables.guard.exposure import exposure
+from fedkeel.tables.guard.exclusions import check_exclusions, excluded
 from fedkeel.tables.guard.gaps import check_draws, with_gaps
-from fedkeel.tables.guard.memory import COMMON, Release, ReleaseMemory, Summed
+from fedkeel.tables.guard.memory import Release, ReleaseMemory
+from fedkeel.tables.guard.moments import pooled_moments
+from fedkeel.tables.guard.names import aliases_of, label_of, selection_of, variables_of
 from fedkeel.tables.guard.steepness import steepness
-from fedkeel.tables.site.evaluate import Rows
+from fedkeel.tables.guard.summaries import exposing_variables
 from fedkeel.tables.site.groups import names_sites
-from fedkeel.tables.site.prepared import PreparedSheet, sites_among
 from fedkeel.tables.site.source import Source
-from fedkeel.tables.study import Study
 
 ALL_SITES = "all sites"
 WITHHELD_ROWS = "withheld-rows"
-LONGEST_LABEL = 160
 
 
 class Admitted(NamedTuple):
@@ -93,8 +89,8 @@ class TableGuard(Guard):
         if design is not None and design.study != study:
             raise Declined("the request's design is of another study")
         table = self.node.table(study)
-        self._check_exclusions(study)
-        if any(names_sites(table, name) for name in _variables(table, design)):
+        check_exclusions(self.pool, self.memory, study)
+        if any(names_sites(table, name) for name in variables_of(table, design)):
             self.require_own_figures("a term or a filter that names sites shows their own figures")
         shown = disclosure.apart or ("all" if apart and not disclosure.shows_rows else None)
         if shown:
@@ -129,67 +125,25 @@ class TableGuard(Guard):
         if disclosure.clustered:
             yield from check_hospitals(self.pool, design, design.used_rows(self.node))
 
-    def _excluded(self, study: Study) -> list[str]:
-        hospitals = self.together
-        return (
-            sorted(np.array(hospitals)[sites_among(hospitals, study.exclude_sites)].tolist())
-            if study.exclude_sites
-            else []
-        )
-
-    def _check_exclusions(self, study: Study) -> None:
-        """Hospitals that have been left out of the same requests cannot be told apart by subtraction."""
-        lists = {frozenset(each.excluded) for each in self.memory.releases} | {
-            frozenset(self._excluded(study))
-        }
-        if not self.pool.secure or self.pool.own_limits.own_figures or lists == {frozenset()}:
-            return
-        alike: dict[tuple[bool, ...], set[str]] = {}
-        for site, hospitals in self.pool.hospitals.items():
-            for hospital in hospitals:
-                alike.setdefault(tuple(hospital in each for each in lists), set()).add(site)
-        if any(sites == {self.pool.name} and not all(left_out) for left_out, sites in alike.items()):
-            raise Refusal(
-                "sums with and without it would show its own figures; leave out the same sites as before, or "
-                "ask it to join with --own-figures"
-            )
-
     def _admission(self, design: Design) -> Pooling[Admission]:
         rows = design.eligible_rows(self.node)
         if not design.pooled and (orders := rows.table.formula.pooled_orders()):
-            design = replace(design, pooled=(yield from self._moments(rows, orders)))
+            design = replace(design, pooled=(yield from pooled_moments(self.pool, rows, orders)))
             rows = rows.given(dict(design.pooled))
         patients = self.memory.numbers(rows.table.sheet)[rows.positions]
         cells = yield from cells_of(self.pool, design, rows)
         cells = with_gaps(cells, design, rows, self.pool.limits.min_cell)
-        variables = _aliases(design.study, _variables(rows.table, design))
-        label = _label(design.study.formula, design.study)
+        variables = aliases_of(design.study, variables_of(rows.table, design))
+        label = label_of(design.study.formula, design.study)
         columns = with_corrections(columns_of(design, rows), design, rows, patients, self.memory, variables)
         return Admission(self.pool, self.memory, design, rows, patients, columns, cells, label, variables)
-
-    def _moments(self, rows: Rows, orders: Mapping[str, int]) -> Pooling[tuple[tuple[str, Moments], ...]]:
-        """Those that the design is about to ask for, without which it has no columns."""
-        values = {code: rows.numbers(code) if len(rows) else np.zeros(0) for code in orders}
-        count, sums = yield from self.pool.total(
-            (len(rows), {code: each.sum() for code, each in values.items()})
-        )
-        means = {code: float(sums[code]) / max(count, 1) for code in orders}
-        powers = {
-            c: np.power.outer(values[c] - means[c], np.arange(2, orders[c] + 1)).sum(axis=0) for c in orders
-        }
-        exact = yield from self.pool.total(
-            {c: np.array(list(map(Fraction, powers[c])), object) for c in orders}
-        )
-        return tuple(
-            (code, Moments(int(count), means[code], tuple(map(float, exact[code])))) for code in orders
-        )
 
     def _admit_design(self, design: Design) -> Pooling[np.ndarray]:
         """The table's rows that must be withheld."""
         admission = yield from self._admission(design)
         yield from check_cluster_column(self.pool, design, admission.rows)
         study, table = design.study, admission.rows.table
-        accepted, selection = study.accepts(WITHHELD_ROWS), _selection(table)
+        accepted, selection = study.accepts(WITHHELD_ROWS), selection_of(table)
         # The same choice of rows gets the same rows again, as two nested models need.
         before = [each.withheld for each in self.memory.releases if accepted and each.selection == selection]
         withheld = np.isin(admission.patients, before[-1] if before else [])
@@ -211,7 +165,7 @@ class TableGuard(Guard):
                 )
             withheld, trial = found
         new = trial.new and [*trial.new, *admission.columns.first_times]
-        self._remember(Release(new, self._excluded(study), selection, admission.patients[withheld]))
+        self._remember(Release(new, excluded(self.pool, study), selection, admission.patients[withheld]))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True
         return mask
@@ -232,7 +186,7 @@ class TableGuard(Guard):
                     raise Refusal("the hospitals' own figures, with the totals, would expose a patient")
                 apart = {name: rows for name, rows in apart.items() if name not in smallest[:joining]}
                 trial, hidden = (yield from admission.trial(kept, apart)), hidden + 1
-        self._remember(Release(trial.new, self._excluded(design.study)))
+        self._remember(Release(trial.new, excluded(self.pool, design.study)))
         return admitted._replace(alone=frozenset(apart), all_alone=not hidden)
 
     def _remember(self, release: Release) -> None:
@@ -258,81 +212,24 @@ class TableGuard(Guard):
         summaries, study = disclosure.summaries, disclosure.study
         if summaries is None or self.pool.limits.min_cell <= 1:
             return released
-        hidden, new = yield from self._exposing(study, summaries.summed_over(self.node, released))
+        hidden, new = yield from exposing_variables(
+            self.pool, self.memory, self.node, study, summaries.summed_over(self.node, released)
+        )
         if hidden:
             released = summaries.without(released, hidden)
             left = summaries.summed_over(self.node, released)
             shown = {name for name, sets in left.items() if sets.shape[1] and name not in hidden}
             new = [part for part in new if part.terms[0] in shown]
-        self._remember(Release(new, self._excluded(study)))
+        self._remember(Release(new, excluded(self.pool, study)))
         return released
 
     def _admit_predictions(self, design: Design, columns: np.ndarray) -> Pooling[None]:
         """The scores of enough chosen models, or of one that ranks a patient alone, give that outcome."""
         sets = dict.fromkeys(syntax.columns_in(design.outcome_code), columns)
-        exposing, new = yield from self._exposing(design.study, sets)
+        exposing, new = yield from exposing_variables(self.pool, self.memory, self.node, design.study, sets)
         if exposing:
             raise Refusal(
                 "the model's predictions, alone or with those that were scored before, would set one patient "
                 "apart; score a model with coarser terms, or score it on more rows"
             )
-        self._remember(Release(new, self._excluded(design.study)))
-
-    def _exposing(
-        self, study: Study, sets: Mapping[str, np.ndarray]
-    ) -> Pooling[tuple[list[str], list[Summed]]]:
-        """The variables whose sums over these sets would expose a patient, and the sets that are new."""
-        if not sets:
-            return [], []
-        patients, request = self.memory.numbers(self.node.table(study).sheet), self.pool.context.hex()[:16]
-        aliases = _aliases(study, sets)
-        offered, label = [], _label(study.formula or "describe", study)
-        for name, members in sets.items():
-            held, terms = members.any(axis=1), [name] * members.shape[1]
-            offered.append(
-                Summed(request, aliases[_key(name)], label, terms, patients[held], members[held], {})
-            )
-        found = yield from exposure(self.pool, self.memory, offered, aliases)
-        at_fault = set(found.variables)
-        return [name for name in sets if {aliases[_key(name)], COMMON} & at_fault], found.new
-
-
-def _variables(table: PreparedSheet, design: Design | None) -> list[str]:
-    """The columns that a request reads. A design is judged by what it computes, not by its formula."""
-    codes = [table.study.where or "0"]
-    if design is not None:
-        codes += [factor.code for factor in (*design.factors, *design.strata_factors)]
-        codes += [
-            design.outcome_code,
-            *design.offset_codes,
-            design.time_code or "0",
-            design.entry_code or "0",
-        ]
-        if design.weighting:
-            codes += [design.weighting.model.outcome_code, *(f.code for f in design.weighting.model.factors)]
-        codes += [syntax.quoted(design.study.weights)] if design.study.weights else []
-    return list(dict.fromkeys(name for code in codes for name in syntax.columns_in(code)))
-
-
-def _aliases(study: Study, names: Iterable[str]) -> dict[str, str]:
-    """Each name that these columns go by, with the one under which they are remembered."""
-    aliases: dict[str, str] = {}
-    for name in map(_key, names):
-        olds = sorted(name_key(old) for old, new in study.rename if name_key(new) == name)
-        aliases |= dict.fromkeys([name, *olds], olds[0] if olds else name)
-    return aliases
-
-
-def _key(name: str) -> str:
-    return WITHIN.join(map(name_key, name.split(WITHIN)))
-
-
-def _selection(table: PreparedSheet) -> str:
-    study = table.study
-    return repr((study.where, study.rules, study.rename, study.exclude_sites, sorted(table.needed)))
-
-
-def _label(what: str, study: Study) -> str:
-    text = what + (f" where {study.where}" if study.where else "")
-    text += f" without {', '.join(study.exclude_sites)}" if study.exclude_sites else ""
-    return f'"{text if len(text) <= LONGEST_LABEL else text[:LONGEST_LABEL] + "…"}"'
+        self._remember(Release(new, excluded(self.pool, design.study)))
