@@ -106,6 +106,19 @@ class Design(Record):
         """Whether column 0 is the intercept."""
         return bool(self.blocks) and not self.blocks[0].factors
 
+    def unstandardised(
+        self, coefficients: np.ndarray, kept: Any = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the `kept` standardised columns, along the last axis, in the columns' own units.
+
+        The second value is what centring had taken from each predictor, which an intercept has taken up.
+        """
+        coefficients = coefficients / np.array(self.scales)[kept]
+        centring = coefficients @ np.array(self.centres)[kept]
+        if self.intercept:
+            coefficients[..., 0] -= centring
+        return coefficients, centring
+
     @property
     def absorbs_constants(self) -> bool:
         """Whether a constant in every row's predictor is lost in an intercept, a baseline or thresholds."""

@@ -68,13 +68,9 @@ class Model:
         """The linear part of `to_user_scale`, along the last axis."""
         design, kept, own = self.design, self.recipe.kept, self.recipe.of_family
         params, ancillary = params[..., : own.start], params[..., own]
-        blocks = (
-            params.reshape(*params.shape[:-1], self.recipe.blocks, len(kept)) / np.array(design.scales)[kept]
-        )
-        centring = blocks @ np.array(design.centres)[kept]
-        if design.intercept:
-            blocks[..., 0] -= centring
-        elif design.family.has_thresholds:
+        blocks = params.reshape(*params.shape[:-1], self.recipe.blocks, len(kept))
+        blocks, centring = design.unstandardised(blocks, kept)
+        if design.family.has_thresholds and not design.intercept:
             ancillary = ancillary + centring
         return np.concatenate([blocks.reshape(params.shape) * self.recipe.outcome_scale, ancillary], -1)
 

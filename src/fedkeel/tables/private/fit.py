@@ -100,8 +100,7 @@ def private_fit(federation: Federation, study: Study, spending: Spending, given:
         log.warning("%s. Real sites stop here, unless told --accept %s", cause, SMALL_TABLE)
     found = newton.estimate(ask, design.family, public, size, design.intercept)
 
-    change = np.diag(1 / np.array(design.scales))
-    change[0] -= np.array(design.centres) @ change
+    change = design.unstandardised(np.eye(columns))[0].T
     statement, names, rows = spending.statement(bounds), list(design.columns), round(size.rows)
     covariance = None if too_small or found.covariance is None else change @ found.covariance @ change.T
     taking_part = np.array(federation.names)[~sites_among(federation.names, study.exclude_sites)]
