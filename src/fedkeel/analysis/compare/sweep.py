@@ -61,12 +61,12 @@ class Sweep:
 
         By default as for the first trial.
         """
-        given = [self.keywords[name] for name in HELD_OUT]
-        if all(part is None for part in given):
+        given = {name: self.keywords[name] for name in HELD_OUT}
+        if all(part is None for part in given.values()):
             return None
         method = method or self._method(self.trials[0])
         if (size := method.local_work and method.local_work.batch_size) not in self._held_out:
-            self._held_out[size] = HeldOut(self.problem, *given, method=method)
+            self._held_out[size] = HeldOut(self.problem, **given, method=method)
         return self._held_out[size]
 
     def scores(self, model: Vector, buffers: Any, method: Method | None = None) -> dict[str, float]:
@@ -76,7 +76,9 @@ class Sweep:
 
     def settings(self, method: Method | None = None) -> Settings:
         held = self.held_out(method)
-        return Settings(**{name: self.keywords[name] for name in SETTINGS}, scores=held and held.scores)
+        return Settings(
+            **{name: self.keywords[name] for name in SETTINGS}, scores=held.scores if held else None
+        )
 
     def batches(self, wanted: Iterable[int]) -> list[Batch]:
         """The trials in groups that run in lockstep.
