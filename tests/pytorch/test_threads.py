@@ -143,6 +143,21 @@ def test_a_module_that_handles_generators_itself_keeps_pytorchs_own_and_one_thre
     assert not problem.objective.threaded(problem)
 
 
+class Remembering(nn.Module):
+    def forward(self, output, target):
+        self.losses = F.cross_entropy(output, target, reduction="none")
+        return self.losses.mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shared"), [(Remembering(), True), (Remembering().forward, True), (nn.CrossEntropyLoss(), False)]
+)
+def test_a_loss_that_writes_to_itself_is_never_run_by_two_threads(loss, shared):
+    module = nn.Sequential(nn.Linear(5, 2000), nn.Linear(2000, 3)).double()
+    problem = fk.from_torch(module, loss, clients(5), compile=False)
+    assert problem.objective.threaded(problem) != shared
+
+
 class Viewing(nn.Module):
     def forward(self, x):
         return x.view(len(x), -1)

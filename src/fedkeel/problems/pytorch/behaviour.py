@@ -33,6 +33,8 @@ class Behaviour(NamedTuple):
     """The buffers that it changes, at their start."""
     stateful: bool
     """Whether it changes the module's Python attributes."""
+    stateful_loss: bool
+    """Whether the loss changes attributes of its own, which all threads would share."""
     hooked: bool
     own_backward: bool
     """Whether it runs a `torch.autograd.Function`."""
@@ -53,7 +55,7 @@ def observe(network: Network, batch: Batch, original: nn.Module, client: str) ->
     replica, tensors = network.fresh(), network.tensors(batch)
     module = replica.module
     buffers = {key: (value._version, value.clone()) for key, value in module.named_buffers()}
-    attributes = _attributes(module)
+    attributes, of_loss = _attributes(module), _attributes(network.loss)
     with network.own_random_state(), torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", BROADCAST)
         own, others = torch.get_rng_state(), _other_random_states()
@@ -84,7 +86,8 @@ def observe(network: Network, batch: Batch, original: nn.Module, client: str) ->
         draws,
         other_generators,
         changed or None,
-        stateful=[mark for mark, _ in attributes] != [mark for mark, _ in _attributes(module)],
+        stateful=_changed(attributes, module),
+        stateful_loss=_changed(of_loss, network.loss),
         hooked=any(getattr(part, kind, None) for part in parts for kind in HOOKS)
         or bool(nn.modules.module._has_any_global_hook()),
         own_backward=any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes),
@@ -116,7 +119,11 @@ def draws_privately(network: Network, batch: Batch) -> bool:
     return moves_a_generator(loss)
 
 
-def _attributes(module: nn.Module) -> list[tuple[Any, Any]]:
+def _changed(attributes: list[tuple[Any, Any]], holder: object) -> bool:
+    return [mark for mark, _ in attributes] != [mark for mark, _ in _attributes(holder)]
+
+
+def _attributes(holder: object) -> list[tuple[Any, Any]]:
     """For each attribute, a mark that changes with it, and its value, kept so that no id is reused."""
 
     def mark(value: Any) -> Any:
@@ -126,7 +133,9 @@ def _attributes(module: nn.Module) -> list[tuple[Any, Any]]:
             return id(value), len(value)
         return id(value), value._version if isinstance(value, torch.Tensor) else None
 
-    return [(mark(value), value) for part in module.modules() for value in vars(part).values()]
+    holder = getattr(holder, "__self__", holder)  # of a method
+    parts = holder.modules() if isinstance(holder, nn.Module) else [holder]
+    return [(mark(value), value) for part in parts for value in getattr(part, "__dict__", {}).values()]
 
 
 def _graph(loss: torch.Tensor) -> Iterator[Any]:

@@ -205,7 +205,7 @@ class TorchProblem(Problem):
 
     def _isolated(self, seen: Behaviour) -> bool:
         """A generator of the user's, or a saved state as checkpointing keeps, gives another gradient."""
-        if seen.other_generators or self.network.device.type != "cpu":
+        if seen.other_generators or seen.stateful_loss or self.network.device.type != "cpu":
             return False
         if len(self) == 1 and not seen.draws:  # it has no use for a thread or a stream
             return False
