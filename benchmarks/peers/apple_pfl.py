@@ -74,6 +74,8 @@ def main():
     if workers.global_rank == 0:
         losses = (torch_models.probe_loss(w, n) for n in (Net(w), net))
         watch.report(*losses, threads=args.threads, processes=workers.world_size)
+    if workers.world_size > 1:  # a worker may abort as it ends, which must not cut the report short
+        torch.distributed.barrier()
 
 
 if __name__ == "__main__":
