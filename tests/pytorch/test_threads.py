@@ -185,3 +185,19 @@ def test_channels_go_last_only_where_that_gives_the_steps_by_hand(flatten):
         F.cross_entropy(by_hand(rows[0][0]), rows[0][1]).item()
     )
     assert all(p.is_contiguous() for p in result.module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("channels", "settings", "usual"),
+    [
+        (16, {"kernel_size": 1, "stride": 2}, True),
+        (8, {"kernel_size": 1, "stride": 2}, False),
+        (16, {"kernel_size": 3, "groups": 16}, True),
+        (16, {"kernel_size": 3, "groups": 2}, False),
+        (8, {"kernel_size": (5, 1)}, False),
+    ],
+)
+def test_only_the_usual_convolutions_get_their_channels_last(channels, settings, usual):
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    layers = nn.Conv2d(1, channels, 3, padding=1), nn.Conv2d(channels, 16, **settings), *head
+    assert bool(problem_of(*layers, rows=clients(1, 6, 6, count=1)).network.channels_last) == usual

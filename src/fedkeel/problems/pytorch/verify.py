@@ -17,7 +17,7 @@ import torch
 from fedkeel.problems.jax_loss import RUN_ONCE, JaxLoss
 from fedkeel.problems.jax_state import ANY_KEY
 from fedkeel.problems.pytorch import data
-from fedkeel.problems.pytorch.layout import channels_last, kernels
+from fedkeel.problems.pytorch.layout import UsualConvolutions, channels_last, kernels
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, TranslatedLoss, TranslatedStep
 from fedkeel.vector import Batch, Vector
@@ -75,11 +75,13 @@ def verified_kernels(trial: Reference) -> list[int]:
     if not (places := kernels(replica)):
         return []
     try:
+        with UsualConvolutions():
+            usual = loss()
         with channels_last(replica, places):
             quick = loss()
     except Exception:
         return []
-    return places if math.isclose(quick, loss(), rel_tol=tolerance) else []
+    return places if math.isclose(quick, usual, rel_tol=tolerance) else []
 
 
 class VerifiedSteps:
