@@ -1,4 +1,8 @@
-"""The families of models. A new one is a file with a subclass of `Family`, listed here."""
+"""The families of models. A new one is a file with a subclass of `Family`, listed here.
+
+A generalised linear model needs its names and a `RowLoss`. One with further parameters, such as a shape or
+thresholds, names them in `ancillary`, and gives a `ShapedLoss` or its own `objective`.
+"""
 
 from fedkeel.tables.families.base import Family
 from fedkeel.tables.families.binomial import Binomial
