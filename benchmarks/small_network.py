@@ -1,5 +1,7 @@
 """The network that the tour trains, from Python and by `fedkeel train`."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 
@@ -16,6 +18,6 @@ def build(files):
         return (jax.nn.softplus(scores) - batch[1] * scores).mean()
 
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((SITES, int(str(files[0])) // SITES, 100), np.float32)
+    x = rng.standard_normal((SITES, int(Path(str(files[0])).name) // SITES, 100), np.float32)
     start = {"body": rng.standard_normal((100, 64), "f4") / 10, "head": rng.standard_normal(64, "f4") / 8}
     return fk.Problem(loss, [(own, np.float32(own[:, 0] > 0)) for own in x], start)

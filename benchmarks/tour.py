@@ -213,6 +213,7 @@ def commands(rows):
 
     with tempfile.TemporaryDirectory() as folder:
         table(rows).to_csv(file := Path(folder) / "table.csv", index=False)
+        Path(folder, str(rows)).touch()
         data = [file, "--site", "hospital"]
         model = [*data, "--formula", ILL]
         scaffold = ["--method", "scaffold", "--step", "0.5", "--local-steps", "5"]
