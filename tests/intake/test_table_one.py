@@ -11,6 +11,8 @@ from intake.pooling import patients, split
 from numpy.testing import assert_allclose
 
 import fedkeel as fk
+from fedkeel.tables import grid
+from fedkeel.tables.describe import quartiles
 from fedkeel.tables.describe.suppression import ranges, suppress
 
 QUARTILES = ["q1", "median", "q3"]
@@ -149,3 +151,15 @@ def test_a_few_missing_values_leave_no_hole_in_a_large_cell_or_group(tmp_path):
     assert "Fewer than 5 rows have no arm" in baseline.text()
     smokers = baseline.numbers.query("level == 'yes' and group == 'Overall'").iloc[0]
     assert (smokers["at_least"], smokers["at_most"], np.isnan(smokers["count"])) == (96, 99, True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_cells_that_are_fine_only_near_the_quartiles_give_the_quartiles_of_the_finest(seed):
+    rng = np.random.default_rng(seed)
+    values = (rng.lognormal(0, 1, int(rng.integers(12, 2000))) - seed % 2).round(seed % 4).clip(-10, 10)
+    (bins,) = grid.bins_from(grid.count_bins([0 * values], *grid.bins_of(values, -3, -1))).values()
+    ranks = quartiles._ranks(np.array([len(values)]), len(values), quartiles.QUARTILES)[0].ravel()
+    near, finest = (grid.safe_cells(bins, 5, (-10, 10), wanted) for wanted in (ranks, None))
+    assert min(cell.amounts[0] for cell in near) >= 5
+    found = [quartiles._quantiles_of_cells(cells, quartiles.QUARTILES) for cells in (near, finest)]
+    np.testing.assert_allclose(*found, atol=1e-12)

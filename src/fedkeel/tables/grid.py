@@ -6,10 +6,11 @@ neighbouring value shows nothing new.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,19 +82,26 @@ def rounded_out(low: float, high: float) -> tuple[float, float]:
     """Round ends around these, which tell no end to better than half the distance between them."""
     if low == high:
         return low, high
-    step = min(step for step in itertools.islice(_steps(high - low), 7) if step >= (high - low) / 2)
+    step = min(step for step in _steps(high - low)[:7] if step >= (high - low) / 2)
     return _multiple(math.floor(low / step - 1e-9), step), _multiple(math.ceil(high / step - 1e-9), step)
 
 
-def safe_cells(bins: list[Cell], least: int, within: tuple[float, float]) -> list[Cell]:
-    """Cells of at least `least` rows, unless there are fewer in all. `within` holds every value."""
+def safe_cells(
+    bins: list[Cell], least: int, within: tuple[float, float], ranks: Sequence[float] | None = None
+) -> list[Cell]:
+    """Cells of at least `least` rows, unless there are fewer in all. `within` holds every value.
+
+    Given `ranks`, in rows from the lowest, only the cells that hold one of them are as fine as they can be.
+    """
     bins = sorted(bins, key=lambda each: (each.high, each.low))
     highs, amounts = [each.high for each in bins], np.array([each.amounts for each in bins], float)
     passed = [0, *itertools.accumulate(amounts[:, 0].tolist())]
     cells, waiting = [], [(0, len(bins), *within)]
     while waiting:
         first, end, low, high = waiting.pop()
-        if (cut := _cut(highs, passed, first, end, least)) is None:
+        if ranks is not None and not any(passed[first] <= rank <= passed[end] for rank in ranks):
+            cells.append(Cell(low, high, amounts[first:end].sum(axis=0)))
+        elif (cut := _cut(highs, passed, first, end, least)) is None:
             cells += _joined(bins[first:end], amounts[first:end], low, high, least)
         else:
             middle = bisect.bisect_right(highs, cut)
@@ -138,11 +146,16 @@ def _joined(bins: list[Cell], amounts: np.ndarray, low: float, high: float, leas
     return [Cell(max(low, ends[0]), min(high, ends[1]), total)]
 
 
-def _steps(size: float, leading: tuple[int, ...] = (5, 2, 1)) -> Iterator[float]:
+def _steps(size: float, leading: tuple[int, ...] = (5, 2, 1)) -> tuple[float, ...]:
     """Round numbers, from above `size` down to the limit of precision."""
-    top = math.ceil(math.log10(size))
-    return (float(f"{digit}e{power}") for power in range(top, top - 14, -1) for digit in leading)
+    return _steps_from(math.ceil(math.log10(size)), leading)
 
 
+@functools.cache
+def _steps_from(top: int, leading: tuple[int, ...]) -> tuple[float, ...]:
+    return tuple(float(f"{digit}e{power}") for power in range(top, top - 14, -1) for digit in leading)
+
+
+@functools.lru_cache(maxsize=2**14)
 def _multiple(times: int, step: float) -> float:
     return float(f"{times * step:.14g}")

@@ -39,7 +39,9 @@ def run_in_lockstep(
     """The result of each engine's method and seed. A result's `state` is not that of its last round."""
     # Vectorised loops that were quick to compile take twice as long. K is left out, so that all share one.
     brief = len(engines) * settings.rounds * engines[0].look_schedule.work < BRIEF_WORK
-    shared = SharedScan(Tuning.QUICK if brief else Tuning.USUAL)
+    shared = SharedScan(
+        Tuning.QUICK if brief else Tuning.ONE_CORE if engines[0].schedule.threaded else Tuning.USUAL
+    )
     loops = [
         Loop(engine, shared.add_lane, engine.problem.model(start), replace(settings, seed=engine.seed))
         for engine in engines

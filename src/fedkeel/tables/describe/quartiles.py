@@ -1,5 +1,6 @@
 """A baseline table's medians and quartiles: exact on files and from counts at real sites."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
@@ -106,8 +107,13 @@ class AskBins(SourceTask):
             for group in groups:
                 parts = [group] if group < len(plan.groups) else range(len(plan.groups))
                 bins = _added(found.get((index, part), []) for part in parts)
-                if sum(each.amounts[0] for each in bins) >= least:
-                    cells = safe_cells(bins, least, (low, high))
+                if (rows := sum(each.amounts[0] for each in bins)) >= least:
+                    ranks = (
+                        None
+                        if plan.study.weights
+                        else _ranks(np.array([rows]), rows, shares)[0].ravel().tolist()
+                    )
+                    cells = safe_cells(bins, least, (low, high), ranks)
                     # Further digits of a value, or of its weight, could give a hidden count of missing ones.
                     values = _quantiles_of_cells(cells, shares)
                     below, above = bins_of(values, finest, coarsest)
@@ -136,10 +142,11 @@ class AskBins(SourceTask):
 
 
 def _added(parts: Iterator[list[Cell]]) -> list[Cell]:
-    bins: dict[tuple[float, float], np.ndarray] = {}
-    for low, high, amounts in (each for part in parts for each in part):
-        bins[low, high] = bins.get((low, high), 0) + amounts
-    return [Cell(*ends, amounts) for ends, amounts in bins.items()]
+    bins: dict[tuple[float, float], Cell] = {}
+    for each in itertools.chain.from_iterable(parts):
+        same = bins.get(ends := (each.low, each.high))
+        bins[ends] = each if same is None else Cell(*ends, same.amounts + each.amounts)
+    return list(bins.values())
 
 
 def _ranks(weights: np.ndarray, rows: float, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
