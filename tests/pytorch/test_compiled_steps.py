@@ -135,6 +135,28 @@ def test_attention_with_its_masks_gives_pytorchs_own_model(mask):
     assert both_routes(Encoder(mask), F.cross_entropy, classes((4, 6)), FEDAVG, eval_every=0)
 
 
+class Gated(nn.GRU):
+    packs = False
+
+    def forward(self, x):
+        if self.packs:
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, [2] * len(x), True))[1][-1]
+        outputs, ends = super().forward(x if self.batch_first else x.transpose(0, 1))
+        return outputs.mean(int(self.batch_first))[:, -3:] + ends[0] - ends[-1] / 2
+
+
+def test_a_gru_gives_pytorchs_own_model_unless_its_rows_are_packed():
+    module = Gated(2, 3, 2, batch_first=True, bidirectional=True)
+    assert both_routes(module, F.cross_entropy, classes((4, 2)), FEDAVG)
+    module.packs = True
+    assert not both_routes(module, F.cross_entropy, classes((4, 2)), FEDAVG)
+
+
+def test_a_gru_with_dropout_and_no_bias_passes_the_check_against_pytorch():
+    module = Gated(2, 3, 2, bias=False, dropout=0.4).double()
+    assert fk.from_torch(module, F.cross_entropy, classes((4, 2))).in_loop(6) is not None
+
+
 class Pooling(nn.Linear):
     def forward(self, x):
         first, second = super().forward(x).relu().repeat(1, 1, 2).unbind(1)  # with ties, and zeros at a bound

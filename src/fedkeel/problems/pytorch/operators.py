@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedkeel.problems.pytorch.gru import gru
 from fedkeel.randomness import coins
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
@@ -222,7 +223,7 @@ PLAIN: Operators = {
 TRAINING: Operators = {
     **PLAIN,
     **{f"{name}_": PLAIN[name] for name in ("add", "sub", "mul", "div", "relu", "leaky_relu", "silu")},
-    "bernoulli_": lambda x, chance=0.5, *, key: coins(key, x.shape, chance).astype(x.dtype),
+    "bernoulli_": lambda x, chance=0.5, *, keys: coins(next(keys), x.shape, chance).astype(x.dtype),
     "empty": lambda size, **_: jnp.zeros(size),
     "empty_like": lambda x, **_: jnp.zeros_like(x),
     "new_empty": lambda x, size, **_: jnp.zeros(size, x.dtype),
@@ -243,6 +244,7 @@ TRAINING: Operators = {
     "repeat": jnp.tile,
     "clamp": _clamped,
     "max": _largest,
+    "gru": gru,
     "bmm": jnp.matmul,
     "baddbmm": lambda bias, a, b: a @ b + bias,
     "_safe_softmax": _safe_softmax,

@@ -25,6 +25,7 @@ from fedkeel.randomness import coins, fold
 from fedkeel.vector import Batch, Key, Tree, Vector
 
 DRAW = "bernoulli_"  # how dropout fills its mask
+DRAWING = (DRAW, "gru")  # the operators that take keys
 MOST_OPERATORS = 1000  # which take some ten seconds to compile
 
 
@@ -60,14 +61,21 @@ class Recorder(Dispatch):
         self.alive = {id(tensor): tensor for tensor in inputs}  # so that no identity is used twice
         self.stale: set[int] = set()
         self.varying = set(self.alive)  # the tensors that depend on an input or on a draw
+        self._within = False
         self.steps: list[tuple[str, Any, list[int]]] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.overloadpacket.__name__
-        tensors = [value for value in jax.tree.leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
-        if name not in self.operators and self._gives_a_constant(function, tensors):
+        name, tensors = function.overloadpacket.__name__, _tensors((args, kwargs))
+        if self._within or (name not in self.operators and self._gives_a_constant(function, tensors)):
             return function(*args, **(kwargs or {}))
-        if name not in self.operators or (name == DRAW and function is not torch.ops.aten.bernoulli_.float):
+        if name == DRAW and function is not torch.ops.aten.bernoulli_.float:
+            raise Untranslatable(name)
+        return self.record(name, function, args, kwargs)
+
+    def record(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run this as one step, whatever operators it is made of."""
+        tensors = _tensors((args, kwargs))
+        if name not in self.operators:
             raise Untranslatable(name)
         if len(self.steps) == MOST_OPERATORS:
             raise Untranslatable("too many operators")
@@ -76,12 +84,14 @@ class Recorder(Dispatch):
         arguments = jax.tree.map(self._argument, (args, kwargs or {}))
         if name.endswith("_"):
             self._overwrite(args[0])
+        self._within = True
         result = function(*args, **(kwargs or {}))
+        self._within = False
         outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
         if name == "native_batch_norm":  # it also writes its running statistics, which it does not return
             outputs += tuple(args[3:5])
         self.alive.update((id(output), output) for output in outputs if output is not None)
-        if name == DRAW or any(id(tensor) in self.varying for tensor in tensors):
+        if name in DRAWING or any(id(tensor) in self.varying for tensor in tensors):
             self.varying.update(id(output) for output in outputs if output is not None)
         self.steps.append((name, arguments, [id(output) for output in outputs]))
         return result
@@ -108,27 +118,38 @@ class Recorder(Dispatch):
 
     def replay(self, inputs: list[Any], key: Key, wanted: Any) -> Any:
         """The values that the tensors `wanted` end with, given these inputs."""
-        values, draws = dict(zip(self.inputs, inputs, strict=True)), itertools.count()
+        values = dict(zip(self.inputs, inputs, strict=True))
+        keys = (fold(key, number) for number in itertools.count())
 
         def value(argument: Any) -> Any:
             return values[argument.number] if isinstance(argument, Slot) else as_array(argument)
 
         for name, arguments, outputs in self.steps:
             args, kwargs = jax.tree.map(value, arguments, is_leaf=lambda node: isinstance(node, Slot))
-            kwargs |= {"key": fold(key, next(draws))} if name == DRAW else {}
+            kwargs |= {"keys": keys} if name in DRAWING else {}
             results = self.operators[name](*args, **kwargs)
             results = results if isinstance(results, tuple | list) else (results,)
             values.update(zip(outputs, results, strict=True))
         return jax.tree.map(lambda tensor: value(self._argument(tensor)), wanted)
 
 
-class NoPeeking(TorchFunctionMode):
-    """Refuses the ways of reading a tensor's values that the dispatcher does not see."""
+class Calls(TorchFunctionMode):
+    """What the dispatcher does not see: reading a tensor's values, and a GRU as a whole."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") in ("numpy", "tolist", "__array__", "register_hook", "data_ptr"):
             raise Untranslatable(function.__name__)
+        if function is torch.gru:
+            return self.recorder.record("gru", function, args, kwargs)
         return function(*args, **(kwargs or {}))
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [value for value in jax.tree.leaves(tree) if isinstance(value, torch.Tensor)]
 
 
 @dataclass(frozen=True)
@@ -148,7 +169,7 @@ class Translated:
         zeros = jax.tree.map(lambda v: np.zeros(v.shape, np.int64 if v.dtype.kind == "i" else v.dtype), batch)
         tensors, held = self.network.tensors(zeros), replica.held(buffers)
         recorder = Recorder(jax.tree.leaves((replica.parameters, tensors, held)), operators)
-        with torch.enable_grad(), NoPeeking(), KeyedMasks(ANY_KEY), recorder:
+        with torch.enable_grad(), Calls(recorder), KeyedMasks(ANY_KEY), recorder:
             loss = replica.loss(tensors)
         return recorder.replay(jax.tree.leaves((params, batch, buffers)), key, (loss, replica.held(buffers)))
 
