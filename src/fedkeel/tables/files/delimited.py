@@ -66,10 +66,11 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
         return frame
 
     texts: dict[int, pd.Series] = {}
+    named = [column for column, name in enumerate(layout.names) if name]
 
     def read_text(position: int) -> pd.Series:
-        column = [column for column, name in enumerate(layout.names) if name][position]
-        if first_rows[column].dtype.kind == "i" and not is_padded():
+        column = named[position]
+        if kinds[column] == "i" and not is_padded():
             return frame[column]
         if column not in texts:
             # One more pass serves every column that may hold codes, however many of them are asked for.
@@ -94,6 +95,7 @@ def read_delimited(content: bytes, label: str, reading: Reading, verbatim: bool)
     ):
         frame[others] = as_text(others)
     first_rows = frame.iloc[: 10 * FEW_VALUES].copy()
+    kinds = [dtype.kind for dtype in frame.dtypes]
     is_padded = functools.cache(lambda: may_pad_numbers(content, decimal, separator))
     sheet = trim(
         Sheet(frame.copy(deep=False), label, "line", reading.decimal, usual, read_text=read_text), layout

@@ -76,7 +76,8 @@ class Sheet:
         cells = self.frame.iloc[:, position]
         if self.read_text is None or pd.api.types.infer_dtype(cells) == "string":
             return cells
-        return self.read_text(position).loc[cells.index]
+        text = self.read_text(position)
+        return text if text.index.equals(cells.index) else text.loc[cells.index]
 
     def decimal_of(self, texts: Sequence[str]) -> str | None:
         """The decimal mark of one column with these texts, or None if `1,234` in it could be either."""
