@@ -245,10 +245,10 @@ def test_a_module_that_is_handed_over_after_its_steps_trains_as_one_that_is_copi
     st.lists(st.sampled_from(["CON", "aux", "Nul", "COM1", "lpt9", ".", " ", ":", "%", "york"]), min_size=1)
 )
 def test_every_site_has_a_file_name_of_its_own_that_windows_allows(parts):
-    name = file_name("".join(parts))
+    name = file_name("".join([*parts, ".json"]))
     assert not PureWindowsPath(name).is_reserved()
     assert name == name.rstrip(". ")
-    assert unquote(name) == "".join(parts)
+    assert unquote(name) == "".join([*parts, ".json"])
 
 
 def test_a_site_named_like_a_device_is_invited_under_its_own_name(tmp_path):

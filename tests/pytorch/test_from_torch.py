@@ -270,5 +270,5 @@ def test_bad_clients_are_named_before_any_work(clients, message):
 
 def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match="pip install torch"):
+    with pytest.raises(ImportError, match=r"fedkeel\[torch\]"):
         fk.from_torch(None, None, [])

@@ -10,8 +10,8 @@ from urllib.parse import quote, urlsplit
 from fedkeel import storage
 from fedkeel.errors import InputError
 
-NOT_ON_WINDOWS = re.compile(r"^(?=(CON|PRN|AUX|NUL|(COM|LPT)\d) *(\.|$)).|[. ]$", re.IGNORECASE)
-"""The first letter of a device's name, whatever the extension, and a last dot or space, which is lost."""
+NOT_ON_WINDOWS = re.compile(r"^(?=(CON|PRN|AUX|NUL|(COM|LPT)\d) *(\.|$)).", re.IGNORECASE)
+"""The first letter of a device's name, whatever the extension."""
 
 
 @dataclass(frozen=True)

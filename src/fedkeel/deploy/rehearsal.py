@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from fedkeel.deploy.analyst.federation import RemoteFederation, open_federation
 from fedkeel.deploy.analyst.session import TIMEOUT_SECONDS, Transport
-from fedkeel.deploy.credentials import file_name
 from fedkeel.deploy.interrupts import heeding_ctrl_c
 from fedkeel.deploy.progress import Transfer
 from fedkeel.deploy.site.settings import SiteSettings, stated_budget
@@ -79,7 +79,7 @@ def local_sites(
     with tempfile.TemporaryDirectory(prefix="fedkeel-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch, "sites") if keep is None else Path(keep)
         sites = {
-            name: SiteSettings(data=str(path), folder=str(folder / file_name(name)), **settings)
+            name: SiteSettings(data=str(path), folder=str(folder / quote(name, safe=" ")), **settings)
             for name, path in named.items()
         }
         try:

@@ -34,9 +34,7 @@ def from_torch(
             that stay with each client. `result.module_for(client)` is then that client's whole model.
     """
     if importlib.util.find_spec("torch") is None:
-        raise ImportError(
-            "fk.from_torch needs PyTorch: run `pip install torch`, or install fedkeel's torch extra"
-        )
+        raise ImportError("fk.from_torch needs PyTorch: pip install 'fedkeel[torch]'")
     from fedkeel.problems.pytorch.problem import TorchProblem
 
     problem = TorchProblem(module, loss, clients, weights, device, compile, collate)
