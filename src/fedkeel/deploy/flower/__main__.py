@@ -55,6 +55,8 @@ def run_superlink(told: Callable[[], str]) -> int:
 def run_supernode(told: Callable[[], str]) -> int:
     import fedkeel.deploy.site.node  # noqa: F401  (JAX loads while the SuperLink starts)
     from fedkeel.deploy.flower import supernode
+    from fedkeel.deploy.site import allocator
+    from fedkeel.exchange.ledger import payload_bytes
 
     console = logging.getLogger("fedkeel")
     console.addHandler(logging.StreamHandler(sys.stdout))
@@ -62,6 +64,8 @@ def run_supernode(told: Callable[[], str]) -> int:
     settings = SiteSettings.from_json(told())
     invitation = Invitation.read(Path(settings.invitation))
     with claimed(Path(settings.folder)):
+        if settings.train:
+            allocator.suit()
         try:
             node = settings.node(invitation.site, invitation.sites)
         except (InputError, OSError):
@@ -69,6 +73,8 @@ def run_supernode(told: Callable[[], str]) -> int:
         except Exception:  # in the operator's own code; starting again would not help
             traceback.print_exc()
             return BAD_INPUT
+        if settings.train:
+            allocator.suit(payload_bytes([problem.start for problem in node.data.sources.values()]))
 
         def ready(news: str) -> None:
             console.info("%s; the log is %s", news, node.log.path)

@@ -15,9 +15,7 @@ from fedkeel.deploy.site.runs import Runs
 from fedkeel.engines.federation import Recipe, SourceTask
 from fedkeel.engines.private import PrivateRows
 from fedkeel.exchange import wire
-from fedkeel.exchange.ledger import payload_bytes
 from fedkeel.exchange.reduce import gather, not_summed
-from fedkeel.exchange.spill import make_room
 from fedkeel.privacy.budget import Budget
 from fedkeel.privacy.guard import Guard
 from fedkeel.privacy.limits import Declined, Refusal
@@ -115,7 +113,6 @@ class Answering:
         work = wire.decode(self.call.work, self.model)
         self.entry |= asked(work.task, work.client, work.message, run.recipe)
         partial, apart, models = self.runs.serve(self.request, run, work, guard)
-        make_room(payload_bytes(self.model))
         if apart:
             yield from guard.admit(disclosure, apart=True)
         flaw = yield from guard.flaw(disclosure, models, apart)

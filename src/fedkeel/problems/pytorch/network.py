@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkeel.errors import InputError
-from fedkeel.exchange.spill import LEAST_BYTES, make_room
+from fedkeel.exchange.spill import LEAST_BYTES
 from fedkeel.problems.pytorch import outputs
 from fedkeel.problems.pytorch.attention import AttentionKernels
 from fedkeel.problems.pytorch.data import as_array, count_rows
@@ -229,10 +229,9 @@ class Replica:
 
     def taken(self) -> list[torch.Tensor]:
         """Its values, to keep. Large ones are not copied: the thread makes another replica next time."""
-        if (size := sum(value.nbytes for value in self.values)) < LEAST_BYTES:
+        if sum(value.nbytes for value in self.values) < LEAST_BYTES:
             return [value.clone(memory_format=torch.contiguous_format) for value in self.values]
         self.network.local.replica = None
-        make_room(size)
         return [value.contiguous() for value in self.values]
 
     def round_values(self) -> None:
