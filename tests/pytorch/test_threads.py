@@ -1,6 +1,10 @@
 """Clients on a thread each, with a random stream each, against PyTorch's one generator and one thread."""
 
 import copy
+import signal
+import sqlite3
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -136,11 +140,95 @@ class Private(nn.Module):
         return x * torch.rand(x.shape, generator=self.generator) if self.training else x
 
 
-@pytest.mark.parametrize("kind", [Checkpointed, Reseeding, Private])
-def test_a_module_that_handles_generators_itself_keeps_pytorchs_own_and_one_thread(kind):
+class SeldomDropping(Checkpointed):
+    def __init__(self):
+        super().__init__(1e-9)
+
+
+class ReseedingInEvaluation(nn.Module):
+    def forward(self, x):
+        if not self.training:
+            torch.manual_seed(3)
+        return x
+
+
+class ForwardMode(nn.Module):
+    def forward(self, x):
+        return sum(torch.func.jvp(torch.tanh, (x,), (torch.ones_like(x),)))
+
+
+class ChoosingKernels(nn.Module):
+    def forward(self, x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return x
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Checkpointed, SeldomDropping, Reseeding, ReseedingInEvaluation, Private, ForwardMode, ChoosingKernels],
+)
+def test_a_module_that_handles_shared_state_itself_keeps_pytorchs_generator_and_one_thread(kind):
     problem = problem_of(nn.Linear(5, 2000), nn.Dropout(), kind(), nn.Linear(2000, 3))
     assert not problem.objective.isolated
     assert not problem.objective.threaded(problem)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_checkpointing_keeps_its_threads_only_while_nothing_draws(lazy):
+    rows = [Augmented(*pair) if lazy else pair for pair in clients(5)]
+    problem = problem_of(nn.Linear(5, 2000), Checkpointed(0.0), nn.Linear(2000, 3), rows=rows)
+    assert problem.objective.threaded(problem) != lazy
+
+
+class Queried(torch.utils.data.TensorDataset):
+    def __init__(self, *columns):
+        super().__init__(*columns)
+        self.database = sqlite3.connect(":memory:")
+
+    def __getitem__(self, row):
+        return super().__getitem__(*self.database.execute("select ?", (row,)).fetchone())
+
+
+class SeldomFlipped(torch.utils.data.TensorDataset):
+    generator = np.random.default_rng(0)
+
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return -x if self.generator.random() < 0.001 else x, y
+
+
+@pytest.mark.parametrize("kind", [Queried, SeldomFlipped])
+def test_a_dataset_that_needs_one_thread_is_read_by_the_users(kind):
+    problem = problem_of(nn.Linear(5, 2000), nn.Linear(2000, 3), rows=[kind(*pair) for pair in clients(5)])
+    assert not problem.objective.threaded(problem)
+    assert len(fk.run(problem, fk.FedAvg(step=0.01, local_steps=1), rounds=1).history) == 2
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_no_thread_trains_on_after_an_error_or_ctrl_c(error, monkeypatch):
+    class Failing(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            reads.append(row)
+            if len(reads) == failing_read and error is OSError:
+                raise OSError("unreadable")
+            if len(reads) == failing_read:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return super().__getitem__(row)
+
+    monkeypatch.setattr(eager, "CORES", 2)
+    reads, failing_read = [], None
+    problem = problem_of(nn.Linear(5, 2000), nn.Linear(2000, 3), rows=[Failing(*pair) for pair in clients(5)])
+    assert problem.objective.threaded(problem)
+    failing_read = len(reads) + 100
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            fk.run(problem, fk.FedAvg(step=1e-4, local_steps=5000, batch_size=2), rounds=1, eval_every=0)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    count = len(reads)
+    time.sleep(0.05)
+    assert len(reads) == count < 5000
 
 
 class Remembering(nn.Module):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,9 +23,10 @@ from fedkeel.methods.local_work import LocalWork
 from fedkeel.problems.objective import PIECE
 from fedkeel.problems.problem import Problem
 from fedkeel.problems.pytorch import data
+from fedkeel.problems.pytorch.crew import Crew, stop_if_told
 from fedkeel.problems.pytorch.layout import channels_last
 from fedkeel.problems.pytorch.objective import TorchLoss
-from fedkeel.vector import Vector, is_traced
+from fedkeel.vector import Key, Vector, is_traced
 
 THREADED_IN_LOOP = 5_000  # parameters
 KEPT_BYTES = 31 * 2**20
@@ -38,13 +40,28 @@ class TorchSite(EagerSite):
         in_chunks = self.rows > PIECE and objective.splits(self.problem) and not network.stateful
         if (steps[0].rows is None and in_chunks) or is_traced((optimizer, state)):
             return super()._steps(optimizer, state, steps)
+        # With channels last, PyTorch 2.13 gives InstanceNorm a wrong gradient on a batch of one row.
+        fewest = min(self.rows if step.rows is None else len(step.rows) for step in steps)
+        if network.channels_last and fewest > 1:
+            # A `view` may refuse that layout on a branch or an image size that the trial did not meet.
+            with contextlib.suppress(RuntimeError):
+                return self._laid_out_steps(optimizer, state, steps, network.channels_last)
+        return self._laid_out_steps(optimizer, state, steps, ())
+
+    def _laid_out_steps(
+        self, optimizer: LocalOptimizer, state: LoopState, steps: list[LocalStep], kernels: Sequence[int]
+    ) -> LoopState:
+        objective, network = self.objective, self.objective.network
         replica = network.cleared()
-        with channels_last(replica, network.channels_last), torch.enable_grad():
+        with channels_last(replica, kernels), torch.enable_grad():
             model = Vector(replica.load(state.model, self.buffers).values, state.model.structure)
-            moves = updates(optimizer, state.stages, model, network.tensor, len(steps))
+            moves = updates(optimizer, state.stages, model, network, len(steps))
             for (_, key, scale), batch in zip(steps, self.batches(steps), strict=True):
                 with objective.running(key, quick_masks=True):
-                    moves.step(replica.gradients(scaled(replica.loss(batch), scale)), objective.unused)
+                    gradients = replica.gradients(scaled(replica.loss(batch), scale))
+                replica.rejoin()
+                moves.step(gradients, objective.unused)
+                del gradients  # before the next are made, as they are as large as the model
                 replica.round_values()
             end = Vector(map(data.as_array, replica.taken()), model.structure)
         self.buffers = self.new_buffers = replica.buffers(self.buffers)
@@ -85,12 +102,25 @@ class TorchEngine(EagerEngine):
             np.empty(KEPT_BYTES, np.uint8)
 
     def threaded(self, request: Request) -> bool:
-        """Compiled loops draw their own masks, so they need not wait for PyTorch's one generator."""
+        """Compiled loops hold no lock of Python's, so threads repay a smaller module."""
         problem, batch_size = self.problem, (self.method.local_work or LocalWork()).batch_size or math.inf
         large = (
             request.remember and problem.start.size >= THREADED_IN_LOOP and batch_size < problem.rows.max()
         )
-        return bool(large and problem.in_loop(int(batch_size))) or super().threaded(request)
+        isolated = isinstance(problem.objective, TorchLoss) and problem.objective.isolated
+        return bool(large and isolated and problem.in_loop(int(batch_size))) or super().threaded(request)
+
+    def in_order(self, work: Callable[[Any], PartialSum], parts: Sequence[Any], threaded: bool) -> PartialSum:
+        def as_member(part: Any) -> PartialSum:
+            with crew.working():
+                return work(part)
+
+        with (crew := Crew()).leading():
+            return super().in_order(as_member, parts, threaded)
+
+    def site(self, index: int, key: Key) -> EagerSite:
+        stop_if_told()
+        return super().site(index, key)
 
     def carry(self, request: Request, cohort: np.ndarray) -> PartialSum:
         # A client per core beats all cores on one client. The user's thread count is put back afterwards.

@@ -58,6 +58,7 @@ def observe(network: Network, batch: Batch, original: nn.Module, client: str) ->
     attributes, of_loss = _attributes(module), _attributes(network.loss)
     with network.own_random_state(), torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", BROADCAST)
+        network.seed(0)  # so that a module with random branches is always seen the same way
         own, others = torch.get_rng_state(), _other_random_states()
         try:
             loss = replica.loss(tensors)

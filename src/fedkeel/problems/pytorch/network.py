@@ -20,6 +20,7 @@ from fedkeel.errors import InputError
 from fedkeel.exchange.spill import LEAST_BYTES
 from fedkeel.problems.pytorch import outputs
 from fedkeel.problems.pytorch.attention import AttentionKernels
+from fedkeel.problems.pytorch.crew import stop_if_told
 from fedkeel.problems.pytorch.data import as_array, count_rows
 from fedkeel.problems.pytorch.reader import Collate, Reader
 from fedkeel.problems.pytorch.refusals import check_hooks, check_modes
@@ -38,6 +39,8 @@ class Network:
 
     reads_rows = False
     """Whether clients were given row by row, so that a held-out list of dicts is one client too."""
+    reads_on_any_thread = True
+    """Whether its datasets give other threads the rows that they give the user's."""
     narrows_inputs = False
     """Whether floating inputs are given in the 16 bits of a backbone that does not convert them."""
 
@@ -158,6 +161,7 @@ class Network:
         )
 
     def output(self, forward: Callable[..., Any], inputs: Any) -> Any:
+        stop_if_told()
         if self.narrows_inputs:
             inputs = jax.tree.map(lambda v: v.to(self.half) if v.is_floating_point() else v, inputs)
         positional, named = self._arguments(inputs)
@@ -220,12 +224,19 @@ class Replica:
         self.batch_norms = [part for part in self.training if isinstance(part, _BatchNorm)]
 
     def load(self, x: Vector, buffers: Any) -> Replica:
+        self.rejoin()
         for value, leaf in zip(self.values, x.leaves, strict=True):
             value.copy_(self.network.tensor(np.asarray(leaf)))
         for name, leaf in (buffers or {}).items():
             self.module.get_buffer(name).copy_(self.network.tensor(np.asarray(leaf)))
         self.round_values()
         return self
+
+    def rejoin(self) -> None:
+        """Take over what `forward` assigned to a parameter's `.data`, as a max-norm constraint does."""
+        for parameter, value in zip(self.parameters, self.values, strict=True):
+            if parameter.data_ptr() != value.data_ptr() and parameter.dtype is value.dtype:
+                parameter.data = value.copy_(parameter.detach())
 
     def taken(self) -> list[torch.Tensor]:
         """Its values, to keep. Large ones are not copied: the thread makes another replica next time."""

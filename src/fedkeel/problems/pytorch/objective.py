@@ -100,7 +100,7 @@ class TorchLoss(Objective):
 
     def threaded(self, problem: Any) -> bool:
         large = problem.start.size >= THREADED_PARAMETERS or self.network.activations >= THREADED_ACTIVATIONS
-        return self.isolated and not self.hooked and large
+        return self.isolated and self.network.reads_on_any_thread and not self.hooked and large
 
     def count_rows(self, name: str, client: Batch) -> int:
         return data.count_rows(client)

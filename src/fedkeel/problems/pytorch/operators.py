@@ -231,7 +231,7 @@ TRAINING: Operators = {
     "nll_loss_forward": _log_loss,
     "embedding": _embedding,
     "elu": lambda x, alpha=1, scale=1, inner=1: (
-        scale * jnp.where(x > 0, x, jax.nn.elu(inner * jnp.minimum(x, 0), alpha))
+        scale * jnp.where(x > 0, x, jax.nn.elu(inner * _clamped(x, most=0), alpha))
     ),
     "_to_copy": _converted,
     "slice": _sliced,

@@ -27,6 +27,7 @@ from fedkeel.problems.pytorch.behaviour import (
     observe,
 )
 from fedkeel.problems.pytorch.divisors import TorchDivisors
+from fedkeel.problems.pytorch.isolation import reads_on_any_thread, sets_shared_state
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.objective import TorchLoss
 from fedkeel.problems.pytorch.reader import Collate
@@ -94,8 +95,11 @@ class TorchProblem(Problem):
             joinable=not separable and self._joinable(),
             noisy=(seen.draws or lazy) and self._noisy(),
             hooked=seen.hooked,
-            isolated=self._isolated(seen),
+            isolated=self._isolated(seen, lazy),
         )
+        if len(self) > 1 and self.in_torch.threaded(self):
+            kinds = {type(client.dataset): client for client in self.clients if isinstance(client, data.Lazy)}
+            network.reads_on_any_thread = all(reads_on_any_thread(self.in_torch, c) for c in kinds.values())
         network.doubles_lone_rows = (separable or self.uneven) and fails_on_a_lone_row(network, self.trial)
         self._steps = VerifiedSteps(None)
         if seen.recordable and network.device.type == "cpu" and not network.half:
@@ -203,13 +207,14 @@ class TorchProblem(Problem):
         first, *others = map(loss, range(3))
         return not np.allclose(others, first, rtol=super().tolerance / 20, atol=0)
 
-    def _isolated(self, seen: Behaviour) -> bool:
+    def _isolated(self, seen: Behaviour, lazy: bool) -> bool:
         """A generator of the user's, or a saved state as checkpointing keeps, gives another gradient."""
         if seen.other_generators or seen.stateful_loss or self.network.device.type != "cpu":
             return False
         if len(self) == 1 and not seen.draws:  # it has no use for a thread or a stream
             return False
-        return same_on_own_stream(self._reference())
+        trial = self._reference()
+        return same_on_own_stream(trial) and not sets_shared_state(trial.own, self.trial, seen.draws or lazy)
 
     def _reference(self) -> Reference:
         return Reference(self.in_torch.given(self.buffers, 0), nudged(self.start), self.trial, self.tolerance)

@@ -26,6 +26,7 @@ from fedkeel.vector import Batch, Key, Tree, Vector
 
 DRAW = "bernoulli_"  # how dropout fills its mask
 DRAWING = (DRAW, "gru")  # the operators that take keys
+UNSEEN = ("numpy", "tolist", "__array__", "register_hook", "data_ptr", "__set__")
 MOST_OPERATORS = 1000  # which take some ten seconds to compile
 
 
@@ -134,14 +135,14 @@ class Recorder(Dispatch):
 
 
 class Calls(TorchFunctionMode):
-    """What the dispatcher does not see: reading a tensor's values, and a GRU as a whole."""
+    """What the dispatcher does not see: reading or assigning a tensor's values, and a GRU as a whole."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in ("numpy", "tolist", "__array__", "register_hook", "data_ptr"):
+        if getattr(function, "__name__", "") in UNSEEN:
             raise Untranslatable(function.__name__)
         if function is torch.gru:
             return self.recorder.record("gru", function, args, kwargs)
@@ -171,6 +172,8 @@ class Translated:
         recorder = Recorder(jax.tree.leaves((replica.parameters, tensors, held)), operators)
         with torch.enable_grad(), Calls(recorder), KeyedMasks(ANY_KEY), recorder:
             loss = replica.loss(tensors)
+        if not recorder.stale.isdisjoint(map(id, replica.parameters)):
+            raise Untranslatable("a write to a parameter")
         return recorder.replay(jax.tree.leaves((params, batch, buffers)), key, (loss, replica.held(buffers)))
 
 

@@ -23,6 +23,7 @@ from fedkeel.problems.pytorch.translate import KeyedMasks, Translated, Translate
 from fedkeel.vector import Batch, Vector
 
 ROUNDING = 1e-6  # between two runs of the same kernels
+KINKS = 0.05  # rounding puts some of a deep network's units on the other side of a ReLU
 STATISTICS_LEEWAY = 10  # the variance of a few trial rows magnifies rounding
 
 
@@ -66,22 +67,22 @@ def verified_kernels(trial: Reference) -> list[int]:
     own, x, batch, tolerance = trial
     replica = own.network.replica()
 
-    def loss() -> float:
+    def computed() -> tuple[float, list[np.ndarray]]:
         with own.running(own.key, quick_masks=True), torch.enable_grad():
             value = replica.load(x, own.buffers).loss(own.network.tensors(batch))
-            replica.gradients(value)
-        return value.item()
+            return value.item(), list(map(data.as_array, replica.gradients(value)))
 
     if not (places := kernels(replica)):
         return []
     try:
         with UsualConvolutions():
-            usual = loss()
+            usual = computed()
         with channels_last(replica, places):
-            quick = loss()
+            quick = computed()
     except Exception:
         return []
-    return places if math.isclose(quick, usual, rel_tol=tolerance) else []
+    same = math.isclose(quick[0], usual[0], rel_tol=tolerance) and _agree(quick[1], usual[1], KINKS)
+    return places if same else []
 
 
 class VerifiedSteps:
