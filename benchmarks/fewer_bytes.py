@@ -17,7 +17,12 @@ import fedkeel as fk
 
 LOCAL = {"batch_size": 32, "local_steps": 40}
 METHODS = {"fedavg": fk.FedAvg(step=0.1, **LOCAL), "auto": fk.Auto(**LOCAL)}
-COMPRESSORS = [fk.Quantize(bits=8), fk.Quantize(bits=2), fk.LowRank(rank=4), fk.LowRank(rank=2)]
+COMPRESSORS = {
+    "8-bit": fk.Quantize(bits=8),
+    "2-bit": fk.Quantize(bits=2),
+    "rank-4": fk.LowRank(rank=4),
+    "rank-2": fk.LowRank(rank=2),
+}
 
 
 def measure(problem, method, compression, seed, options, accuracy):
@@ -38,6 +43,7 @@ def main():
     parser.add_argument("--network", choices=fashion.NETWORKS, default="mlp")
     parser.add_argument("--split", choices=fashion.SPLITS, default="dirichlet")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--compressors", nargs="+", choices=COMPRESSORS, default=list(COMPRESSORS))
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
@@ -48,7 +54,7 @@ def main():
     print("| Method | Compression | Accuracy, % | Fewer bytes up | Fewer bytes down |\n" + "| --- " * 5 + "|")
     for method in map(METHODS.get, options.methods):
         whole = None
-        for compression in [None, *COMPRESSORS]:
+        for compression in [None, *map(COMPRESSORS.get, options.compressors)]:
             runs = [
                 measure(problem, method, compression, seed, options, lambda x: float(scorer(x, test)))
                 for seed, problem in problems.items()

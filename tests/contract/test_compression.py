@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import fedkeel as fk
 from fedkeel.exchange import wire
 from fedkeel.exchange.integers import Integers, pack
+from fedkeel.methods.compression.release import first_terms
 
 ROWS, COLUMNS, SITES = 6, 20, 4
 RNG = np.random.default_rng(0)
@@ -194,3 +195,10 @@ def test_what_cannot_be_compressed_is_named(call, cause):
 def test_an_update_that_overflows_ends_the_run():
     with jax.enable_x64():
         assert run(fk.FedAvg(step=1e9, local_steps=40), fk.LowRank(rank=1), verify=False).status == "diverged"
+
+
+@pytest.mark.parametrize(("rank", "ranks"), [(1, [1, 1]), (2, [3, 1]), (3, [4, 2]), (4, [6, 2])])
+def test_auto_gives_its_change_the_larger_rank_within_the_bytes_of_two_updates(rank, ranks):
+    model, method = fk.Vector.of(np.zeros((30, 30))), fk.Auto().for_random_loss()
+    terms = [first_terms(fk.LowRank(rank, bits=None), model, method, name) for name in method.updates]
+    assert [sum(basis.size for basis in own.shared[0]) for own in terms] == [60 * own for own in ranks]

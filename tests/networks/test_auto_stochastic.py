@@ -8,9 +8,12 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import fedkeel as fk
+from fedkeel.methods import adam_step
+from fedkeel.methods.curvature_step import Pace
+from fedkeel.methods.local_optimizers import stages
 from fedkeel.methods.noisy_guard import NoisyGuard
 from fedkeel.methods.settling import Settling
-from fedkeel.methods.whitening import BLOCK, MOST_GAIN, TRUST, whiten
+from fedkeel.methods.whitening import BLOCK, MOST_EXCESS, MOST_GAIN, TRUST, whiten
 
 LOCAL = {"batch_size": 16, "local_steps": 40}
 
@@ -189,8 +192,12 @@ def test_whitening_keeps_the_directions_and_raises_singular_values_to_a_limit(ro
     )
     values = np.geomspace(1, 1e-4, len(right))
     update, weights = left * values @ right, np.full((rows, columns), weight)
-    limit = min(1, TRUST * np.linalg.norm(weights + update) / len(values) ** 0.5)
-    expected = np.maximum(values, limit * values / np.hypot(values, 1 / MOST_GAIN))
+    limit, floored = (
+        TRUST * np.linalg.norm(weights + update) / len(values) ** 0.5,
+        np.hypot(values, 1 / MOST_GAIN),
+    )
+    levels = np.maximum(min(1, limit), np.minimum(np.clip(floored**-0.5, 1, MOST_EXCESS), limit / 2))
+    expected = np.maximum(values, levels * values / floored)
     np.testing.assert_allclose(whitened(update, weights), left * expected @ right, atol=1e-8)
 
 
@@ -206,3 +213,15 @@ def test_whitening_leaves_vectors_and_zeros_and_takes_large_matrices_in_blocks()
     update = [np.arange(3.0), np.zeros((2, 2)), np.eye(BLOCK + 2, dtype="f4")]
     for new, old in zip(whitened(update, update), update, strict=True):
         np.testing.assert_allclose(new, old, atol=1e-6, strict=True)
+
+
+def test_a_few_large_gradients_slow_the_other_weights_only_once_the_run_has_gained():
+    gradient = fk.Vector.of(np.array([10.0, *[0.2] * 99]))
+
+    def first_move(gained):
+        (adam,) = stages(gradient, **adam_step.terms(Pace(1, 1, gained=gained)))
+        return adam.update(gradient, adam.init(gradient), gradient)[0].tree[-1]
+
+    mean_square = (100 + 99 * 0.04) / 100
+    assert first_move(gained=1) == pytest.approx(0.2 / (0.04 + mean_square) ** 0.5)
+    assert first_move(gained=0) > 4 * first_move(gained=1)

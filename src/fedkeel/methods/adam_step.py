@@ -3,7 +3,7 @@
 import math
 
 from fedkeel.methods.curvature_step import Pace, Scale
-from fedkeel.methods.local_optimizers import damped
+from fedkeel.methods.local_optimizers import BETA1, damped
 from fedkeel.methods.local_solver import hessian_times
 from fedkeel.methods.site import Site
 from fedkeel.methods.whitening import unfolded
@@ -12,6 +12,7 @@ from fedkeel.vector import Array, Scalar, Vector, maximum, minimum, quotient, wh
 CHANGE = 0.5  # of the gradient, in one step
 REACH = 0.7  # the longest step, as a share of a weight matrix's typical singular value
 NOISY_GROWTH = 5  # weights that have grown by more began too small to be a scale
+PLATEAU_DAMPING, PLATEAU_MOMENTUM = 0.02, 0.6
 MOST_SHALLOW = 2  # weight matrices
 USUAL_STEP = 1e-3  # Adam's own default, where neither curvature nor weights give a scale
 
@@ -47,6 +48,19 @@ def step(x: Vector, start: Vector | None, own: Scale, pooled: Scale, pace: Pace)
     # A round of few clients is noisier, and their controls are older.
     step = pace.gain * pace.share ** (1 / 3) * where(by_curvature > 0, by_curvature, unbounded)
     return where(by_weights > 0, minimum(step, by_weights), step)
+
+
+def terms(pace: Pace) -> dict[str, Scalar | str]:
+    """The local optimiser, as keywords of `Site.descend`.
+
+    A pretrained model has a few features with very large gradients, and full damping leaves all other weights
+    too slow to get off a new head's plateau. So damping and momentum are low until the run has gained.
+    """
+    return {
+        "local_optimizer": "damped-adam",
+        "damping": where(pace.gained > 0, 1.0, PLATEAU_DAMPING),
+        "momentum": where(pace.gained > 0, BETA1, PLATEAU_MOMENTUM),
+    }
 
 
 def _typical(x: Vector) -> Scalar:

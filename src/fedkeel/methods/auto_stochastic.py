@@ -81,6 +81,7 @@ class StochasticAuto(Method):
     adaptive: ClassVar[bool] = True
     rational: ClassVar[bool] = False
     updates: ClassVar = ("change", "control_change")
+    rough_update: ClassVar = "control_change"
     vectors_down: ClassVar[int] = 2
 
     def client(self, site: Site, own: ClientMemory, *message: Any) -> tuple[Reply, ClientMemory]:
@@ -110,7 +111,7 @@ class StochasticAuto(Method):
         terms: dict[str, Any] = {"offset": control - own.control, "mean_gradient": True}
         if adam:
             step = adam_step.step(x, models[0][0] if models else None, own.scale, pooled, pace)
-            terms["local_optimizer"] = "damped-adam"
+            terms |= adam_step.terms(pace)
         else:
             step, terms["clip"] = curvature_step.step_and_clip(x, own.scale, pooled, pace)
         path = site.descend(x, step, self.steps, batch_size=self.batch_size, **terms)
@@ -125,7 +126,8 @@ class StochasticAuto(Method):
         average = probation.candidate if probation else Average(state.model, shown, state.rounds)
         probing = state.rounds % math.ceil(STEPS_PER_PROBE / self.steps) == 0
         pace = Pace.after(state.rounds, guard.gain, state.settling.gain, self.batch_size is not None)
-        message = state.point, state.control, state.scale, pace._replace(share=state.share)
+        pace = pace._replace(share=state.share, gained=float(probation is None))
+        message = state.point, state.control, state.scale, pace
         check = probation.message(state.point) if probation and average.rounds else ()
         try:
             reply = clients.exchange(self.client_probe if probing else self.client, *message, *check)  # 1
@@ -151,14 +153,15 @@ class StochasticAuto(Method):
 
         momentum = MOMENTUM * min(state.rounds / MOMENTUM_ROUNDS, guard.gain)  # 4
         velocity = momentum * state.velocity + reply.change
-        move = whiten(momentum * velocity + reply.change, state.point)
+        share = float(reply.share) if clients.sampled else 1.0
+        move = whiten(momentum * velocity + reply.change, state.point, share)
         average = average.including(state.point + reply.change, jax.tree.leaves(clients.buffers))  # 5
         return _reporting(clients, state, average, shown)._replace(
             point=state.point + move,
             velocity=velocity,
             control=state.control + reply.control_change,
             settling=state.settling.after(move, state.rounds),
-            share=float(reply.share) if clients.sampled else 1.0,
+            share=share,
         ), observed
 
     def memory(self, model: Vector) -> ClientMemory:

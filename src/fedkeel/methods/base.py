@@ -104,6 +104,9 @@ class Method(Task):
     None stands for every vector, and keeps a compressed run off the compiled engine.
     """
 
+    rough_update: ClassVar[str | None] = None
+    """Of two `updates`, the one that matters less, so that a compressor may spend more on the other."""
+
     vectors_down: ClassVar[int] = 1
     """How many of the first vectors of its messages a client may know only roughly."""
 

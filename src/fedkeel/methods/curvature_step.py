@@ -42,6 +42,8 @@ class Pace(NamedTuple):
     slack: Scalar
     share: Scalar = 1.0
     """The weight of the clients that replied in the last round."""
+    gained: Scalar = 1.0
+    """1 once the run has clearly gained on its start, and 0 before."""
 
     @classmethod
     def after(cls, rounds: int, guard_gain: float, settling_gain: float, minibatches: bool) -> Pace:

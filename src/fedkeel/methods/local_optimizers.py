@@ -18,9 +18,8 @@ Moment = tuple[Vector, Vector]
 """A running mean that began at zero, and for each leaf the weight 1 − βᵗ that it has gathered."""
 
 
-@dataclass(frozen=True)
-class Adam(Stage):
-    """m̂/(√v̂ + ε) of Kingma and Ba (2015, Algorithm 1)."""
+class Moments(Stage):
+    """A `quotient` of the running means of the direction and of its square."""
 
     beta1: Scalar
     skips_unused = True
@@ -36,19 +35,30 @@ class Adam(Stage):
         return self.quotient(m[0] / m[1], v[0] / v[1]), (m, v)
 
     def quotient(self, mean: Vector, square: Vector) -> Vector:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Adam(Moments):
+    """m̂/(√v̂ + ε) of Kingma and Ba (2015, Algorithm 1)."""
+
+    beta1: Scalar
+
+    def quotient(self, mean: Vector, square: Vector) -> Vector:
         return mean / (square.sqrt() + EPSILON)
 
 
 @dataclass(frozen=True)
-class DampedAdam(Adam):
+class DampedAdam(Moments):
     beta1: Scalar
+    damping: Scalar
 
     def quotient(self, mean: Vector, square: Vector) -> Vector:
-        return damped(mean, square)
+        return damped(mean, square, self.damping)
 
 
-def damped(mean: Vector, square: Vector) -> Vector:
-    """Adam's quotient, with each array's mean square in place of ε².
+def damped(mean: Vector, square: Vector, damping: Scalar = 1.0) -> Vector:
+    """Adam's quotient, with `damping` times each array's mean square in place of ε².
 
     Plain Adam moves a weight at full speed on a faint but steady gradient, such as a drift correction
     for a unit that this client never uses. An array whose gradient is only rounding error, as that of a
@@ -56,7 +66,7 @@ def damped(mean: Vector, square: Vector) -> Vector:
     """
     usual = square.map(lambda leaf: leaf.sum() / max(math.prod(leaf.shape), 1))
     least = ROUNDING * sum(usual.leaves) + LEAST_SQUARE
-    return mean.map(lambda m, v, own: m / (v + (own + least)) ** 0.5, square, usual)
+    return mean.map(lambda m, v, own: m / (v + (damping * own + least)) ** 0.5, square, usual)
 
 
 def _including(moment: Moment, value: Vector, beta: Scalar) -> Moment:
@@ -72,6 +82,7 @@ def stages(
     weight_decay: Scalar | None = None,
     prox: Scalar | None = None,
     momentum: Scalar | None = None,
+    damping: Scalar = 1.0,
 ) -> tuple[Stage, ...]:
     """The chain for the keywords of `Site.descend`."""
     check_choice("local_optimizer", local_optimizer, (*LOCAL_OPTIMIZERS, "damped-adam"))
@@ -83,7 +94,8 @@ def stages(
     corrected, pull = given(Offset, offset) + given(Clip, clip), given(Proximal, prox, anchor)
     if local_optimizer == "sgd":
         return (*corrected, *given(WeightDecay, weight_decay), *pull, *given(HeavyBall, momentum))
-    adam = (DampedAdam if local_optimizer == "damped-adam" else Adam)(BETA1 if momentum is None else momentum)
+    beta1 = BETA1 if momentum is None else momentum
+    adam = DampedAdam(beta1, damping) if local_optimizer == "damped-adam" else Adam(beta1)
     if local_optimizer != "adamw":
         return (*corrected, *given(WeightDecay, weight_decay), *pull, adam)
     return (*corrected, *pull, adam, WeightDecay(ADAMW_DECAY if weight_decay is None else weight_decay))

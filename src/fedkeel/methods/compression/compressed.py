@@ -116,7 +116,7 @@ class Coding(RelayedClients):
             sent, copies = self._shortened(message)
             reply: Released = self.clients.exchange(release.client, self.link.terms, *sent)
             terms = {
-                name: self.link.terms.get(name) or first_terms(self.compressor, self.like)
+                name: self.link.terms.get(name) or first_terms(self.compressor, self.like, self.method, name)
                 for name in (*reply.added, *reply.apart)
             }
             # The first reply holds only the sizes of an update, since no grid has been agreed for it yet.

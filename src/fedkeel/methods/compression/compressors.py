@@ -1,7 +1,7 @@
 """What a compressor is, and the two that survive a secure sum."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 MOST_BITS = 16
 EXPLORATION = 1e-3  # the share of noise in a new basis, so that no direction is left out for ever
 POWER_STEPS = 2
+ROUGH_SHARE = 1 / 4  # of the ranks of two updates
 KEPT_LENGTH = 0.98  # of a move, by its factors; the rest follows in later rounds
 
 
@@ -45,6 +46,10 @@ class Compressor(Task):
     def start(self, shape: Shape) -> Tree:
         """What the server and all clients share at first for an array of this shape."""
         return None
+
+    def divided(self) -> tuple["Compressor", "Compressor"]:
+        """Those whose `start` serves a fine and a rough update, at the bytes of two ordinary ones."""
+        return self, self
 
     def advance(self, shared: Tree, total: Tree, generator: np.random.Generator) -> Tree:
         """What they share next, given the sum of the clients' codes. Only a linear compressor is asked."""
@@ -109,6 +114,10 @@ class LowRank(Compressor):
     def start(self, shape: Shape) -> Tree:
         generator, bases = np.random.default_rng(0), self._bases(shape)
         return bases and tuple(_orthonormal(generator.normal(size=basis)) for basis in bases)
+
+    def divided(self) -> tuple[Compressor, Compressor]:
+        rough = math.ceil(2 * self.rank * ROUGH_SHARE)
+        return replace(self, rank=2 * self.rank - rough), replace(self, rank=rough)
 
     def encode(self, array: Array, shared: Tree) -> Tree:
         if shared is None:

@@ -67,7 +67,9 @@ class Released(NamedTuple):
 WHOLE = (MEAN, SUM, TOTAL, MAX, MIN, EACH)  # in the order of those fields
 
 
-def first_terms(compressor: Compressor, model: Vector) -> Terms:
+def first_terms(compressor: Compressor, model: Vector, method: Method, update: str) -> Terms:
+    if rough := method.unwrapped.rough_update:
+        compressor = compressor.divided()[update == rough]
     return Terms(as_sent(compressor, [compressor.start(leaf.shape) for leaf in model.leaves]))
 
 
@@ -135,7 +137,8 @@ class Release(Relay):
                 value, models = self._as_change(name, value, first_vector(message))
             value = value + errors[name] if name in errors else value
             adds = self.compressor.linear and how is not EACH
-            coded, understood = self._coded(value * weight, terms.get(name), adds)
+            agreed = terms.get(name) or first_terms(self.compressor, value, self.method, name)
+            coded, understood = self._coded(value * weight, agreed, adds)
             (added if adds else apart)[name] = coded._replace(
                 models=None if models is None else models * weight
             )
@@ -170,10 +173,9 @@ class Release(Relay):
             message[place] = copies[slot]
         return tuple(message), copies
 
-    def _coded(self, vector: Vector, terms: Terms | None, adds: bool) -> tuple[Coded, Vector]:
+    def _coded(self, vector: Vector, terms: Terms, adds: bool) -> tuple[Coded, Vector]:
         """What is sent, and what the server will make of it."""
         compressor, bits = self.compressor, self.compressor.bits
-        terms = terms or first_terms(compressor, vector)
         shared = grid.from_apart(terms.shared)
         code = encoded(compressor, vector, shared)
         if not adds or bits is None:
