@@ -68,6 +68,28 @@ def test_what_forward_writes_to_a_parameter_is_kept(kind, steps):
     check(kind(5, 3), [(x.repeat(4, 1), y.repeat(4)), (-x.repeat(4, 1), y.repeat(4))], steps, batch_size=2)
 
 
+class Teaching(nn.Linear):
+    def __init__(self, as_buffer):
+        super().__init__(5, 3)
+        start = self.weight.detach().clone()
+        self.teacher = nn.Buffer(start) if as_buffer else nn.Parameter(start, requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.teacher.lerp_(self.weight.detach(), 0.1)
+        return super().forward(x) + F.linear(x, self.teacher)
+
+
+def test_a_moving_average_is_refused_as_a_frozen_parameter_and_trains_as_a_buffer():
+    with pytest.raises(fk.InputError, match="frozen parameter teacher"):
+        fk.from_torch(Teaching(as_buffer=False), F.cross_entropy, [client(6, 5)])
+    check(Teaching(as_buffer=True), [client(6, 5), client(4, 5)], 3)
+    table = nn.Embedding.from_pretrained(torch.randn(9, 4), max_norm=1)
+    fk.from_torch(
+        nn.Sequential(table, nn.Linear(4, 3)), F.cross_entropy, [(torch.arange(6), torch.arange(6) % 3)]
+    )
+
+
 class Wandering(nn.ModuleList):
     """Skips layers by the bits of its count of steps, where LayerDrop would draw."""
 

@@ -18,10 +18,11 @@ from fedkeel.problems.draws import moves_a_generator
 from fedkeel.problems.pytorch import data
 from fedkeel.problems.pytorch.network import Network
 from fedkeel.problems.pytorch.refusals import check_graph, check_hooks
-from fedkeel.vector import Batch, Tree
+from fedkeel.vector import Batch, Tree, Vector
 
 FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 BROADCAST = "Using a target size"  # PyTorch's warning that it compares each output with every target
+SAMPLED = 1000  # values of each frozen parameter, which may be too large to copy
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -108,6 +109,27 @@ def fails_on_a_lone_row(network: Network, batch: Batch) -> bool:
         except (*FAULTS, UserWarning):
             return True
     return False
+
+
+def check_frozen(network: Network, x: Vector, buffers: Tree, batch: Batch) -> None:
+    """All clients share the frozen parameters, so one that keeps changing would mix their training."""
+    frozen = {name: p for name, p in network.module.named_parameters() if not p.requires_grad}
+
+    def samples() -> dict[str, bytes]:
+        flat = {name: p.detach().to_dense().flatten() for name, p in frozen.items()}
+        return {name: data.as_array(v[:: len(v) // SAMPLED + 1]).tobytes() for name, v in flat.items()}
+
+    def written() -> str | None:
+        before = samples()
+        with network.own_random_state(), torch.enable_grad():
+            network.loaded(x, buffers).loss(network.tensors(batch))
+        return next((name for name, sample in samples().items() if sample != before[name]), None)
+
+    if frozen and written() and (name := written()):  # a constraint such as `max_norm` settles at once
+        raise InputError(
+            f"forward keeps changing the frozen parameter {name}, as a moving average would, but frozen "
+            "parameters are never sent; hold it as a buffer and update that in place"
+        )
 
 
 def draws_privately(network: Network, batch: Batch) -> bool:

@@ -22,6 +22,7 @@ from fedkeel.problems.pytorch.attention import AttentionKernels
 from fedkeel.problems.pytorch.behaviour import (
     FAULTS,
     Behaviour,
+    check_frozen,
     draws_privately,
     fails_on_a_lone_row,
     observe,
@@ -85,6 +86,7 @@ class TorchProblem(Problem):
         network.stateful, network.other_generators = seen.stateful, seen.other_generators or lazy
         network.unused, network.activations = seen.unused, seen.activations
         network.attention = AttentionKernels() if seen.fused_attention else None
+        check_frozen(network, nudged(self.start), self.buffers, self.trial)
         self._weighted, self._sampled = weights is not None, lazy
         self._weigh(self._weighted)
         separable = self._separable()
