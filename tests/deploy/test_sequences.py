@@ -166,6 +166,13 @@ def test_a_corrected_survival_time_does_not_show_in_a_second_fit_or_curve(networ
     assert fk.fit(f"Surv({time}, died) ~ chol", network.connect(), **WITHHOLD).rows_withheld
 
 
+def test_a_corrected_time_is_noticed_though_its_first_fit_had_no_new_column(network, tmp_path, tables):
+    fk.fit("Surv(age, died) ~ chol", network.connect())
+    fk.fit("Surv(sbp, died) ~ chol", network.connect())
+    written(tmp_path, b=tables["b"].assign(sbp=tables["b"].sbp + 20 * (tables["b"].index == 4)))
+    assert "a changed value of sbp" in refusal(network, "Surv(sbp, died) ~ chol")
+
+
 def test_a_corrected_date_is_noticed_and_a_longer_follow_up_of_many_is_served(tmp_path, tables):
     def dated(rows, later=0):
         left = pd.Timestamp("2020-01-01") + pd.to_timedelta(rows.sbp + later, "D")

@@ -164,8 +164,10 @@ class TableGuard(Guard):
                     + f", or let the sites leave out a few rows with --accept {WITHHELD_ROWS}" * bool(found)
                 )
             withheld, trial = found
-        new = trial.new and [*trial.new, *admission.columns.first_times]
-        self._remember(Release(new, excluded(self.pool, study), selection, admission.patients[withheld]))
+        left_out = excluded(self.pool, study)
+        self._remember(Release(trial.new, left_out, selection, admission.patients[withheld]))
+        if self.pool.limits.min_cell > 1:  # times are new even where no column is
+            self._remember(Release([p for p in admission.columns.first_times if len(p.patients)], left_out))
         mask = np.zeros(len(table.site_codes), bool)
         mask[admission.rows.positions[withheld]] = True
         return mask
