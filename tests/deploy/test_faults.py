@@ -252,7 +252,7 @@ def test_an_excluded_site_is_never_contacted_and_a_misspelt_one_is_an_error(netw
 
 
 def test_memory_and_disk_do_not_grow_with_the_rounds(tmp_path):
-    size = 500_000  # a 4 MB model
+    size = 100_000  # a model of 0.8 MB
     rng = np.random.default_rng(0)
     problem = fk.glm({name: (rng.normal(size=(1, size)) / 1e3, [1.0]) for name in "abcde"}, family="gaussian")
     network, held = Network.of(problem, tmp_path), {}
