@@ -217,6 +217,7 @@ def commands(rows):
         data = [file, "--site", "hospital"]
         model = [*data, "--formula", ILL]
         scaffold = ["--method", "scaffold", "--step", "0.5", "--local-steps", "5"]
+        fedavg = ["--method", "fedavg", "--step", "0.1", "--local-steps", "10", "--batch-size", "16"]
         bounds = [
             f"--bounds={name}={(':' if type(v) is tuple else ',').join(map(str, v))}"
             for name, v in BOUNDS.items()
@@ -244,7 +245,14 @@ def commands(rows):
             "contrast": ["contrast", "model", "x0=1", "x0=0"],
             "stability, sampled": ["stability", *model, *scaffold, "--clients-per-round", "3"],
             "stability --out": ["stability", *model, *scaffold, "--out", "verdict"],
-            "train, compressed, personal": [*train, "--compression", "lowrank", "--personal", "head"],
+            "train, compressed, personal": [
+                *train,
+                *fedavg,
+                "--compression",
+                "lowrank",
+                "--personal",
+                "head",
+            ],
             "train --epsilon": [*train, "--epsilon", "3"],
             "compare": ["compare", *model, "--rounds", "20", "--out", "comparison"],
         }.items():
@@ -262,7 +270,7 @@ def timed(job):
 
 
 SIZES = {
-    methods: ROWS,
+    methods: ROWS[::2],
     training: ROWS[:2],
     models: ROWS,
     files: ROWS,
