@@ -6,6 +6,7 @@ from scipy.special import expit
 from stability.closed_forms import radius, random_clients, round_matrix
 
 import fedkeel as fk
+from fedkeel.analysis import advice
 
 HESSIANS = np.array([[[1.0]], [[9]]])
 
@@ -114,3 +115,13 @@ def test_the_step_rules_are_the_papers(example):
         )
     with pytest.raises(fk.InputError, match="rounds="):
         fk.step_rule(example, 16, noise=1)
+
+
+@pytest.mark.parametrize(("work", "most"), [(1e99, 1024), (40.5, 40), (0, 3)])
+def test_the_command_tries_no_more_local_steps_than_a_trial_can_afford(
+    logistic_clients, monkeypatch, work, most
+):
+    problem = fk.glm(logistic_clients)
+    verdict = fk.stability(problem, fk.Scaffold(step=0.01, local_steps=3))
+    monkeypatch.setattr(advice, "TRIAL_WORK", work * 100 * problem.rows.sum() * problem.start.size)
+    assert advice.affordable_local_steps(verdict) == most

@@ -9,6 +9,7 @@ from typing import Any
 from fedkeel.analysis.finding import Finding
 from fedkeel.analysis.guarantee import MOST_DRIFT, Bounds, global_bounds
 from fedkeel.analysis.minimiser import Subject
+from fedkeel.analysis.pilots import FEWEST_ROUNDS
 from fedkeel.analysis.stability_map import cells
 from fedkeel.driver.run import checked_method, planned
 from fedkeel.errors import InputError
@@ -18,6 +19,7 @@ from fedkeel.values import check_choice, check_count, check_number
 
 ONE_BY_ONE = 32
 MOST_LOCAL_STEPS = 1024
+TRIAL_WORK = 1e10  # multiply-adds
 TOLERANCE = 1e-6
 
 
@@ -44,6 +46,17 @@ def max_local_steps(
     method = Scaffold(step=step, controls=controls, batch_size=batch_size)
     plan = planned(problem, method, clients_per_round, dropout)
     return stable_up_to(Finding(Subject(problem, at, by_site=by_site), plan), step, most)
+
+
+def affordable_local_steps(finding: Finding) -> int:
+    """The largest K whose trial run on all rows takes seconds, but no less than the method's own."""
+    plan = finding.plan
+    if plan.batched or finding.everywhere or not finding.can_pilot:
+        return MOST_LOCAL_STEPS
+    one_step = FEWEST_ROUNDS * plan.turnout * plan.problem.rows.sum() * plan.problem.start.size
+    return min(
+        max(int(TRIAL_WORK / one_step), plan.work.steps_for(plan.problem.rows.max())), MOST_LOCAL_STEPS
+    )
 
 
 def stable_up_to(finding: Finding, step: float, most: int = MOST_LOCAL_STEPS) -> int:

@@ -146,10 +146,11 @@ def _verdict(
 def _advice(
     verdict: "Verdict", chart: "StabilityMap", exchange_cost: float
 ) -> tuple[dict[str, Any], list[str]]:
-    from fedkeel.analysis.advice import MOST_LOCAL_STEPS, stable_up_to
+    from fedkeel.analysis.advice import MOST_LOCAL_STEPS, affordable_local_steps, stable_up_to
 
     assert verdict.step is not None
     limit = int(chart.local_steps[-1]) if verdict.noisy else MOST_LOCAL_STEPS
+    limit = min(limit, affordable_local_steps(verdict))
     most, best = (
         stable_up_to(verdict, verdict.step, limit),
         chart.best(exchange_cost),
