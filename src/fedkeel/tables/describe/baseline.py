@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from fedkeel.display import Displayed
 from fedkeel.tables.describe.suppression import SMALL
 from fedkeel.tables.export import plain, write_csv
 from fedkeel.tables.flow import Flow
@@ -43,7 +44,7 @@ class Line:
 
 
 @dataclass(frozen=True, repr=False)
-class Baseline:
+class Baseline(Displayed):
     """What `fk.describe` returns. It holds no suppressed figure in any form."""
 
     groups: tuple[str, ...]
