@@ -110,6 +110,7 @@ class Network:
 
 NETWORKS = {
     "mlp": Network([(784, 64), (64, 10)], dense),
+    "wide": Network([(784, 512), (512, 10)], dense),
     "cnn": Network([(16, 8), (128, 16), (400, 10)], convolutional),
     "lstm": Network([(112, 128), (32, 128), (32, 10)], recurrent),
     "transformer": Network([(112, 32), (7, 32), (32, 96), (32, 32), (32, 64), (64, 32), (32, 10)], attending),

@@ -22,7 +22,9 @@ COMPRESSORS = {
     "2-bit": fk.Quantize(bits=2),
     "rank-4": fk.LowRank(rank=4),
     "rank-2": fk.LowRank(rank=2),
+    "rank-20": fk.LowRank(rank=20),
 }
+USUAL = ["8-bit", "2-bit", "rank-4", "rank-2"]
 
 
 def measure(problem, method, compression, seed, options, accuracy):
@@ -43,7 +45,7 @@ def main():
     parser.add_argument("--network", choices=fashion.NETWORKS, default="mlp")
     parser.add_argument("--split", choices=fashion.SPLITS, default="dirichlet")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--compressors", nargs="+", choices=COMPRESSORS, default=list(COMPRESSORS))
+    parser.add_argument("--compressors", nargs="+", choices=COMPRESSORS, default=USUAL)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
