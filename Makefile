@@ -8,8 +8,9 @@ demo: .venv/core.installed
 	$(BIN)/fedkeel demo
 
 # There is a worker for each core, so threads within one would only wait for each other.
+# Tests start many processes, which share the bytecode.
 test: .venv/test.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import Phase, settings
 
@@ -18,3 +19,11 @@ def data():
     if not DATA.is_dir():
         pytest.skip(f"the public data sets are not at {DATA}")
     return DATA
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_compiled_code():
+    """Each compiled function holds some of the 65,530 mappings that Linux allows a process."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
